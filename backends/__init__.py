@@ -1,0 +1,1 @@
+"""The targets that run a program: NumPy as the reference, and generated machine code on the CPU."""

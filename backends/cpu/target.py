@@ -1,0 +1,64 @@
+"""The processors that code can be generated for."""
+
+import os
+from dataclasses import dataclass
+from functools import cache
+
+import llvmlite.binding as llvm
+
+from fjax.compiler.schedule.machine import Machine
+
+_KIB = 1024
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    triple: str
+    cpu: str
+    features: str
+    machine: Machine
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86")
+
+    def has(self, feature: str) -> bool:
+        return f"+{feature}" in self.features.split(",")
+
+
+_AVX2 = "+avx,+avx2,+fma,+f16c,+bmi,+bmi2"
+_X86 = {
+    "avx512": ("x86-64-v4", _AVX2 + ",+avx512f,+avx512bw,+avx512dq,+avx512vl", Machine(64, 32, 1024 * _KIB)),
+    "avx2": ("x86-64-v3", _AVX2, Machine(32, 16, 512 * _KIB)),
+    "sse2": ("x86-64", "+sse2", Machine(16, 16, 256 * _KIB)),
+}
+NAMES = (*_X86, "neon")
+
+
+@cache
+def runnable_targets() -> tuple[str, ...]:
+    """The names of the targets that this processor runs, best first."""
+    if not llvm.get_process_triple().startswith("x86"):
+        return ("neon",)
+    host = llvm.get_host_cpu_features()
+    return tuple(name for name, (_, needs, _) in _X86.items() if all(host.get(f[1:]) for f in needs.split(",")))
+
+
+@cache
+def named_target(name: str) -> Target:
+    if name not in NAMES:
+        raise ValueError(f"unknown CPU target {name!r}; choose one of {', '.join(NAMES)}")
+    triple = llvm.get_process_triple()
+    if name == "neon":
+        triple = triple if name in runnable_targets() else "aarch64-unknown-linux-gnu"
+        return Target(name, triple, "generic", "+neon", Machine(16, 32, 1024 * _KIB))
+    cpu, features, machine = _X86[name]
+    if name == runnable_targets()[0]:
+        cpu, features = llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
+    return Target(name, triple if triple.startswith("x86") else "x86_64-unknown-linux-gnu", cpu, features, machine)
+
+
+def default_target() -> Target:
+    """The best target for this processor, unless `FJAX_CPU_TARGET` names another."""
+    return named_target(os.environ.get("FJAX_CPU_TARGET") or runnable_targets()[0])

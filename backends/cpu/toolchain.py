@@ -1,0 +1,68 @@
+"""LLVM IR text to assembly, object code and loaded libraries, through llvmlite."""
+
+import itertools
+import threading
+from collections.abc import Iterable, Mapping
+from functools import cache
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from fjax.backends.cpu.target import Target
+
+_lock = threading.RLock()  # A target machine serves one compilation at a time.
+_library_numbers = itertools.count()
+
+
+@cache
+def _target_machine(target: Target) -> Any:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    return llvm.Target.from_triple(target.triple).create_target_machine(
+        cpu=target.cpu, features=target.features, opt=2, reloc="pic", codemodel="small"
+    )
+
+
+def _prepare(text: str, target: Target) -> Any:
+    """Parses and tidies a module. Code arrives vectorised, hoisted and shared, so it needs almost no middle end."""
+    machine = _target_machine(target)
+    module = llvm.parse_assembly(text, llvm.create_context())
+    module.triple, module.data_layout = target.triple, str(machine.target_data)
+    module.verify()
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_simplify_cfg_pass()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+    return module
+
+
+def assembly(text: str, target: Target) -> str:
+    with _lock:
+        return str(_target_machine(target).emit_assembly(_prepare(text, target)))
+
+
+def object_code(text: str, target: Target) -> bytes:
+    with _lock:
+        return bytes(_target_machine(target).emit_object(_prepare(text, target)))
+
+
+@cache
+def _linker() -> Any:
+    return llvm.create_lljit_compiler(use_jit_link=True)
+
+
+class Library:
+    """Object code linked into this process. Its memory is freed when the last reference goes."""
+
+    def __init__(self, code: bytes, exports: Iterable[str], imports: Mapping[str, int] | None = None) -> None:
+        """Symbols that `imports` does not give are looked up in the process, which has libc and libm."""
+        builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+        for name, address in (imports or {}).items():
+            builder.import_symbol(name, address)
+        for name in exports:
+            builder.export_symbol(name)
+        with _lock:
+            self._tracker = builder.link(_linker(), f"fjax{next(_library_numbers)}")
+
+    def address(self, name: str) -> int:
+        return int(self._tracker[name])

@@ -1,0 +1,178 @@
+"""Arrays: the base class that users see, concrete arrays, and the conversion of Python and NumPy values."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from fjax.compiler import dtypes
+from fjax.compiler.dims import Dim, Shape
+from fjax.compiler.dtypes import DType
+from fjax.compiler.errors import DeletedArrayError, DTypeError, ShapeError
+from fjax.compiler.ir import ArrayType
+
+
+class Array:
+    """An immutable n-dimensional array, either concrete or standing for one while a function is traced.
+
+    `compiler.operators` attaches the arithmetic operators, and `fjax.numpy` the NumPy-style methods.
+    """
+
+    __slots__ = ("__weakref__", "type")
+    __array_priority__ = 100  # Makes `ndarray + Array` call our `__radd__`.
+    __hash__ = None  # type: ignore[assignment]
+    type: ArrayType
+
+    @property
+    def shape(self) -> Shape:
+        return self.type.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.type.dtype
+
+    @property
+    def weak_type(self) -> bool:
+        return self.type.weak
+
+    @property
+    def ndim(self) -> int:
+        return self.type.ndim
+
+    @property
+    def size(self) -> Dim:
+        return self.type.size
+
+    def known_value(self, use: str) -> np.ndarray:
+        """The elements, for Python to `use` as a "bool", an "index", a "number" or an "array". Do not write to them."""
+        raise NotImplementedError
+
+    def _scalar(self, use: str) -> Any:
+        value = self.known_value(use)
+        if value.size != 1 or (value.ndim and use != "bool"):
+            raise ShapeError(
+                f"an array of type {self.type} cannot be used as one Python {use}.",
+                "Reduce it first, as in `x.any()`, `x.all()` or `x.sum()`, or pick one element.",
+            )
+        return value.item()
+
+    def __bool__(self) -> bool:
+        return bool(self._scalar("bool"))
+
+    def __int__(self) -> int:
+        return int(self._scalar("number"))
+
+    def __float__(self) -> float:
+        return float(self._scalar("number"))
+
+    def __complex__(self) -> complex:
+        return complex(self._scalar("number"))
+
+    def __index__(self) -> int:
+        if dtypes.kind(self.dtype) not in "iu":
+            raise DTypeError(f"an array of type {self.type} is not an integer.", "Convert it with `.astype(int)`.")
+        return int(self._scalar("index"))
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise ShapeError("an array with no axes has no length.", "Use `x.size`, or give it an axis: `x[None]`.")
+        return self.shape[0]  # type: ignore[return-value]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        """A read-only view, which keeps the memory alive and unchanged, unless a copy is asked for or needed."""
+        if self.dtype == dtypes.KEY:
+            raise DTypeError("an array of random keys is not numbers.", "Get its bits with `random.key_data(key)`.")
+        view = self.known_value("array").view()
+        view.flags.writeable = False
+        return np.array(view, dtype=dtype, copy=copy)
+
+    if TYPE_CHECKING:
+
+        def __add__(self, other: Any) -> Array: ...
+        def __radd__(self, other: Any) -> Array: ...
+        def __sub__(self, other: Any) -> Array: ...
+        def __rsub__(self, other: Any) -> Array: ...
+        def __mul__(self, other: Any) -> Array: ...
+        def __rmul__(self, other: Any) -> Array: ...
+        def __truediv__(self, other: Any) -> Array: ...
+        def __rtruediv__(self, other: Any) -> Array: ...
+        def __floordiv__(self, other: Any) -> Array: ...
+        def __mod__(self, other: Any) -> Array: ...
+        def __pow__(self, other: Any) -> Array: ...
+        def __rpow__(self, other: Any) -> Array: ...
+        def __matmul__(self, other: Any) -> Array: ...
+        def __and__(self, other: Any) -> Array: ...
+        def __or__(self, other: Any) -> Array: ...
+        def __xor__(self, other: Any) -> Array: ...
+        def __lshift__(self, other: Any) -> Array: ...
+        def __rshift__(self, other: Any) -> Array: ...
+        def __lt__(self, other: Any) -> Array: ...
+        def __le__(self, other: Any) -> Array: ...
+        def __gt__(self, other: Any) -> Array: ...
+        def __ge__(self, other: Any) -> Array: ...
+        def __eq__(self, other: Any) -> Array: ...  # type: ignore[override]
+        def __ne__(self, other: Any) -> Array: ...  # type: ignore[override]
+        def __neg__(self) -> Array: ...
+        def __invert__(self) -> Array: ...
+        def __abs__(self) -> Array: ...
+        def __getitem__(self, index: Any) -> Array: ...
+        def __getattr__(self, name: str) -> Any: ...
+
+
+class Concrete(Array):
+    """An array whose elements are in memory. The native entry point reads and fills these slots directly."""
+
+    __slots__ = ("data",)
+
+    def __init__(self, data: np.ndarray, type: ArrayType) -> None:
+        """`data` may be a view with any strides, but nothing that a user can write to. It is None once deleted."""
+        self.data: np.ndarray | None = data
+        self.type = type
+
+    def known_value(self, use: str = "array") -> np.ndarray:
+        if self.data is None:
+            raise DeletedArrayError(
+                f"this array of type {self.type} was donated to a jitted function, or deleted.",
+                "Use the array that the function returned, or take it out of `donate_argnums`.",
+            )
+        return self.data
+
+    def __repr__(self) -> str:
+        name = "key<fry>" if self.dtype == dtypes.KEY else self.dtype.name
+        details = f"dtype={name}" + ", weak_type=True" * self.weak_type
+        if self.data is None or self.dtype == dtypes.KEY or not self.size:
+            return f"Array({'deleted, ' * (self.data is None)}shape={self.shape}, {details})"
+        return f"Array({np.array2string(self.data, separator=', ', prefix='Array(')}, {details})"
+
+    def __str__(self) -> str:
+        return repr(self) if self.data is None or self.dtype == dtypes.KEY else str(self.data)
+
+    def __format__(self, spec: str) -> str:
+        return format(self._scalar("number"), spec) if spec else str(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Concrete, (np.array(self.known_value()), self.type)
+
+
+def scalar(value: Any, dtype: DType, weak: bool = False) -> Concrete:
+    """A number as an array with no axes."""
+    if dtype != dtypes.FLOAT64 and isinstance(value, float) and abs(value) > 6e4:  # It may round to infinity.
+        with np.errstate(over="ignore"):
+            return Concrete(np.array(value, dtype), ArrayType((), dtype, weak))
+    return Concrete(np.array(value, dtype), ArrayType((), dtype, weak))
+
+
+def as_array(value: Any) -> Array:
+    """An array as it is, a Python scalar as a weakly typed array, or a copy of a NumPy value."""
+    if isinstance(value, Array):
+        return value
+    if isinstance(value, np.ndarray | np.generic):
+        dtype = dtypes.canonical(value.dtype)
+        with np.errstate(over="ignore"):
+            return Concrete(np.array(value, dtype, order="C"), ArrayType(value.shape, dtype))
+    for python_type, kind in dtypes.PYTHON_KINDS.items():
+        if isinstance(value, python_type):
+            return scalar(value, dtypes.default(kind), weak=kind != "b")
+    advice = "Convert it with `fjax.numpy.array`." if isinstance(value, list | tuple) else "Pass an array or a number."
+    raise DTypeError(f"a value of type {type(value).__name__} is not an array: {value!r:.80}", advice)

@@ -1,0 +1,111 @@
+"""Element types, the x64 switch, and JAX's promotion lattice."""
+
+from functools import cache
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from fjax.compiler.config import settings
+from fjax.compiler.errors import DTypeError
+
+DType = np.dtype[Any]
+
+BOOL = np.dtype(np.bool_)
+INT8, INT16, INT32, INT64 = (np.dtype(f"i{size}") for size in (1, 2, 4, 8))
+UINT8, UINT16, UINT32, UINT64 = (np.dtype(f"u{size}") for size in (1, 2, 4, 8))
+FLOAT16, FLOAT32, FLOAT64 = (np.dtype(f"f{size}") for size in (2, 4, 8))
+BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
+COMPLEX64, COMPLEX128 = np.dtype("c8"), np.dtype("c16")
+# A threefry key is one 64-bit element with its first word in the low half, so every view works on keys as it is.
+KEY = np.dtype([("key<fry>", np.uint64)])
+FLOAT0 = np.dtype([("float0", np.void, 0)])  # The tangent of an integer: it holds nothing.
+
+# b(ool), i(nt), u(nsigned), f(loat), c(omplex), k(ey), and 0 for float0.
+_KINDS: dict[DType, str] = {BFLOAT16: "f", KEY: "k", FLOAT0: "0"}
+_KINDS |= {d: d.kind for d in map(np.dtype, "? i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8 c8 c16".split())}  # noqa: SIM905
+_NARROWED: dict[DType, DType] = {INT64: INT32, UINT64: UINT32, FLOAT64: FLOAT32, COMPLEX128: COMPLEX64}
+_WIDEST: dict[str, DType] = {"b": BOOL, "i": INT64, "u": UINT64, "f": FLOAT64, "c": COMPLEX128}
+PYTHON_KINDS: dict[type, str] = {bool: "b", int: "i", float: "f", complex: "c"}
+
+
+def kind(dtype: DType) -> str:
+    return _KINDS[dtype]
+
+
+def is_inexact(dtype: DType) -> bool:
+    return _KINDS[dtype] in "fc"
+
+
+def short_name(dtype: DType) -> str:
+    special: dict[DType, str] = {BOOL: "bool", BFLOAT16: "bf16", KEY: "key", FLOAT0: "float0"}
+    return special.get(dtype) or f"{dtype.kind}{8 * dtype.itemsize}"
+
+
+def canonical(dtype: Any) -> DType:
+    """The dtype that fjax uses for a user's: in native byte order, and 32 bits wide unless x64 is on."""
+    try:
+        found: DType = np.dtype(dtype)
+    except TypeError:
+        raise DTypeError(f"{dtype!r} is not a dtype.", "Pass one such as `fjax.numpy.float32`.") from None
+    found = found if found.isnative else found.newbyteorder()
+    if found not in _KINDS:
+        raise DTypeError(f"arrays cannot hold the dtype {found}.", "Convert the data to booleans or numbers first.")
+    return found if settings.x64 else _NARROWED.get(found, found)
+
+
+def default(kind: str) -> DType:
+    """The dtype of a Python scalar of this kind."""
+    return _WIDEST[kind] if settings.x64 else _NARROWED.get(_WIDEST[kind], BOOL)
+
+
+def to_inexact(dtype: DType) -> DType:
+    """The dtype in which functions such as `exp` take this one."""
+    return dtype if is_inexact(dtype) else FLOAT64 if dtype.itemsize == 8 else FLOAT32
+
+
+def unsigned(dtype: DType) -> DType:
+    return np.dtype(f"u{dtype.itemsize}")
+
+
+def limits(dtype: DType) -> tuple[Any, Any]:
+    """The least and the greatest value."""
+    if kind(dtype) in "iu":
+        return int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
+    return (False, True) if dtype == BOOL else (-np.inf, np.inf)
+
+
+# Each node's next wider ones. A letter stands for the weak type of that kind.
+_Node = DType | str
+_WIDER: dict[_Node, tuple[_Node, ...]] = {
+    BOOL: ("i",), "i": (UINT8, INT8), "f": (BFLOAT16, FLOAT16, "c"), "c": (COMPLEX64,),
+    UINT8: (UINT16, INT16), UINT16: (UINT32, INT32), UINT32: (UINT64, INT64), UINT64: ("f",),
+    INT8: (INT16,), INT16: (INT32,), INT32: (INT64,), INT64: ("f",),
+    BFLOAT16: (FLOAT32,), FLOAT16: (FLOAT32,), FLOAT32: (FLOAT64, COMPLEX64), FLOAT64: (COMPLEX128,),
+    COMPLEX64: (COMPLEX128,),
+}  # fmt: skip
+
+
+def _above(node: _Node) -> set[_Node]:
+    return {node}.union(*map(_above, _WIDER.get(node, ())))
+
+
+def promote(*operands: tuple[DType, bool]) -> tuple[DType, bool]:
+    """The (dtype, weak) pair in which operands with these pairs are combined."""
+    return _promote(operands, settings.x64)
+
+
+@cache
+def _promote(operands: tuple[tuple[DType, bool], ...], x64: bool) -> tuple[DType, bool]:
+    if len(set(operands)) == 1:
+        return operands[0]
+    all_weak = all(weak for _, weak in operands)
+    nodes = [kind(d).replace("u", "i") if weak and not all_weak and d != BOOL else d for d, weak in operands]
+    common = set.intersection(*map(_above, nodes))
+    if not common:
+        names = " and ".join(short_name(dtype) for dtype, _ in operands)
+        raise DTypeError(f"{names} have no common dtype.", "Convert one of them explicitly.")
+    least = max(common, key=lambda node: len(_above(node)))
+    if isinstance(least, str):
+        return default(least), True
+    return (default(kind(least)), least != BOOL) if all_weak else (canonical(least), False)

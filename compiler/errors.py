@@ -1,0 +1,104 @@
+"""The errors that report a user's mistake, and the user's source line that they point to."""
+
+import linecache
+import os
+import sys
+from types import CodeType, FrameType
+from typing import NamedTuple
+
+
+class Source(NamedTuple):
+    file: str
+    line: int
+    function: str
+
+    def __str__(self) -> str:
+        return f"{os.path.basename(self.file)}:{self.line}"
+
+    def describe(self) -> str:
+        text = linecache.getline(self.file, self.line).strip()
+        return f"{self}, in {self.function}" + (f":  {text}" if text else "")
+
+
+_LIBRARIES = ("fjax", "numpy", "contextlib", "functools")
+_is_library: dict[str, bool] = {}
+
+
+def _in_library(code: CodeType, frame: FrameType) -> bool:
+    found = _is_library[code.co_filename] = frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES
+    return found
+
+
+def user_source() -> Source | None:
+    """The innermost line on the stack that is not fjax's own."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        code = frame.f_code
+        known = _is_library.get(code.co_filename)
+        if not (_in_library(code, frame) if known is None else known):
+            return Source(code.co_filename, frame.f_lineno, code.co_name)
+        frame = frame.f_back
+    return None
+
+
+class FjaxError(Exception):
+    """Says what went wrong, at which line of the user's code, and what to try.
+
+    Subclasses also derive from the built-in errors that JAX raises in the same situation.
+    """
+
+    def __init__(self, problem: str, advice: str = "") -> None:
+        super().__init__(problem, advice)
+        self.problem, self.advice, self.source = problem, advice, user_source()
+
+    def __str__(self) -> str:
+        where = f"  at {self.source.describe()}" if self.source else ""
+        return "\n".join(filter(None, [self.problem, where, self.advice]))
+
+
+class ShapeError(FjaxError, TypeError, ValueError):
+    """Shapes or axes do not fit the operation."""
+
+
+class DTypeError(FjaxError, TypeError, ValueError):
+    """An operation does not accept this dtype, or this value as an array."""
+
+
+class ArgumentError(FjaxError, TypeError, ValueError):
+    """An argument is not one that the function can work with."""
+
+
+class IndexingError(FjaxError, IndexError, TypeError):
+    """An index does not fit its array."""
+
+
+class DifferentiationError(FjaxError, TypeError, ValueError):
+    """A function cannot be differentiated in the way that was asked."""
+
+
+class ConcretizationTypeError(FjaxError, TypeError):
+    """Python needed the value of an array that is only being traced."""
+
+
+class TracerBoolConversionError(ConcretizationTypeError):
+    """A traced value was the condition of a Python `if` or `while`."""
+
+
+class TracerIntegerConversionError(ConcretizationTypeError):
+    """A traced value was used as a Python index or size."""
+
+
+class TracerArrayConversionError(ConcretizationTypeError):
+    """A traced value was handed to NumPy."""
+
+
+class UnexpectedTracerError(FjaxError):
+    """A traced value outlived the transform that made it."""
+
+
+class DeletedArrayError(FjaxError, RuntimeError):
+    """An array was used after it was donated or deleted."""
+
+
+class UnsupportedError(FjaxError, NotImplementedError):
+    """JAX accepts this, and fjax does not."""
