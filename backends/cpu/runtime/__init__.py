@@ -1,0 +1,90 @@
+"""The native runtime: the entry point from Python, the thread pool, the memory pool and interrupts.
+
+It is emitted as LLVM IR like any program, and compiled once per process, so users need no C compiler.
+"""
+
+import ctypes
+import os
+import threading
+from collections.abc import Callable
+from functools import cache
+
+from fjax.backends.cpu import toolchain
+from fjax.backends.cpu.builder import Module
+from fjax.backends.cpu.runtime import entry, interrupts, memory, objects, threads
+from fjax.backends.cpu.runtime.cores import thread_count
+from fjax.backends.cpu.runtime.signature import Signature, describe
+from fjax.backends.cpu.target import Target, named_target, runnable_targets
+from fjax.compiler.array import Concrete
+
+__all__ = ["Entry", "Signature", "cached_bytes", "make_entry", "release_memory", "source", "symbols", "thread_count"]
+
+Entry = Callable[..., list[Concrete] | None]
+
+_FOR_PROGRAMS = ("fjax_parallel", "fjax_poll")
+_FOR_PYTHON = ("fjax_method", "fjax_main_thread", "fjax_thread_pool", "fjax_memory_pool", "fjax_release_memory")
+_new_builtin = objects.python_function(
+    "PyCFunction_NewEx", ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
+)
+_loading = threading.RLock()  # Two runtimes would mean two thread pools.
+os.register_at_fork(before=_loading.acquire, after_in_parent=_loading.release, after_in_child=_loading.release)
+
+
+def source(target: Target) -> str:
+    """The runtime as LLVM IR."""
+    module = Module()
+    threads.emit(module, target)
+    interrupts.emit(module, target)
+    memory.emit(module)
+    entry.emit(module, target)
+    return module.text()
+
+
+@cache
+def _load() -> dict[str, int]:
+    target, names = named_target(runnable_targets()[0]), (*_FOR_PROGRAMS, *_FOR_PYTHON)
+    library = toolchain.Library(toolchain.object_code(source(target), target), names, objects.imports())
+    # Never unloaded: workers run this code, and dying arrays call it, until the process ends.
+    objects.python_function("Py_IncRef", None, ctypes.py_object)(library)
+    addresses = {name: library.address(name) for name in names}
+    main_thread = ctypes.c_size_t.from_address(addresses["fjax_main_thread"])
+    main_thread.value = threading.main_thread().ident or 0
+
+    def restart() -> None:
+        """Only the thread that forked lives on in the child, where it is the main thread."""
+        ctypes.memset(addresses["fjax_thread_pool"], 0, threads.POOL_BYTES)
+        main_thread.value = threading.get_ident()
+
+    os.register_at_fork(after_in_child=restart)
+    return addresses
+
+
+def _address(name: str) -> int:
+    with _loading:
+        return _load()[name]
+
+
+def symbols() -> dict[str, int]:
+    """The functions that generated code may call, as `imports` for its `Library`."""
+    return {name: _address(name) for name in _FOR_PROGRAMS}
+
+
+def make_entry(library: toolchain.Library, address: int, signature: Signature) -> Entry:
+    """A builtin function that runs the program at `address` on Concretes, and keeps `library` loaded while it lives.
+
+    It returns a list of new Concretes. It returns None, having changed nothing, unless each argument is a Concrete of
+    exactly the signature's type whose data is a C-contiguous, aligned ndarray.
+    """
+    table = describe(signature, address, thread_count())
+    function: Entry = _new_builtin(_address("fjax_method"), (table, signature, library), None)
+    return function
+
+
+def cached_bytes() -> int:
+    """The size of the freed outputs that are being kept for reuse."""
+    return ctypes.c_int64.from_address(_address("fjax_memory_pool") + memory.CACHED_BYTES.offset).value
+
+
+def release_memory() -> None:
+    """Frees the cached arena and the freed outputs that are being kept for reuse."""
+    ctypes.PYFUNCTYPE(None)(_address("fjax_release_memory"))()
