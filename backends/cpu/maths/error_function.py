@@ -4,7 +4,17 @@ import math
 
 from fjax.backends.cpu.builder import Value
 from fjax.backends.cpu.maths import libm
-from fjax.backends.cpu.maths.basic import absolute, at_most, bits_of, copy_sign, fma, from_bits, polynomial, square_root
+from fjax.backends.cpu.maths.basic import (
+    absolute,
+    at_most,
+    bits_of,
+    copy_sign,
+    fma,
+    from_bits,
+    has_fma,
+    polynomial,
+    square_root,
+)
 from fjax.backends.cpu.maths.exponential import exp_of_sum, saturating
 from fjax.backends.cpu.maths.logarithm import log
 from fjax.backends.cpu.target import Target
@@ -59,7 +69,10 @@ def erf(x: Value, target: Target) -> Value:
     if x.type.bits == 64:
         return libm.each_lane("erf", x)
     size = at_most(absolute(x), 4.0, target)
-    return copy_sign(saturating(fma(size, polynomial(size, _ERF, target), size, target), 1, target), x)
+    excess = polynomial(size, _ERF, target)
+    # An unfused product would be flushed for the least normal numbers, unless it is scaled up.
+    exponent = fma(size, excess, size, target) if has_fma(target) else (size * 8 * excess + size * 8) * 0.125
+    return copy_sign(saturating(exponent, 1, target), x)
 
 
 def erfc(x: Value, target: Target) -> Value:

@@ -9,7 +9,7 @@ import math
 
 from fjax.backends.cpu.builder import F32, F64, Value
 from fjax.backends.cpu.maths import libm
-from fjax.backends.cpu.maths.basic import absolute, at_most, fma, polynomial, round_even
+from fjax.backends.cpu.maths.basic import absolute, fma, polynomial, round_even
 from fjax.backends.cpu.maths.logarithm import log
 from fjax.backends.cpu.maths.trigonometric import sine_and_cosine
 from fjax.backends.cpu.target import Target
@@ -49,18 +49,13 @@ def lgamma(x: Value, target: Target) -> Value:
 def digamma(x: Value, target: Target) -> Value:
     wide, steps = x.to(F64), _STEPS[x.type.bits]
     argument, angle = _reflect(wide, target)
-    # The sum of 1 / (z + k) as one fraction. Where its product would overflow, the sum is too small to matter.
-    bounded = at_most(argument, 1e25, target)
-    numerator, denominator = fma(bounded, 2, 1, target), bounded * (bounded + 1)
-    for step in range(2, steps):
-        factor = bounded + step
-        numerator, denominator = fma(numerator, factor, denominator, target), denominator * factor
-
     moved = argument + steps
     inverse = 1 / moved
     terms = [number / (2 * k) for k, number in enumerate(_BERNOULLI, 1)]
     series = inverse * fma(inverse, polynomial(inverse * inverse, terms, target), 0.5, target)
-    total = log(moved, target) - (series + numerator / denominator)
+    total = log(moved, target) - series
+    for step in reversed(range(steps)):  # In this order, each partial result is the digamma of a smaller argument.
+        total = total - 1 / (argument + step)
 
     sine, cosine = sine_and_cosine(angle, target)
     total = (wide < 0).select(total - math.pi * cosine / sine, total)
