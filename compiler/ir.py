@@ -61,7 +61,7 @@ class Var:
 
 
 class Literal:
-    """A scalar constant. Larger constants are inputs of the program."""
+    """A constant, nearly always a scalar: the larger arrays that a function closes over become inputs."""
 
     __slots__ = ("_key", "type", "value")
 
@@ -76,7 +76,7 @@ class Literal:
         return hash(self._key)
 
     def __repr__(self) -> str:
-        return f"{self.value!s}:{dtypes.short_name(self.type.dtype)}"
+        return f"constant:{self.type}" if self.type.shape else f"{self.value!s}:{dtypes.short_name(self.type.dtype)}"
 
 
 Atom = Var | Literal

@@ -1,0 +1,138 @@
+"""Arithmetic with NumPy's promotion and broadcasting, which derivative rules use as operators on `Array`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fjax.compiler import dtypes
+from fjax.compiler.array import Array, scalar
+from fjax.compiler.dims import Polynomial
+from fjax.compiler.errors import DTypeError
+from fjax.compiler.primitive import Operation
+from fjax.compiler.primitives import elementwise, maths
+from fjax.compiler.primitives.elementwise import select
+from fjax.compiler.promotion import promote, promote_dtypes, promote_shapes, to_array
+
+Binary = Callable[[Any, Any], Array]
+_OPERAND_TYPES = (Array, int, float, complex, np.ndarray, np.generic, Polynomial)
+
+
+def _promoting(operation: Operation) -> Binary:
+    return lambda x, y: operation(*promote(x, y))
+
+
+def _numeric(*values: Any) -> list[Array]:
+    """Promoted operands, with booleans as integers."""
+    arrays = promote(*values)
+    return [elementwise.convert(x, dtypes.INT32) if x.dtype == dtypes.BOOL else x for x in arrays]
+
+
+add, subtract, multiply = map(_promoting, (elementwise.add, elementwise.sub, elementwise.mul))
+bitwise_and, bitwise_or, bitwise_xor = map(_promoting, (elementwise.And(), elementwise.Or(), elementwise.Xor()))
+equal, not_equal, less, less_equal = map(_promoting, (elementwise.eq, elementwise.ne, elementwise.lt, elementwise.le))
+
+
+def greater(x: Any, y: Any) -> Array:
+    return less(y, x)
+
+
+def greater_equal(x: Any, y: Any) -> Array:
+    return less_equal(y, x)
+
+
+def divide(x: Any, y: Any) -> Array:
+    return elementwise.div(*promote(x, y, inexact=True))
+
+
+def _wraps_round(rest: Array, divisor: Array) -> Array:
+    """Where a remainder towards zero differs from the remainder that rounds down."""
+    return (rest != 0) & ((rest < 0) != (divisor < 0))
+
+
+def floor_divide(x: Any, y: Any) -> Array:
+    x, y = _numeric(x, y)
+    rest = elementwise.rem(x, y)
+    if dtypes.kind(x.dtype) == "u":
+        return elementwise.div(x, y)
+    quotient = elementwise.div(x - rest if dtypes.is_inexact(x.dtype) else x, y)
+    quotient = select(_wraps_round(rest, y), quotient - 1, quotient)
+    return elementwise.RoundAway()(quotient) if dtypes.is_inexact(x.dtype) else quotient
+
+
+def remainder(x: Any, y: Any) -> Array:
+    x, y = _numeric(x, y)
+    if not dtypes.is_inexact(y.dtype):
+        y = select(y == 0, scalar(1, y.dtype, weak=True), y)  # As in NumPy, an integer's remainder by zero is 0.
+    rest = elementwise.rem(x, y)
+    return select(_wraps_round(rest, y), rest + y, rest)
+
+
+def power(x: Any, y: Any) -> Array:
+    if isinstance(y, int | np.integer):
+        (base,) = _numeric(x) if isinstance(y, int) else _numeric(promote_dtypes(x, y)[0])
+        if y < 0 and not dtypes.is_inexact(base.dtype):
+            raise DTypeError(f"the integers {base.type} have no power {y}.", "Convert them with `.astype(float)`.")
+        return maths.integer_pow(base, int(y))
+    x, y = _numeric(x, y)
+    if dtypes.is_inexact(x.dtype):
+        return maths.Pow()(x, y)
+    result = scalar(1, x.dtype, weak=True)
+    for bit in range(8 * x.dtype.itemsize - (dtypes.kind(x.dtype) == "i")):
+        result, x = select(*promote_shapes([((y >> bit) & 1) != 0, result * x, result])), x * x
+    return result
+
+
+def left_shift(x: Any, y: Any) -> Array:
+    return elementwise.ShiftLeft()(*_numeric(x, y))
+
+
+def right_shift(x: Any, y: Any) -> Array:
+    x, y = _numeric(x, y)
+    return (elementwise.ShiftRightLogical if dtypes.kind(x.dtype) == "u" else elementwise.ShiftRightArithmetic)()(x, y)
+
+
+def negative(x: Any) -> Array:
+    return elementwise.neg(to_array(x))
+
+
+def invert(x: Any) -> Array:
+    return elementwise.Not()(to_array(x))
+
+
+def absolute(x: Any) -> Array:
+    array = to_array(x)
+    return array if dtypes.kind(array.dtype) in "bu" else elementwise.Abs()(array)
+
+
+def attach(name: str, function: Binary, reflected: bool = True) -> None:
+    """Makes a function the operator `name` of `Array`. An operand of a foreign type gets its own chance."""
+
+    def forward(self: Array, other: Any) -> Any:
+        return function(self, other) if isinstance(other, _OPERAND_TYPES) else _decline(other)
+
+    def backward(self: Array, other: Any) -> Any:
+        return function(other, self) if isinstance(other, _OPERAND_TYPES) else _decline(other)
+
+    setattr(Array, f"__{name}__", forward)
+    if reflected:
+        setattr(Array, f"__r{name}__", backward)
+
+
+def _decline(other: Any) -> Any:
+    if isinstance(other, list | tuple):  # Python would repeat it, or call it unequal, instead of doing arithmetic.
+        to_array(other)
+    return NotImplemented
+
+
+for _name, _function in {
+    "add": add, "sub": subtract, "mul": multiply, "truediv": divide, "floordiv": floor_divide, "mod": remainder,
+    "pow": power, "and": bitwise_and, "or": bitwise_or, "xor": bitwise_xor, "lshift": left_shift, "rshift": right_shift,
+}.items():  # fmt: skip
+    attach(_name, _function)
+for _name, _function in {
+    "eq": equal, "ne": not_equal, "lt": less, "le": less_equal, "gt": greater, "ge": greater_equal,
+}.items():  # fmt: skip
+    attach(_name, _function, reflected=False)
+for _name, _unary in {"neg": negative, "pos": to_array, "invert": invert, "abs": absolute}.items():
+    setattr(Array, f"__{_name}__", _unary)

@@ -1,0 +1,176 @@
+"""What a primitive is: one definition that holds every rule the compiler needs for an operation."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar, NamedTuple, TypeVar, dataclass_transform
+
+import numpy as np
+
+from fjax.compiler.array import Array
+from fjax.compiler.dims import Dim, Shape
+from fjax.compiler.errors import DifferentiationError
+from fjax.compiler.index import At, Expr
+from fjax.compiler.ir import ArrayType, Program
+from fjax.compiler.tracing import state
+
+Tangent = Array | None  # None is a zero that nothing has to compute.
+Tangents = Sequence[Tangent]
+Flags = tuple[bool, ...]
+Interpreter = Callable[[Program, Sequence[np.ndarray]], list[np.ndarray]]
+
+PRIMITIVES: list[type[Primitive]] = []
+
+
+class Unknown(NamedTuple):
+    """In a transpose rule, an operand that the operation is linear in, and whose cotangent is wanted."""
+
+    type: ArrayType
+
+
+class Primitive:
+    """An operation with its parameters, which are its fields. Rules take and return lists: see `Operation`."""
+
+    name: ClassVar[str]
+    has_effects: ClassVar[bool] = False
+
+    def bind(self, *operands: Array) -> list[Array]:
+        return state.trace.process(self, operands)
+
+    def result_types(self, types: Sequence[ArrayType]) -> Sequence[ArrayType]:
+        raise NotImplementedError
+
+    def interpret(self, run: Interpreter, operands: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """Computes with NumPy. `run` interprets a sub-program."""
+        raise NotImplementedError
+
+    def push_forward(self, primals: Sequence[Array], tangents: Tangents) -> tuple[Sequence[Array], Tangents]:
+        """The results and their tangents. At least one tangent is not None."""
+        raise NotImplementedError
+
+    def pull_back(self, cotangents: Tangents, operands: Sequence[Array | Unknown]) -> Tangents:
+        """A cotangent for each operand, of which only those of the `Unknown` ones are read."""
+        raise not_linear(self)
+
+    def vectorize(self, operands: Sequence[Array], mapped: Flags, size: Dim) -> tuple[Sequence[Array], Flags]:
+        """The results, and which are mapped. A mapped array has a leading axis of `size`, and some operand is."""
+        raise NotImplementedError
+
+    def separate(self, operands: Sequence[Array], unknown: Flags, record: Recorder) -> list[Array]:
+        """Computes what the known operands decide, and passes the rest to `record`."""
+        return record(self, operands)
+
+    def prune(self, used: Flags, operand_count: int) -> tuple[Primitive, Flags, Flags]:
+        """A primitive that computes at least the `used` results, with the operands and the results that it keeps."""
+        return self, (True,) * operand_count, (True,) * len(used)
+
+    def expand(self, *operands: Array) -> Sequence[Array] | None:
+        """The same results from simpler primitives, after differentiation and before scheduling; or None."""
+        return None
+
+    def programs(self) -> Iterator[tuple[str, Program]]:
+        """The sub-programs, by name."""
+        return iter(())
+
+    def map_programs(self, change: Callable[[Program], Program]) -> Primitive:
+        """The primitive with each sub-program replaced by an equivalent one."""
+        return self
+
+    def __repr__(self) -> str:
+        values = ((field.name, getattr(self, field.name)) for field in fields(self) if field.repr)  # type: ignore[arg-type]
+        parameters = ", ".join(f"{name}={value}" for name, value in values)
+        return f"{self.name}[{parameters}]" if parameters else self.name
+
+
+Recorder = Callable[[Primitive, Sequence[Array]], list[Array]]
+
+
+def not_linear(primitive: Primitive) -> DifferentiationError:
+    return DifferentiationError(
+        f"{primitive.name} was applied to a tangent, and is not linear in it.",
+        "A custom derivative rule must be linear in its tangents.",
+    )
+
+
+class Operation(Primitive):
+    """A primitive with one result and no sub-program. Its rules take their operands as plain arguments."""
+
+    # Roughly the vector instructions for one element. 0 marks a view, which is index arithmetic alone.
+    cost: ClassVar[int] = 1
+
+    def __call__(self, *operands: Array) -> Array:
+        return state.trace.process(self, operands)[0]
+
+    infer: Callable[..., ArrayType]  # (*types)
+    reference: Callable[..., np.ndarray]  # (*ndarrays); the result may be a view of an operand.
+    element: Callable[..., Expr]  # (at, *operands): one element of the result. Every back end lowers from this.
+
+    def jvp(self, result: Array, primals: Sequence[Array], tangents: Tangents) -> Tangent:
+        return None
+
+    def transpose(self, cotangent: Array, operands: Sequence[Any]) -> Tangents:
+        raise not_linear(self)
+
+    def batch(self, operands: Sequence[Array], mapped: Flags, size: Dim) -> Array:
+        raise NotImplementedError
+
+    def reduced_shape(self, types: Sequence[ArrayType]) -> Shape:
+        """The shape that one element of the result is reduced over."""
+        return ()
+
+    def result_types(self, types: Sequence[ArrayType]) -> Sequence[ArrayType]:
+        return (self.infer(*types),)
+
+    def interpret(self, run: Interpreter, operands: Sequence[np.ndarray]) -> list[np.ndarray]:
+        return [np.asarray(self.reference(*operands))]
+
+    def push_forward(self, primals: Sequence[Array], tangents: Tangents) -> tuple[Sequence[Array], Tangents]:
+        result = self(*primals)
+        return [result], [self.jvp(result, primals, tangents)]
+
+    def pull_back(self, cotangents: Tangents, operands: Sequence[Array | Unknown]) -> Tangents:
+        assert cotangents[0] is not None
+        return self.transpose(cotangents[0], operands)
+
+    def vectorize(self, operands: Sequence[Array], mapped: Flags, size: Dim) -> tuple[Sequence[Array], Flags]:
+        return [self.batch(operands, mapped, size)], (True,)
+
+
+class Linear(Operation):
+    """An operation that is linear in its first operand, and has no derivative in any other."""
+
+    def jvp(self, result: Array, primals: Sequence[Array], tangents: Tangents) -> Tangent:
+        return None if tangents[0] is None else self(tangents[0], *primals[1:])
+
+
+_Class = TypeVar("_Class", bound=type[Primitive])
+
+
+@dataclass_transform(frozen_default=True)
+def primitive(cls: _Class) -> _Class:
+    """Makes the class's annotated fields its parameters, and names it in snake case."""
+    cls.name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", cls.__name__).lower()
+    PRIMITIVES.append(cls)
+    return dataclass(frozen=True, repr=False)(cls)
+
+
+def shifted(axes: Sequence[int]) -> tuple[int, ...]:
+    """Axes of an array that has gained a leading one."""
+    return tuple(axis + 1 for axis in axes)
+
+
+def replaced(items: Sequence[Any], positions: Sequence[int], values: Sequence[Any]) -> tuple[Any, ...]:
+    changes = dict(zip(positions, values))
+    return tuple(changes.get(position, item) for position, item in enumerate(items))
+
+
+def without(items: Sequence[Any], positions: Sequence[int]) -> tuple[Any, ...]:
+    return tuple(item for position, item in enumerate(items) if position not in positions)
+
+
+def inserted(at: Sequence[Any], positions: Sequence[int], values: At | Shape) -> tuple[Any, ...]:
+    """The inverse of `without`: `values` at `positions` of the result, and `at` everywhere else."""
+    placed, rest = dict(zip(positions, values)), iter(at)
+    return tuple(placed[i] if i in placed else next(rest) for i in range(len(at) + len(placed)))

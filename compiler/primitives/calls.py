@@ -1,0 +1,186 @@
+"""Calls of sub-programs: a jitted function inside a transform, and a choice between branches."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import field, replace
+
+import numpy as np
+
+from fjax.compiler import dtypes
+from fjax.compiler.array import Array
+from fjax.compiler.dims import Dim
+from fjax.compiler.ir import ArrayType, Program, Var
+from fjax.compiler.lists import chosen, cut, either, merge, others, present, spread
+from fjax.compiler.primitive import Flags, Interpreter, Primitive, Recorder, Tangents, Unknown, primitive
+from fjax.compiler.primitives import elementwise, views
+from fjax.compiler.tracing import evaluate, stage_closed
+from fjax.compiler.transforms.batch import batch_program, evaluate_batched, force_mapped
+from fjax.compiler.transforms.forward import jvp_program
+from fjax.compiler.transforms.linear import known_operands, linear_flags, split_linear, transpose_program
+from fjax.compiler.transforms.prune import prune
+
+
+def check_operands(program: Program, types: Sequence[ArrayType]) -> None:
+    expected = program.input_types
+    assert len(expected) == len(types) and all(map(ArrayType.matches, expected, types)), (expected, types)
+
+
+def nonzero(tangents: Tangents) -> list[Array]:
+    return [tangent for tangent in tangents if tangent is not None]
+
+
+@primitive
+class Call(Primitive):
+    """Transforms keep a call whole, so outside `jit` the transformed function is still one compiled program."""
+
+    program: Program = field(repr=False)
+
+    def programs(self) -> Iterator[tuple[str, Program]]:
+        yield "program", self.program
+
+    def result_types(self, types: Sequence[ArrayType]) -> Sequence[ArrayType]:
+        check_operands(self.program, types)
+        return self.program.output_types
+
+    def interpret(self, run: Interpreter, operands: Sequence[np.ndarray]) -> list[np.ndarray]:
+        return run(self.program, operands)
+
+    def expand(self, *operands: Array) -> Sequence[Array]:
+        return evaluate(self.program, operands)
+
+    def push_forward(self, primals: Sequence[Array], tangents: Tangents) -> tuple[Sequence[Array], Tangents]:
+        program, flags = jvp_program(self.program, present(tangents))
+        results, result_tangents = cut(Call(program).bind(*primals, *nonzero(tangents)), len(flags))
+        return results, spread(result_tangents, flags)
+
+    def separate(self, operands: Sequence[Array], unknown: Flags, record: Recorder) -> list[Array]:
+        split = split_linear(self.program, unknown)
+        known, residuals = cut(_call_forwarding(split.known, others(operands, unknown)), split.known_count)
+        return merge(split.unknown, record(Call(split.linear), [*residuals, *chosen(operands, unknown)]), known)
+
+    def pull_back(self, cotangents: Tangents, operands: Sequence[Array | Unknown]) -> Tangents:
+        linear = linear_flags(operands)
+        program, flags = transpose_program(self.program, linear, present(cotangents))
+        return spread(spread(Call(program).bind(*known_operands(operands), *nonzero(cotangents)), flags), linear)
+
+    def vectorize(self, operands: Sequence[Array], mapped: Flags, size: Dim) -> tuple[Sequence[Array], Flags]:
+        program, flags = batch_program(self.program, mapped, size)
+        return Call(program).bind(*operands), flags
+
+    def prune(self, used: Flags, operand_count: int) -> tuple[Primitive, Flags, Flags]:
+        program, needed = prune(self.program, used)
+        return Call(program), needed, used
+
+
+def _call_forwarding(program: Program, operands: Sequence[Array]) -> list[Array]:
+    """Calls a program, without copying the results that are merely its inputs, such as weights saved as residuals."""
+    given = dict(zip(program.inputs, operands))
+    computed = tuple(atom not in given for atom in program.outputs)
+    results = Call(prune(program, computed, (True,) * len(operands))[0]).bind(*operands)
+    return merge(
+        computed, results, [given[atom] for atom in program.outputs if isinstance(atom, Var) and atom in given]
+    )
+
+
+@primitive
+class Cond(Primitive):
+    """(index, *operands): runs one branch. The index is an int32 scalar, and is clamped."""
+
+    branches: tuple[Program, ...] = field(repr=False)
+
+    def programs(self) -> Iterator[tuple[str, Program]]:
+        return ((f"branch{number}", branch) for number, branch in enumerate(self.branches))
+
+    def map_programs(self, change: Callable[[Program], Program]) -> Primitive:
+        return replace(self, branches=tuple(map(change, self.branches)))
+
+    def result_types(self, types: Sequence[ArrayType]) -> Sequence[ArrayType]:
+        assert types[0].matches(ArrayType((), dtypes.INT32))
+        for branch in self.branches:
+            check_operands(branch, types[1:])
+        alternatives = list(zip(*(branch.output_types for branch in self.branches), strict=True))
+        assert all(type.matches(each[0]) for each in alternatives for type in each)
+        return [ArrayType(each[0].shape, each[0].dtype, all(type.weak for type in each)) for each in alternatives]
+
+    def branch_at(self, index: np.ndarray) -> Program:
+        return self.branches[min(max(int(index), 0), len(self.branches) - 1)]
+
+    def interpret(self, run: Interpreter, operands: Sequence[np.ndarray]) -> list[np.ndarray]:
+        return run(self.branch_at(operands[0]), operands[1:])
+
+    def _joined(self, transform: Callable[[Program, Flags | None], tuple[Program, Flags]]) -> tuple[Cond, Flags]:
+        """Transforms every branch, forcing each result's flag on where any branch sets it."""
+        flags = either(*(transform(branch, None)[1] for branch in self.branches))
+        return Cond(tuple(transform(branch, flags)[0] for branch in self.branches)), flags
+
+    def push_forward(self, primals: Sequence[Array], tangents: Tangents) -> tuple[Sequence[Array], Tangents]:
+        cond, flags = self._joined(lambda branch, forced: jvp_program(branch, present(tangents[1:]), forced))
+        results, result_tangents = cut(cond.bind(*primals, *nonzero(tangents)), len(flags))
+        return results, spread(result_tangents, flags)
+
+    def separate(self, operands: Sequence[Array], unknown: Flags, record: Recorder) -> list[Array]:
+        if unknown[0]:
+            return record(self, operands)
+        (index, *rest), unknown = operands, unknown[1:]
+        flags = either(*(split_linear(branch, unknown).unknown for branch in self.branches))
+        splits = [split_linear(branch, unknown, flags) for branch in self.branches]
+        count, known_inputs = flags.count(False), others(rest, unknown)
+        # Each branch has slots of its own for what it computes and saves. Saved inputs go straight to the second half.
+        saved = [[a for a in split.known.outputs[count:] if a not in split.known.inputs] for split in splits]
+
+        def known_branch(number: int) -> Program:
+            program = splits[number].known
+
+            def run(*inputs: Array) -> list[Array]:
+                results = dict(zip(program.outputs, evaluate(program, inputs)))
+                slots = [results[a] if n == number else views.zeros(a.type) for n, own in enumerate(saved) for a in own]
+                return [*(results[atom] for atom in program.outputs[:count]), *slots]
+
+            return stage_closed(run, program.input_types)
+
+        def linear_branch(number: int) -> Program:
+            split = splits[number]
+            residuals = dict(zip(split.known.outputs[count:], split.linear.inputs))
+            offered = [*(a if n == number else Var(a.type) for n, own in enumerate(saved) for a in own)]
+            inputs = [residuals.get(atom) or Var(atom.type) for atom in [*offered, *split.known.inputs]]
+            return Program(
+                [*inputs, *split.linear.inputs[len(residuals) :]], split.linear.equations, split.linear.outputs
+            )
+
+        numbers = range(len(splits))
+        known, slots = cut(Cond(tuple(map(known_branch, numbers))).bind(index, *known_inputs), count)
+        linear_operands = [index, *slots, *known_inputs, *chosen(rest, unknown)]
+        return merge(flags, record(Cond(tuple(map(linear_branch, numbers))), linear_operands), known)
+
+    def pull_back(self, cotangents: Tangents, operands: Sequence[Array | Unknown]) -> Tangents:
+        linear, given = linear_flags(operands), present(cotangents)
+        cond, flags = self._joined(lambda branch, forced: transpose_program(branch, linear[1:], given, forced))
+        return spread(spread(cond.bind(*known_operands(operands), *nonzero(cotangents)), flags), linear)
+
+    def vectorize(self, operands: Sequence[Array], mapped: Flags, size: Dim) -> tuple[Sequence[Array], Flags]:
+        if not mapped[0]:
+            cond, flags = self._joined(lambda branch, forced: batch_program(branch, mapped[1:], size, forced))
+            return cond.bind(*operands), flags
+        # Every branch runs on every example, and each example keeps its own branch's results.
+        index, *rest = operands
+        index = elementwise.minimum(elementwise.maximum(index, index * 0), index * 0 + (len(self.branches) - 1))
+        everywhere, results = (True,) * len(rest), list[Array]()
+        for number, branch in enumerate(self.branches):
+            is_taken = lambda x, number=number: views.broadcast_mapped(index == number, x.shape[1:])
+            inputs = force_mapped(rest, mapped[1:], [dtypes.is_inexact(x.dtype) for x in rest], size)
+            flags = tuple(is_mapped or dtypes.is_inexact(x.dtype) for x, is_mapped in zip(rest, mapped[1:]))
+            # An untaken branch may have infinite slopes, which must not reach the gradient as 0 * inf.
+            inputs = [
+                elementwise.select(is_taken(x), x, elementwise.stop_gradient(x)) if dtypes.is_inexact(x.dtype) else x
+                for x in inputs
+            ]
+            values, found = evaluate_batched(branch, inputs, flags, size)
+            everywhere = (True,) * len(values)
+            values = force_mapped(values, found, everywhere, size)
+            results = [elementwise.select(is_taken(new), new, old) for new, old in zip(values, results)] or values
+        return results, everywhere
+
+    def prune(self, used: Flags, operand_count: int) -> tuple[Primitive, Flags, Flags]:
+        cond, needed = self._joined(lambda branch, kept: prune(branch, used, kept))
+        return cond, (True, *needed), used

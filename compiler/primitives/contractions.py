@@ -1,0 +1,301 @@
+"""Matrix products and convolutions."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from fjax.compiler import dtypes, expr
+from fjax.compiler.array import Array
+from fjax.compiler.dims import Dim, Shape, product, static
+from fjax.compiler.errors import DTypeError, ShapeError
+from fjax.compiler.expr import Operand
+from fjax.compiler.index import At, Expr
+from fjax.compiler.ir import ArrayType
+from fjax.compiler.primitive import (
+    Flags,
+    Operation,
+    Tangent,
+    Tangents,
+    inserted,
+    not_linear,
+    primitive,
+    shifted,
+    without,
+)
+from fjax.compiler.primitives import elementwise, views
+from fjax.compiler.primitives.windows import Unfold, Window
+
+Axes = tuple[int, ...]
+
+
+class Bilinear(Operation):
+    """Linear in each of its two operands. 16-bit floats are multiplied and added in float32."""
+
+    def common_type(self, shape: Shape, left: ArrayType, right: ArrayType) -> ArrayType:
+        views.check_same_dtype(self.name, left, right)
+        if dtypes.kind(left.dtype) not in "biufc":
+            raise DTypeError(f"{self.name} does not accept {left}.", "Pass arrays of numbers.")
+        return ArrayType(shape, left.dtype, left.weak and right.weak)
+
+    def jvp(self, result: Array, primals: Sequence[Array], tangents: Tangents) -> Tangent:
+        (left, right), (d_left, d_right) = primals, tangents
+        terms = None if d_left is None else self(d_left, right), None if d_right is None else self(left, d_right)
+        return elementwise.add_tangents(*terms)
+
+
+def _is_short_float(dtype: dtypes.DType) -> bool:
+    return dtype in (dtypes.FLOAT16, dtypes.BFLOAT16)
+
+
+@primitive
+class Dot(Bilinear):
+    """The result's axes are the batch axes, then the left operand's other axes, then the right one's."""
+
+    contracted: tuple[Axes, Axes]
+    batched: tuple[Axes, Axes] = ((), ())
+
+    def free(self, side: int, ndim: int) -> Axes:
+        return without(range(ndim), self.contracted[side] + self.batched[side])
+
+    def infer(self, left: ArrayType, right: ArrayType) -> ArrayType:
+        for side, operand in enumerate((left, right)):
+            views.check_axes("dot", self.contracted[side] + self.batched[side], operand)
+        for role, (left_axes, right_axes) in (("inner", self.contracted), ("batch", self.batched)):
+            sizes = [left.shape[axis] for axis in left_axes], [right.shape[axis] for axis in right_axes]
+            if sizes[0] != sizes[1]:
+                flipped = role == "inner" and right.ndim == 2 and sizes[0] == [right.shape[1]]
+                raise ShapeError(
+                    f"dot cannot contract {left} with {right}: the {role} sizes are "
+                    + " and ".join("×".join(map(str, each)) or "none" for each in sizes) + ".",
+                    "The last axis of the right operand would match. Did you mean its transpose, `.T`?"
+                    if flipped
+                    else f"Axes {left_axes} of the left operand and {right_axes} of the right must have equal sizes.",
+                )  # fmt: skip
+        shape = [left.shape[axis] for axis in self.batched[0] + self.free(0, left.ndim)]
+        return self.common_type((*shape, *(right.shape[axis] for axis in self.free(1, right.ndim))), left, right)
+
+    def reduced_shape(self, types: Sequence[ArrayType]) -> Shape:
+        return tuple(types[0].shape[axis] for axis in self.contracted[0])
+
+    def reference(self, left: np.ndarray, right: np.ndarray) -> np.ndarray:
+        def grouped(x: np.ndarray, *groups: Axes) -> np.ndarray:
+            x = x.astype(np.float32) if _is_short_float(x.dtype) else x
+            return x.transpose(sum(groups, ())).reshape(static(product(x.shape[a] for a in g) for g in groups))
+
+        rows, columns = self.free(0, left.ndim), self.free(1, right.ndim)
+        result = grouped(left, self.batched[0], rows, self.contracted[0])
+        result = result @ grouped(right, self.batched[1], self.contracted[1], columns)
+        shape = [left.shape[axis] for axis in self.batched[0] + rows] + [right.shape[axis] for axis in columns]
+        return result.reshape(shape).astype(left.dtype, copy=False)
+
+    def transpose(self, cotangent: Array, operands: Sequence[Any]) -> Tangents:
+        side = 0 if isinstance(operands[1], Array) else 1  # The operand whose cotangent is wanted.
+        known = operands[1 - side]
+        if not isinstance(known, Array):
+            raise not_linear(self)
+        own_free, known_free = self.free(side, operands[side].type.ndim), self.free(1 - side, known.ndim)
+        batch = tuple(range(len(self.batched[0])))
+        first = len(batch) + (len(own_free) if side == 0 else 0)
+        shared = tuple(range(first, first + len(known_free)))  # The known operand's free axes, in the cotangent.
+        restored = tuple(own for _, own in sorted(zip(self.contracted[1 - side], self.contracted[side])))
+        if side == 0:  # Either order is right; this one needs no transpose after a plain matmul.
+            result = Dot((shared, known_free), (batch, self.batched[1]))(cotangent, known)
+            return [views.transpose(result, views.inverse(self.batched[0] + own_free + restored)), None]
+        result = Dot((known_free, shared), (self.batched[0], batch))(known, cotangent)
+        return [None, views.transpose(result, views.inverse(self.batched[1] + restored + own_free))]
+
+    def batch(self, operands: Sequence[Array], mapped: Flags, size: Dim) -> Array:
+        def moved(pair: tuple[Axes, Axes], first: Axes = ()) -> tuple[Axes, Axes]:
+            return first + (shifted(pair[0]) if mapped[0] else pair[0]), first + (
+                shifted(pair[1]) if mapped[1] else pair[1]
+            )
+
+        if all(mapped):
+            return Dot(moved(self.contracted), moved(self.batched, (0,)))(*operands)
+        result = Dot(moved(self.contracted), moved(self.batched))(*operands)
+        position = len(self.batched[0]) + (0 if mapped[0] else len(self.free(0, operands[0].ndim)))
+        return views.move_axis(result, position, 0)
+
+    def expand(self, *operands: Array) -> Sequence[Array] | None:
+        left, right = operands
+        result = self.infer(left.type, right.type)
+        if _is_short_float(left.dtype):
+            wide = self(*(elementwise.convert(x, dtypes.FLOAT32) for x in operands))
+            return [elementwise.convert(wide, left.dtype)]
+        if product(self.reduced_shape([left.type])) != 1:
+            return None
+        # With nothing to contract it is a product, which consumers can recompute instead of storing it.
+        rows, columns = self.free(0, left.ndim), self.free(1, right.ndim)
+        batch, split = len(self.batched[0]), len(self.batched[0]) + len(rows)
+        left = views.transpose(left, self.batched[0] + rows + self.contracted[0])
+        right = views.transpose(right, self.batched[1] + columns + self.contracted[1])
+        left = views.reshape(left, (*result.shape[:split], *[1] * len(columns)))
+        right = views.reshape(right, (*result.shape[:batch], *[1] * len(rows), *result.shape[split:]))
+        return [elementwise.mul(views.broadcast_to(left, result.shape), views.broadcast_to(right, result.shape))]
+
+    def element(self, at: At, left: Operand, right: Operand) -> Expr:
+        batch = len(self.batched[0])
+        split = left.type.ndim - len(self.contracted[0])
+
+        def term(inner: At) -> Expr:
+            a = left[inserted(at[batch:split], self.batched[0] + self.contracted[0], at[:batch] + inner)]
+            b = right[inserted(at[split:], self.batched[1] + self.contracted[1], at[:batch] + inner)]
+            return expr.apply("mul", a, b)
+
+        return expr.reduce("add", self.reduced_shape([left.type]), left.type.dtype, term)
+
+
+@primitive
+class Materialize(Operation):
+    """The identity. It asks the scheduler to store its operand, in row-major order."""
+
+    def infer(self, x: ArrayType) -> ArrayType:
+        return x
+
+    def reference(self, x: np.ndarray) -> np.ndarray:
+        return x
+
+    def element(self, at: At, x: Operand) -> Expr:
+        return x[at]
+
+
+@primitive
+class Convolve(Bilinear):
+    """A convolution in one fixed layout, to which `lax` reduces every other with views.
+
+    image [group, batch, *space, in] and kernel [group, *taps, in, out] give [group, batch, *space, out].
+    """
+
+    strides: tuple[int, ...]
+    padding: tuple[tuple[Dim, Dim], ...]
+    image_dilation: tuple[int, ...]
+    kernel_dilation: tuple[int, ...]
+
+    def _windows(self, kernel: Shape) -> tuple[Window, ...]:
+        return tuple(map(Window, range(2, len(kernel) - 1), kernel[1:-2], self.strides, self.kernel_dilation))
+
+    def _widths(self) -> list[tuple[Dim, Dim, int]]:
+        space = [(low, high, dilation - 1) for (low, high), dilation in zip(self.padding, self.image_dilation)]
+        return [(0, 0, 0), (0, 0, 0), *space, (0, 0, 0)]
+
+    def _padded_space(self, image: Shape) -> Shape:
+        return views.Pad(tuple(self._widths()))._padded(image)[2:-1]
+
+    def _contract_windows(self) -> Dot:
+        rank = len(self.strides)
+        return Dot(((*range(rank + 3, 2 * rank + 3), rank + 2), tuple(range(1, rank + 2))), ((0,), (0,)))
+
+    def infer(self, image: ArrayType, kernel: ArrayType) -> ArrayType:
+        assert image.ndim == kernel.ndim == len(self.strides) + 3
+        assert (image.shape[0], image.shape[-1]) == (kernel.shape[0], kernel.shape[-2])
+        if min(self.strides + self.image_dilation + self.kernel_dilation, default=1) < 1 or 0 in kernel.shape[1:-2]:
+            raise ShapeError(
+                f"a convolution cannot have the window {kernel.shape[1:-2]}, the strides {self.strides} "
+                f"and the dilations {self.image_dilation} and {self.kernel_dilation}.",
+                "All of them must be positive.",
+            )
+        padded = self._padded_space(image.shape)
+        views.check_shape("a convolution's padding", padded)
+        space = [window.positions(extent) for window, extent in zip(self._windows(kernel.shape), padded)]
+        return self.common_type((*image.shape[:2], *space, kernel.shape[-1]), image, kernel)
+
+    def reduced_shape(self, types: Sequence[ArrayType]) -> Shape:
+        return types[1].shape[1:-1]
+
+    def reference(self, image: np.ndarray, kernel: np.ndarray) -> np.ndarray:
+        widths = [static(width) for width in self._widths()]
+        growth = views.Pad(tuple((max(low, 0), max(high, 0), gap) for low, high, gap in widths))
+        padded = growth.reference(image, np.zeros((), image.dtype))
+        padded = padded[
+            tuple(np.s_[max(-low, 0) : n + min(high, 0)] for n, (low, high, _) in zip(padded.shape, widths))
+        ]
+        return self._contract_windows().reference(Unfold(self._windows(kernel.shape)).reference(padded), kernel)
+
+    def transpose(self, cotangent: Array, operands: Sequence[Any]) -> Tangents:
+        image, kernel = operands
+        if cotangent.size == 0 or image.type.size == 0:
+            return [None, None]
+        space = tuple(range(2, cotangent.ndim - 1))
+        windows, padded = self._windows(kernel.type.shape), self._padded_space(image.type.shape)
+        spans = [(window.size - 1) * window.dilation + 1 for window in windows]
+        # How much of the padded image lies beyond the last window.
+        unused = [n - (cotangent.shape[w.axis] - 1) * w.stride - s for n, w, s in zip(padded, windows, spans)]
+        if isinstance(kernel, Array):
+            padding = tuple((s - 1 - low, s - 1 - high + u) for s, (low, high), u in zip(spans, self.padding, unused))
+            taps = tuple(axis - 1 for axis in space)
+            kernel = views.move_axis(views.Flip(taps)(kernel), kernel.ndim - 1, kernel.ndim - 2)
+            return [Convolve(self.image_dilation, padding, self.strides, self.kernel_dilation)(cotangent, kernel), None]
+        if not isinstance(image, Array):
+            raise not_linear(self)
+        padding = tuple((low, high - u) for (low, high), u in zip(self.padding, unused))
+        last = image.ndim - 1
+        result = Convolve(self.kernel_dilation, padding, self.image_dilation, self.strides)(
+            views.transpose(image, (0, last, *space, 1)), views.move_axis(cotangent, 1, last - 1)
+        )
+        return [None, views.move_axis(result, 1, last - 1)]
+
+    def batch(self, operands: Sequence[Array], mapped: Flags, size: Dim) -> Array:
+        def merge(x: Array, axis: int) -> Array:
+            x = views.move_axis(x, 0, axis)
+            return views.reshape(x, (*x.shape[:axis], size * x.shape[axis + 1], *x.shape[axis + 2 :]))
+
+        # The mapped axis joins the groups, the batch or the output features.
+        axis = 0 if all(mapped) else 1 if mapped[0] else len(self.strides) + 2
+        result = self(*(merge(x, axis) if is_mapped else x for x, is_mapped in zip(operands, mapped)))
+        inner = operands[0 if mapped[0] else 1].shape[axis + 1]
+        return views.move_axis(
+            views.reshape(result, (*result.shape[:axis], size, inner, *result.shape[axis + 1 :])), axis, 0
+        )
+
+    def expand(self, *operands: Array) -> Sequence[Array]:
+        image, kernel = operands
+        if _is_short_float(image.dtype):
+            wide = self(*(elementwise.convert(x, dtypes.FLOAT32) for x in operands))
+            return [elementwise.convert(wide, image.dtype)]
+        plain = (1,) * len(self.strides)
+        if self.image_dilation != plain and self.strides == self.kernel_dilation == plain:
+            return [self._by_phases(image, kernel)]
+        if product(kernel.shape[1:-1]) <= product(image.shape[1:-1]):
+            kernel = Materialize()(kernel)  # Weights are small, and are read fastest in the order of the loops.
+        windows = Unfold(self._windows(kernel.shape))(views.pad(image, self._widths()))
+        return [self._contract_windows()(windows, kernel)]
+
+    def _by_phases(self, image: Array, kernel: Array) -> Array:
+        """A convolution of a dilated image, such as the gradient of a strided one, without multiplying by its holes.
+
+        Outputs that lie `dilation` apart use the same taps. Each such phase becomes a block of output features
+        of one dense convolution, and the blocks are then interleaved.
+        """
+        rank, dilations = len(self.strides), self.image_dilation
+        space = self.infer(image.type, kernel.type).shape[2:-1]
+        widths, split, padding, skips, blocks = [], [], [], [], []
+        sizes = zip(static(kernel.shape[1:-2]), dilations, self.padding, image.shape[2:-1], space)
+        for size, dilation, (low, _), extent, wanted in sizes:
+            taps = (size + dilation - 1) // dilation
+            lead = taps * dilation - size  # Zeros before the kernel, which make its length a multiple.
+            # Phase p of block q reads input `q + t - before` with tap `t * dilation + dilation - 1 - p`.
+            shift = static([low])[0] + lead - dilation + 1
+            before = -(-shift // dilation)
+            skip = before * dilation - shift
+            count = (skip + wanted + dilation - 1) // dilation
+            widths.append((lead, 0, 0))
+            split += [taps, dilation]
+            padding.append((before, count + taps - 1 - extent - before))
+            skips.append(skip)
+            blocks.append(count)
+        groups, (features_in, features_out) = kernel.shape[0], kernel.shape[-2:]
+        phases = tuple(range(2, 2 * rank + 1, 2))
+        kernel = views.pad(kernel, [(0, 0, 0), *widths, (0, 0, 0), (0, 0, 0)])
+        kernel = views.Flip(phases)(views.reshape(kernel, (groups, *split, features_in, features_out)))
+        kernel = views.transpose(kernel, (0, *range(1, 2 * rank, 2), 2 * rank + 1, *phases, 2 * rank + 2))
+        kernel = views.reshape(kernel, (groups, *split[::2], features_in, product(dilations) * features_out))
+        result = replace(self, padding=tuple(padding), image_dilation=self.strides)(image, kernel)
+        result = views.reshape(result, (*result.shape[:-1], *dilations, features_out))
+        interleaved = [axis for i in range(2, rank + 2) for axis in (i, i + rank)]
+        result = views.transpose(result, (0, 1, *interleaved, 2 * rank + 2))
+        result = views.reshape(result, (*image.shape[:2], *(n * d for n, d in zip(blocks, dilations)), features_out))
+        return views.Slice((0, 0, *skips, 0), (*image.shape[:2], *space, features_out), (1,) * (rank + 3))(result)

@@ -1,0 +1,224 @@
+"""Reading and writing windows of an array at positions that are computed at run time.
+
+Both primitives take one integer array for each of `axes`, all of one shape S: where each window starts on that axis.
+Windows have `sizes` on those axes and are whole on the others, so gathered or scattered values have the shape S + window.
+With scalar indices these are a dynamic slice and a dynamic update.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from fjax.compiler import dtypes, expr
+from fjax.compiler.array import Array, scalar
+from fjax.compiler.dims import Dim, Shape, at_most, static
+from fjax.compiler.errors import DifferentiationError, IndexingError, ShapeError
+from fjax.compiler.expr import Operand
+from fjax.compiler.index import At, Expr
+from fjax.compiler.ir import ArrayType
+from fjax.compiler.primitive import (
+    Flags,
+    Linear,
+    Operation,
+    Tangent,
+    Tangents,
+    not_linear,
+    primitive,
+    replaced,
+    shifted,
+    without,
+)
+from fjax.compiler.primitives import elementwise, reductions, views
+
+
+class Indexed(Operation):
+    axes: tuple[int, ...]
+    sizes: Shape
+
+    def window(self, shape: Shape) -> Shape:
+        return replaced(shape, self.axes, self.sizes)
+
+    def last_starts(self, shape: Shape) -> list[Dim]:
+        return [shape[axis] - size for axis, size in zip(self.axes, self.sizes)]
+
+    def values_shape(self, x: ArrayType, indices: Sequence[ArrayType]) -> Shape:
+        views.check_axes(self.name, self.axes, x)
+        assert len(indices) == len(self.axes) == len(self.sizes) > 0
+        assert len({index.shape for index in indices}) == 1
+        if any(dtypes.kind(index.dtype) not in "iu" for index in indices):
+            raise IndexingError(
+                f"indices must be integers, and these are {', '.join(map(str, indices))}.", "Use `.astype(int)`."
+            )
+        if any(at_most(n, -1) for n in [*self.sizes, *self.last_starts(x.shape)]):
+            raise ShapeError(
+                f"a window of sizes {self.sizes} on axes {self.axes} does not fit in {x}.", "Use a smaller window."
+            )
+        return indices[0].shape + self.window(x.shape)
+
+    def position(self, at: At, shape: Shape, indices: Sequence[Operand]) -> At:
+        """Where the value at `at` lies in the array, with each start clamped."""
+        which, inner = at[: indices[0].type.ndim], at[indices[0].type.ndim :]
+        starts = [expr.lookup(index[which], last) for index, last in zip(indices, self.last_starts(shape))]
+        return replaced(inner, self.axes, [inner[axis] + start for axis, start in zip(self.axes, starts)])
+
+    def _numpy_index(self, starts: Sequence[np.ndarray]) -> tuple[np.ndarray, ...]:
+        """For an array with the indexed axes moved to the front. It selects the shape S + sizes + rest."""
+        taps = np.ix_(*map(np.arange, static(self.sizes)))  # type: ignore[arg-type]
+        return tuple(start.reshape(start.shape + (1,) * len(taps)) + tap for start, tap in zip(starts, taps))
+
+    def _batch_indices(self, indices: Sequence[Array], mapped: Flags, size: Dim) -> list[Array]:
+        return [views.with_batch_axis(index, is_mapped, size) for index, is_mapped in zip(indices, mapped)]
+
+
+def _like(index: Array, value: Dim) -> Array:
+    """A bound for an index, in its dtype."""
+    if isinstance(value, int):
+        return scalar(min(value, dtypes.limits(index.dtype)[1]), index.dtype)
+    return views.DimValue(value, index.dtype)()
+
+
+@primitive
+class Gather(Indexed, Linear):
+    """(array, *indices). A start is clamped so that its window fits. `unique` promises that no windows overlap."""
+
+    axes: tuple[int, ...]
+    sizes: Shape
+    unique: bool = False
+    cost = 2
+
+    def infer(self, x: ArrayType, *indices: ArrayType) -> ArrayType:
+        return x.with_shape(self.values_shape(x, indices))
+
+    def reference(self, x: np.ndarray, *indices: np.ndarray) -> np.ndarray:
+        lasts = static(self.last_starts(x.shape))
+        if not indices[0].ndim:
+            firsts = [min(max(int(index), 0), last) for index, last in zip(indices, lasts)]
+            window = [np.s_[first : first + size] for first, size in zip(firsts, static(self.sizes))]
+            return x[replaced([np.s_[:]] * x.ndim, self.axes, window)]
+        starts = [np.clip(index, 0, last).astype(np.intp) for index, last in zip(indices, lasts)]
+        front, lead = range(len(self.axes)), indices[0].ndim
+        values = np.moveaxis(x, self.axes, front)[self._numpy_index(starts)]
+        return np.moveaxis(values, [lead + i for i in front], [lead + axis for axis in self.axes])
+
+    def transpose(self, cotangent: Array, operands: Sequence[Any]) -> Tangents:
+        x, *indices = operands
+        spread = Scatter("add", self.axes, self.sizes, self.unique, clamps=True)
+        return [spread(views.zeros(x.type), cotangent, *indices), *[None] * len(indices)]
+
+    def batch(self, operands: Sequence[Array], mapped: Flags, size: Dim) -> Array:
+        x, *indices = operands
+        if not any(mapped[1:]):
+            return views.move_axis(replace(self, axes=shifted(self.axes))(*operands), indices[0].ndim, 0)
+        indices = self._batch_indices(indices, mapped[1:], size)
+        if not mapped[0]:
+            return Gather(self.axes, self.sizes)(x, *indices)
+        shape = indices[0].shape
+        values = Gather((0, *shifted(self.axes)), (1, *self.sizes), self.unique)(x, views.iota(shape, 0), *indices)
+        return views.reshape(values, without(values.shape, [len(shape)]))
+
+    def element(self, at: At, x: Operand, *indices: Operand) -> Expr:
+        return x[self.position(at, x.type.shape, indices)]
+
+
+@primitive
+class Scatter(Indexed):
+    """(array, values, *indices): combines values into a copy of the array, by "set", "add", "mul", "max" or "min".
+
+    A window that does not fit is dropped, unless the primitive `clamps` its start. Windows are applied in order,
+    so the last of two that are "set" wins. `unique` promises that no windows overlap.
+    """
+
+    operation: str
+    axes: tuple[int, ...]
+    sizes: Shape
+    unique: bool = False
+    clamps: bool = False
+
+    def infer(self, x: ArrayType, values: ArrayType, *indices: ArrayType) -> ArrayType:
+        views.check_same_dtype("scatter", x, values)
+        if values.shape != (expected := self.values_shape(x, indices)):
+            raise ShapeError(f"scatter into {x} needs values of shape {expected}, and got {values}.", "Reshape them.")
+        return x
+
+    def reference(self, x: np.ndarray, values: np.ndarray, *indices: np.ndarray) -> np.ndarray:
+        result, lasts = x.copy(), static(self.last_starts(x.shape))
+        starts = [np.clip(index, 0, last).astype(np.intp).ravel() for index, last in zip(indices, lasts)]
+        kept = np.all([self.clamps | (start == index.ravel()) for start, index in zip(starts, indices)], axis=0)
+        front = range(len(self.axes))
+        values = values.reshape(indices[0].size, *values.shape[indices[0].ndim :])[kept]
+        values = np.moveaxis(values, shifted(self.axes), shifted(front))
+        target, where = np.moveaxis(result, self.axes, front), self._numpy_index([start[kept] for start in starts])
+        if self.operation == "set":
+            target[where] = np.ascontiguousarray(values)  # NumPy assigns in the values' memory order.
+        else:
+            reductions.UFUNCS[self.operation].at(target, where, values)
+        return result
+
+    def fits(self, at: At, shape: Shape, indices: Sequence[Operand]) -> Expr:
+        """Whether the value at `at` is applied."""
+        starts = [index[at[: index.type.ndim]] for index in indices if not self.clamps]
+        clamped = [expr.position(expr.lookup(s, last), s.dtype) for s, last in zip(starts, self.last_starts(shape))]
+        return expr.all_of(expr.apply("eq", a, b, dtype=dtypes.BOOL) for a, b in zip(starts, clamped) if a is not b)
+
+    def _read(self, x: Array, indices: Sequence[Array]) -> Array:
+        """What each value lands on, or 0 if it is dropped."""
+        values = Gather(self.axes, self.sizes, self.unique)(x, *indices)
+        for index, last in zip(() if self.clamps else indices, self.last_starts(x.shape)):
+            fits = views.reshape((index >= 0) & (index <= _like(index, last)), (*index.shape, *[1] * x.ndim))
+            values = elementwise.select(views.broadcast_to(fits, values.shape), values, scalar(0, x.dtype))
+        return values
+
+    def jvp(self, result: Array, primals: Sequence[Array], tangents: Tangents) -> Tangent:
+        (x, values, *indices), add = primals, replace(self, operation="add")
+        if self.operation == "add" and tangents[1] is None:
+            return tangents[0]
+        dx, dvalues = views.instantiate(tangents[:2], primals)
+        if self.operation in ("add", "set"):
+            return self(dx, dvalues, *indices)
+        if self.operation == "mul":
+            if tangents[1] is None:
+                return self(dx, values, *indices)
+            if not self.unique:
+                raise DifferentiationError(
+                    "a scattered product has a derivative in its factors only if no two land on one element.",
+                    "Pass `unique_indices=True` if that holds.",
+                )
+            return add(self(dx, values, *indices), dvalues * self._read(x, indices), *indices)
+        kept = elementwise.convert(x == result, x.dtype)  # All that tie for the extreme share the gradient.
+        won = elementwise.convert(values == self._read(result, indices), x.dtype)
+        return add(dx * kept, dvalues * won, *indices) / add(kept, won, *indices)
+
+    def transpose(self, cotangent: Array, operands: Sequence[Any]) -> Tangents:
+        _, values, *indices = operands
+        rest = [None] * len(indices)
+        if self.operation == "mul" and isinstance(values, Array):
+            return [self(cotangent, values, *indices), None, *rest]
+        if self.operation not in ("add", "set"):
+            raise not_linear(self)
+        of_array = cotangent if self.operation == "add" else self(cotangent, views.zeros(values.type), *indices)
+        if isinstance(values, Array):
+            return [of_array, None, *rest]
+        of_values = self._read(cotangent, indices)
+        if self.operation == "set" and not self.unique and indices[0].size != 1:  # Only the last writer counts.
+            shape = indices[0].shape
+            writers = views.reshape(views.Iota(indices[0].size, dtypes.INT32)(), (*shape, *[1] * cotangent.ndim))
+            writers = views.broadcast_to(writers, of_values.shape)
+            last = self._read(self(views.full(cotangent.shape, -1, dtypes.INT32), writers, *indices), indices)
+            of_values = elementwise.select(last == writers, of_values, scalar(0, of_values.dtype))
+        return [of_array, of_values, *rest]
+
+    def batch(self, operands: Sequence[Array], mapped: Flags, size: Dim) -> Array:
+        x, values = (views.with_batch_axis(array, is_mapped, size) for array, is_mapped in zip(operands[:2], mapped))
+        if not any(mapped[2:]):
+            return replace(self, axes=shifted(self.axes))(
+                x, views.move_axis(values, 0, operands[2].ndim), *operands[2:]
+            )
+        indices = self._batch_indices(operands[2:], mapped[2:], size)
+        shape = indices[0].shape
+        values = views.reshape(values, (*shape, 1, *values.shape[len(shape) :]))
+        wider = replace(self, axes=(0, *shifted(self.axes)), sizes=(1, *self.sizes))
+        return wider(x, values, views.iota(shape, 0), *indices)

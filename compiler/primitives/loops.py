@@ -1,0 +1,299 @@
+"""Loops. A flag on a carry (nonzero, unknown, mapped or live) spreads through the body until it reaches a fixpoint."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import field, replace
+from typing import TypeVar
+
+import numpy as np
+
+from fjax.compiler import dtypes
+from fjax.compiler.array import Array, scalar
+from fjax.compiler.dims import Dim, at_most, static
+from fjax.compiler.errors import DifferentiationError
+from fjax.compiler.ir import ArrayType, Atom, Program, Var, memoized
+from fjax.compiler.lists import chosen, cut, either, fixpoint, merge, others, present, spread
+from fjax.compiler.primitive import Flags, Interpreter, Primitive, Recorder, Tangents, Unknown, primitive
+from fjax.compiler.primitives import elementwise, reductions, views
+from fjax.compiler.primitives.calls import check_operands, nonzero
+from fjax.compiler.primitives.indexing import Gather, Scatter
+from fjax.compiler.tracing import evaluate, stage_closed
+from fjax.compiler.transforms.batch import batch_program, force_mapped
+from fjax.compiler.transforms.forward import jvp_program
+from fjax.compiler.transforms.linear import known_operands, linear_flags, pull_back, split_linear
+from fjax.compiler.transforms.prune import prune
+
+_Item = TypeVar("_Item")
+
+
+def _interleaved(primals: Sequence[Sequence[_Item]], tangents: Sequence[Sequence[_Item]]) -> list[_Item]:
+    """Each group of primals followed by its tangents."""
+    return [item for pair in zip(primals, tangents) for group in pair for item in group]
+
+
+def _regroup(items: Sequence[_Item], flag_groups: Sequence[Sequence[bool]]) -> list[_Item]:
+    """From all primals and then all flagged tangents, to that order within each group."""
+    groups = cut(items, *map(len, flag_groups), *map(sum, flag_groups))
+    return _interleaved(groups[: len(flag_groups)], groups[len(flag_groups) :])
+
+
+@primitive
+class While(Primitive):
+    """(*constants, *carry). Both sub-programs take all of them; `body` returns the next carry."""
+
+    condition: Program = field(repr=False)
+    body: Program = field(repr=False)
+
+    @property
+    def constant_count(self) -> int:
+        return len(self.body.inputs) - len(self.body.outputs)
+
+    def programs(self) -> Iterator[tuple[str, Program]]:
+        yield from (("condition", self.condition), ("body", self.body))
+
+    def map_programs(self, change: Callable[[Program], Program]) -> Primitive:
+        return While(change(self.condition), change(self.body))
+
+    def result_types(self, types: Sequence[ArrayType]) -> Sequence[ArrayType]:
+        check_operands(self.condition, types)
+        check_operands(self.body, types)
+        check_operands(self.body, [*types[: self.constant_count], *self.body.output_types])
+        return self.body.output_types
+
+    def interpret(self, run: Interpreter, operands: Sequence[np.ndarray]) -> list[np.ndarray]:
+        constants, carry = cut(operands, self.constant_count)
+        while run(self.condition, constants + carry)[0]:
+            carry = run(self.body, constants + carry)
+        return carry
+
+    def push_forward(self, primals: Sequence[Array], tangents: Tangents) -> tuple[Sequence[Array], Tangents]:
+        count = self.constant_count
+        fixed = present(tangents[:count])
+        moving = fixpoint(present(tangents[count:]), lambda flags: jvp_program(self.body, fixed + flags, flags)[1])
+        body = jvp_program(self.body, fixed + moving, moving)[0]
+        unread = [Var(var.type) for var in body.inputs[len(primals) :]]
+        condition_inputs = _regroup([*self.condition.inputs, *unread], [fixed, moving])
+        loop = While(
+            Program(condition_inputs, self.condition.equations, self.condition.outputs),
+            Program(_regroup(body.inputs, [fixed, moving]), body.equations, body.outputs),
+        )
+        given = views.instantiate(chosen(tangents, fixed + moving), chosen(primals, fixed + moving))
+        results, result_tangents = cut(loop.bind(*_regroup([*primals, *given], [fixed, moving])), len(moving))
+        return results, spread(result_tangents, moving)
+
+    def separate(self, operands: Sequence[Array], unknown: Flags, record: Recorder) -> list[Array]:
+        # The trip count is not known, so nothing can be saved: the second loop repeats the first.
+        fixed, moving = unknown[: self.constant_count], unknown[self.constant_count :]
+        moving = fixpoint(moving, lambda flags: split_linear(self.body, fixed + flags, flags).unknown)
+        if split_linear(self.condition, fixed + moving).unknown[0]:
+            return record(self, operands)
+        known_loop, needed, kept = self.prune(tuple(not flag for flag in moving), len(operands))
+        assert not any(chosen(fixed + moving, needed))
+        known = others(spread(known_loop.bind(*chosen(operands, needed)), kept), moving)
+        return merge(moving, chosen(record(self, operands), moving), known)  # type: ignore[arg-type]
+
+    def pull_back(self, cotangents: Tangents, operands: Sequence[Array | Unknown]) -> Tangents:
+        raise DifferentiationError(
+            "reverse-mode differentiation cannot pass through a loop whose number of steps is not known while tracing.",
+            "Use `lax.scan`, or `lax.fori_loop` with Python integers as bounds, or forward mode (`jvp`).",
+        )
+
+    def vectorize(self, operands: Sequence[Array], mapped: Flags, size: Dim) -> tuple[Sequence[Array], Flags]:
+        count = self.constant_count
+        fixed = mapped[:count]
+        moving = fixpoint(mapped[count:], lambda flags: batch_program(self.body, fixed + flags, size, flags)[1])
+        (diverges,) = batch_program(self.condition, fixed + moving, size)[1]
+        moving = tuple(flag or diverges for flag in moving)
+        condition = batch_program(self.condition, fixed + moving, size)[0]
+        body = batch_program(self.body, fixed + moving, size, moving)[0]
+        loop = _until_all_stop(condition, body) if diverges else While(condition, body)
+        return loop.bind(*force_mapped(operands, mapped, fixed + moving, size)), moving
+
+    def prune(self, used: Flags, operand_count: int) -> tuple[Primitive, Flags, Flags]:
+        count, tested = self.constant_count, prune(self.condition, (True,))[1]
+        live = fixpoint(either(used, tested[count:]), lambda flags: prune(self.body, flags)[1][count:])
+        needed = either(tested, prune(self.body, live)[1])[:count] + live
+        return While(prune(self.condition, (True,), needed)[0], prune(self.body, live, needed)[0]), needed, live
+
+
+def _until_all_stop(condition: Program, body: Program) -> While:
+    """A loop over examples with a condition each. One that has stopped keeps its carry."""
+
+    def step(*inputs: Array) -> list[Array]:
+        (running,) = evaluate(condition, inputs)
+        pairs = zip(evaluate(body, inputs), inputs[len(inputs) - len(body.outputs) :])
+        return [elementwise.select(views.broadcast_mapped(running, new.shape[1:]), new, old) for new, old in pairs]
+
+    any_running = lambda *inputs: [reductions.reduce("max", evaluate(condition, inputs)[0], [0])]
+    return While(stage_closed(any_running, body.input_types), stage_closed(step, body.input_types))
+
+
+@primitive
+class Scan(Primitive):
+    """(*constants, *carry, *xs) gives (*carry, *ys). `body` sees one row of each x, and gives one of each y."""
+
+    body: Program = field(repr=False)
+    length: Dim
+    constant_count: int
+    carry_count: int
+    reverse: bool = False
+
+    def programs(self) -> Iterator[tuple[str, Program]]:
+        yield "body", self.body
+
+    def groups(self, operands: Sequence[_Item]) -> list[list[_Item]]:
+        return cut(operands, self.constant_count, self.carry_count)
+
+    def result_types(self, types: Sequence[ArrayType]) -> Sequence[ArrayType]:
+        (constants, carry, xs), (next_carry, ys) = self.groups(types), cut(self.body.output_types, self.carry_count)
+        assert all(x.shape[0] == self.length for x in xs) and all(map(ArrayType.matches, carry, next_carry))
+        check_operands(self.body, [*constants, *carry, *(x.with_shape(x.shape[1:]) for x in xs)])
+        return [*next_carry, *(ArrayType((self.length, *y.shape), y.dtype, y.weak) for y in ys)]
+
+    def interpret(self, run: Interpreter, operands: Sequence[np.ndarray]) -> list[np.ndarray]:
+        constants, carry, xs = self.groups(operands)
+        ys = [np.zeros(static((self.length, *y.shape)), y.dtype) for y in self.body.output_types[len(carry) :]]
+        for step in range(*static([self.length]))[:: -1 if self.reverse else 1]:
+            carry, rows = cut(run(self.body, [*constants, *carry, *(x[step, ...] for x in xs)]), len(carry))
+            for y, row in zip(ys, rows):
+                y[step] = row
+        return [*carry, *ys]
+
+    def _settle(self, flags: Flags, transform: Callable[[Flags, Flags], Flags]) -> tuple[Flags, Flags]:
+        """The operands' flags once the carry's are stable, and the results' flags to force."""
+        constants, carry, xs = map(tuple, self.groups(flags))
+        free = (False,) * (len(self.body.outputs) - len(carry))
+        carry = fixpoint(carry, lambda now: transform(constants + now + xs, now + free)[: len(now)])
+        return constants + carry + xs, carry + free
+
+    def push_forward(self, primals: Sequence[Array], tangents: Tangents) -> tuple[Sequence[Array], Tangents]:
+        flags, forced = self._settle(present(tangents), lambda *both: jvp_program(self.body, *both)[1])
+        body, found = jvp_program(self.body, flags, forced)
+        groups, result_groups = self.groups(flags), cut(found, self.carry_count)
+        body = Program(_regroup(body.inputs, groups), body.equations, _regroup(body.outputs, result_groups))
+        counts = [len(group) + sum(group) for group in groups[:2]]
+        given = views.instantiate(chosen(tangents, flags), chosen(primals, flags))
+        results = Scan(body, self.length, counts[0], counts[1], self.reverse).bind(
+            *_regroup([*primals, *given], groups)
+        )
+        carry, d_carry, ys, d_ys = cut(results, self.carry_count, sum(groups[1]), len(result_groups[1]))
+        return carry + ys, spread(d_carry + d_ys, found)
+
+    def separate(self, operands: Sequence[Array], unknown: Flags, record: Recorder) -> list[Array]:
+        unknown, forced = self._settle(unknown, lambda *both: split_linear(self.body, *both).unknown)
+        split = split_linear(self.body, unknown, forced)
+        known, count = split.known, split.known_count
+        (constants, carry, xs), flags = self.groups(operands), self.groups(unknown)
+        known_constants, known_carry, known_xs = map(others, (constants, carry, xs), flags)
+        constant_vars, _, x_vars = cut(known.inputs, len(known_constants), len(known_carry))
+
+        # A residual is stacked only if it changes from step to step and is not already a row of an input.
+        varying = _dependents(known, len(constant_vars))
+        saved: dict[Atom, Array] = dict(zip(x_vars, known_xs))
+        residuals = known.outputs[count:]
+        invariant = [atom for atom in residuals if atom not in varying]
+        stacked = [atom for atom in residuals if atom in varying and atom not in saved]
+        outside, needed = prune(Program(known.inputs, known.equations, invariant), (True,) * len(invariant))
+        saved.update(zip(invariant, evaluate(outside, chosen(known_constants, needed[: len(constant_vars)]))))
+        body = Program(known.inputs, known.equations, [*known.outputs[:count], *stacked])
+        first = Scan(body, self.length, len(known_constants), len(known_carry), self.reverse)
+        results, stacks = cut(first.bind(*known_constants, *known_carry, *known_xs), count)
+        saved.update(zip(stacked, stacks))
+
+        is_row = [atom in varying for atom in residuals]
+        own, tangents = cut(split.linear.inputs, len(residuals))
+        body = Program(
+            [*others(own, is_row), *tangents, *chosen(own, is_row)], split.linear.equations, split.linear.outputs
+        )
+        second = Scan(body, self.length, len(invariant) + sum(flags[0]), sum(flags[1]), self.reverse)
+        values = [saved[atom] for atom in residuals]
+        rest = record(second, [*others(values, is_row), *chosen(operands, unknown), *chosen(values, is_row)])
+        return merge(split.unknown, rest, results)
+
+    def pull_back(self, cotangents: Tangents, operands: Sequence[Array | Unknown]) -> Tangents:
+        constants, carry, xs = self.groups(operands)
+        d_carry, d_ys = cut(cotangents, self.carry_count)
+        linear_constants, linear_xs = linear_flags(constants), linear_flags(xs)
+        body = _transposed_body(self.body, linear_constants, self.carry_count, linear_xs, present(d_ys))
+        totals = [views.zeros(constant.type) for constant in chosen(constants, linear_constants)]
+        known = known_operands(constants)
+        backward = Scan(body, self.length, len(known), len(totals) + len(carry), not self.reverse)
+        results = backward.bind(
+            *known, *totals, *views.instantiate(d_carry, carry), *known_operands(xs), *nonzero(d_ys)
+        )
+        return spread(results, linear_constants + (True,) * len(carry) + linear_xs)
+
+    def vectorize(self, operands: Sequence[Array], mapped: Flags, size: Dim) -> tuple[Sequence[Array], Flags]:
+        flags, forced = self._settle(mapped, lambda now, forced: batch_program(self.body, now, size, forced)[1])
+        body, found = batch_program(self.body, flags, size, forced)
+
+        def steps_first(arrays: Sequence[Array], are_mapped: Flags, start: int) -> list[Array]:
+            return [views.move_axis(x, 0, 1) if are_mapped[i] and i >= start else x for i, x in enumerate(arrays)]
+
+        operands = steps_first(
+            force_mapped(operands, mapped, flags, size), flags, self.constant_count + self.carry_count
+        )
+        return steps_first(replace(self, body=body).bind(*operands), found, self.carry_count), found
+
+    def prune(self, used: Flags, operand_count: int) -> tuple[Primitive, Flags, Flags]:
+        carry, ys = used[: self.carry_count], used[self.carry_count :]
+        carry = fixpoint(carry, lambda live: self.groups(prune(self.body, live + ys)[1])[1])
+        constants, _, xs = self.groups(prune(self.body, carry + ys)[1])
+        body, needed = prune(self.body, carry + ys, (*constants, *carry, *xs))
+        return Scan(body, self.length, sum(constants), sum(carry), self.reverse), needed, carry + ys
+
+    def expand(self, *operands: Array) -> Sequence[Array]:
+        """A counted loop that reads its rows in place, and writes its results in place."""
+        constants, carry, xs = self.groups(operands)
+        ys = [views.Uninitialized(type)() for type in self.result_types([x.type for x in operands])[len(carry) :]]
+        if self.length == 0:
+            return [*carry, *ys]
+        counter = dtypes.INT32 if at_most(self.length, 2**31 - 1) else dtypes.INT64
+        length = lambda: views.DimValue(self.length, counter)()
+
+        def step(*inputs: Array) -> list[Array]:
+            constants_, xs_, (done,), carry_, ys_ = cut(inputs, len(constants), len(xs), 1, len(carry))
+            row = length() - 1 - done if self.reverse else done
+            rows = [views.reshape(Gather((0,), (1,))(x, row), x.shape[1:]) for x in xs_]
+            carry_, new_rows = cut(evaluate(self.body, [*constants_, *carry_, *rows]), len(carry))
+            write = Scatter("set", (0,), (1,), unique=True, clamps=True)
+            ys_ = [write(y, views.reshape(new, (1, *new.shape)), row) for y, new in zip(ys_, new_rows)]
+            return [done + 1, *carry_, *ys_]
+
+        inputs = [*constants, *xs, scalar(0, counter), *carry, *ys]
+        types = [x.type for x in inputs]
+        condition = stage_closed(lambda *inputs: [inputs[len(constants) + len(xs)] < length()], types)
+        return While(condition, stage_closed(step, types)).bind(*inputs)[1:]
+
+
+def _dependents(program: Program, first: int) -> set[Atom]:
+    """The variables that depend on the inputs from `first` on."""
+    found: set[Atom] = set(program.inputs[first:])
+    for equation in program.equations:
+        if not found.isdisjoint(equation.inputs):
+            found.update(equation.outputs)
+    return found
+
+
+@memoized
+def _transposed_body(
+    body: Program, linear_constants: Flags, carry_count: int, linear_xs: Flags, given: Flags
+) -> Program:
+    """The backward scan's body. Its carry is the running cotangents of the linear constants, and the carry's."""
+    constants, carry, xs = cut([Unknown(type) for type in body.input_types], len(linear_constants), carry_count)
+    groups = [others(constants, linear_constants), chosen(constants, linear_constants), carry, others(xs, linear_xs)]
+
+    def step(*inputs: Array) -> list[Array]:
+        known, totals, d_carry, known_xs, d_ys = cut(inputs, *map(len, groups))
+        arguments: list[Array | Unknown] = [*merge(linear_constants, groups[1], known), *carry]  # type: ignore[misc]
+        arguments += merge(linear_xs, chosen(xs, linear_xs), known_xs)  # type: ignore[misc]
+        shares = pull_back(body, arguments, [*d_carry, *spread(d_ys, given)])
+        of_constants, of_carry, of_xs = cut(shares, len(constants), carry_count)
+        sums = list(map(elementwise.add_tangents, totals, chosen(of_constants, linear_constants)))
+        return views.instantiate(
+            [*sums, *of_carry, *chosen(of_xs, linear_xs)], [*totals, *carry, *chosen(xs, linear_xs)]
+        )
+
+    types = [unknown.type for group in groups for unknown in group]
+    return stage_closed(step, [*types, *chosen(body.output_types[carry_count:], given)])

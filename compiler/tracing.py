@@ -1,0 +1,269 @@
+"""Where an operation goes when it is applied: to the current trace, which computes or records it."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from fjax.compiler import errors
+from fjax.compiler.array import Array, Concrete
+from fjax.compiler.errors import Source, UnexpectedTracerError, user_source
+from fjax.compiler.ir import ArrayType, Atom, Equation, Literal, Program, Var
+
+if TYPE_CHECKING:
+    from fjax.compiler.primitive import Primitive
+    from fjax.compiler.primitives.custom import CustomFunction
+
+FlatFunction = Callable[..., Sequence[Array]]
+
+
+class Trace:
+    """An interpretation of primitives. Traces nest, and each hands its work on to its parent."""
+
+    parent: Trace
+    name = "evaluation"
+    active = True
+
+    def process(self, primitive: Primitive, operands: Sequence[Array]) -> list[Array]:
+        raise NotImplementedError
+
+    def process_custom(self, custom: CustomFunction, operands: Sequence[Array]) -> list[Array]:
+        """Calls a function that brings its own derivative."""
+        return list(custom.function(*operands))  # No trace wants the rule. One may own what the function closes over.
+
+    def revives(self, tracer: Tracer) -> bool:
+        """Whether a tracer whose trace has ended still has a meaning here. See `stage`."""
+        return self is not EAGER and self.parent.revives(tracer)
+
+    def __enter__(self) -> Trace:
+        self.parent, state.trace = state.trace, self
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        state.trace, self.active = self.parent, False
+
+
+EAGER = Trace()  # `fjax` installs its `process`, which needs the back ends.
+
+
+class _State(threading.local):
+    trace: Trace = EAGER
+    source: Source | None = None  # Set while a pass replays an equation, so that what it becomes keeps its line.
+
+
+state = _State()
+
+
+def install_evaluator(evaluate: Callable[[Primitive, Sequence[Array]], list[Array]]) -> None:
+    EAGER.process = evaluate  # type: ignore[method-assign,assignment]
+
+
+@contextmanager
+def using(trace: Trace) -> Iterator[None]:
+    outer, state.trace = state.trace, trace
+    try:
+        yield
+    finally:
+        state.trace = outer
+
+
+_CONVERSION_ERRORS = {
+    "bool": (
+        errors.TracerBoolConversionError,
+        "Use `lax.cond` or `fjax.numpy.where` for a branch and `lax.while_loop` for a loop, "
+        "or list the argument that it depends on in `static_argnums`.",
+    ),
+    "index": (
+        errors.TracerIntegerConversionError,
+        "Shapes must be known while tracing: list the argument in `static_argnums`, or use `lax.dynamic_slice`.",
+    ),
+    "number": (
+        errors.ConcretizationTypeError,
+        "Keep it as an array (`x.astype(float)`), or return it and convert then.",
+    ),
+    "array": (errors.TracerArrayConversionError, "Use `fjax.numpy` in place of NumPy, or return it and convert then."),
+}
+
+
+class Tracer(Array):
+    """Stands for an array inside a transform."""
+
+    __slots__ = ("trace",)
+    trace: Trace
+
+    def escaped(self) -> UnexpectedTracerError:
+        return UnexpectedTracerError(
+            f"a traced {self.type} was used outside the {self.trace.name} that made it.{self.origin()}",
+            "A custom derivative rule must take the values that are differentiated as arguments, not close over them."
+            if self.trace.active
+            else "Return it from the transformed function, instead of storing it in a global, a list or an attribute.",
+        )
+
+    def origin(self) -> str:
+        return ""
+
+    def known_value(self, use: str) -> np.ndarray:
+        if not self.trace.active:
+            raise self.escaped()
+        error, advice = _CONVERSION_ERRORS[use]
+        raise error(
+            f"a traced {self.type} cannot become a {'NumPy' if use == 'array' else 'Python'} {use} "
+            f"inside {self.trace.name}.{self.origin()}",
+            advice,
+        )
+
+    def __repr__(self) -> str:
+        return f"Traced<{self.type}>"
+
+
+def concrete(value: Array) -> Concrete:
+    """A value that is about to be computed with. A tracer can only get this far by escaping from its trace."""
+    if isinstance(value, Tracer):
+        raise value.escaped()
+    assert isinstance(value, Concrete)
+    return value
+
+
+class StagedTracer(Tracer):
+    __slots__ = ("source", "var")
+
+    def __init__(self, trace: Trace, var: Var, source: Source | None) -> None:
+        self.trace, self.var, self.type, self.source = trace, var, var.type, source
+
+    def origin(self) -> str:
+        return f" It was computed at {self.source}." if self.source else " It is an argument of the function."
+
+
+class Staging(Trace):
+    """Records equations. A `selective` one leaves to its parent whatever has none of its tracers as an operand."""
+
+    def __init__(self, name: str, selective: bool = False) -> None:
+        self.name, self.selective = name, selective
+        self.equations: list[Equation] = []
+        self.captured: dict[int, tuple[Array, Var]] = {}  # By id: the values from outside that it used.
+        self.aliases: dict[int, Var] = {}
+
+    def new_input(self, type: ArrayType) -> StagedTracer:
+        return StagedTracer(self, Var(type), None)
+
+    def owns(self, value: Array) -> bool:
+        return type(value) is StagedTracer and value.trace is self
+
+    def revives(self, tracer: Tracer) -> bool:
+        return id(tracer) in self.aliases or super().revives(tracer)
+
+    def atom(self, value: Array) -> Atom:
+        if type(value) is StagedTracer and value.trace is self:
+            return value.var
+        if id(value) in self.aliases:
+            return self.aliases[id(value)]
+        if isinstance(value, Concrete) and not value.type.shape:
+            return Literal(np.array(value.known_value()), value.type)
+        if isinstance(value, Tracer) and not value.trace.active and not self.revives(value):
+            raise value.escaped()
+        if id(value) not in self.captured:
+            self.captured[id(value)] = value, Var(value.type)
+        return self.captured[id(value)][1]
+
+    def record(self, primitive: Primitive, operands: Sequence[Array]) -> list[Array]:
+        inputs = tuple([self.atom(operand) for operand in operands])
+        outputs = tuple([Var(type) for type in primitive.result_types([atom.type for atom in inputs])])
+        source = state.source or user_source()
+        self.equations.append(Equation(primitive, inputs, outputs, source))
+        return [StagedTracer(self, var, source) for var in outputs]
+
+    def process(self, primitive: Primitive, operands: Sequence[Array]) -> list[Array]:
+        if self.selective and not any(map(self.owns, operands)):
+            return self.parent.process(primitive, operands)
+        return self.record(primitive, operands)
+
+    def process_custom(self, custom: CustomFunction, operands: Sequence[Array]) -> list[Array]:
+        if self.selective and not any(map(self.owns, operands)):
+            return self.parent.process_custom(custom, operands)
+        primitive, captured = custom.stage([operand.type for operand in operands])
+        return primitive.bind(*captured, *operands)  # From the innermost trace, which may own what was captured.
+
+    def finish(self, inputs: Sequence[StagedTracer], outputs: Sequence[Array]) -> Closure:
+        atoms = [self.atom(output) for output in outputs]
+        variables = [var for _, var in self.captured.values()] + [tracer.var for tracer in inputs]
+        return Closure(Program(variables, self.equations, atoms), [value for value, _ in self.captured.values()])
+
+
+class Closure(NamedTuple):
+    """A program, and the values of its first inputs: those that the function closed over."""
+
+    program: Program
+    captured: list[Array]
+
+
+def stage(
+    function: FlatFunction,
+    types: Sequence[ArrayType],
+    name: str,
+    *,
+    selective: bool = False,
+    aliases: Sequence[Array] = (),
+) -> Closure:
+    """Traces a function of arrays. Wherever it uses one of `aliases`, it reads the input at that position instead."""
+    trace = Staging(name, selective)
+    inputs = [trace.new_input(type) for type in types]
+    trace.aliases = {id(value): tracer.var for value, tracer in zip(aliases, inputs)}
+    with trace:
+        return trace.finish(inputs, function(*inputs))
+
+
+def stage_closed(function: FlatFunction, types: Sequence[ArrayType]) -> Program:
+    """Traces a function that a pass derived from a program. Any array that it closes over becomes a literal."""
+    return close(stage(function, types, "a transform"))
+
+
+def close(closure: Closure) -> Program:
+    program, captured = closure
+    if not captured:
+        return program
+    literals: dict[Atom, Atom] = {}
+    for var, value in zip(program.inputs, captured):
+        if isinstance(value, Tracer):
+            raise UnexpectedTracerError(
+                f"a custom derivative rule closes over a traced {value.type} that its function does not use.",
+                "Pass that value to the function as an argument.",
+            )
+        literals[var] = Literal(value.known_value("array"), value.type)
+    equations = [e._replace(inputs=tuple(literals.get(atom, atom) for atom in e.inputs)) for e in program.equations]
+    return Program(program.inputs[len(captured) :], equations, [literals.get(a, a) for a in program.outputs])
+
+
+class Environment(dict[Atom, Array]):
+    """The values of a program's variables while a pass replays it."""
+
+    def __missing__(self, atom: Atom) -> Array:
+        assert isinstance(atom, Literal)
+        return Concrete(atom.value, atom.type)
+
+
+@contextmanager
+def keeping_sources() -> Iterator[None]:
+    """Inside, a pass may set `state.source` for each equation. An error then names that equation's line."""
+    outer = state.source
+    try:
+        yield
+    except errors.FjaxError as error:
+        if state.source is not None and not hasattr(error, "replayed"):
+            error.source, error.replayed = state.source, True  # type: ignore[attr-defined]
+        raise
+    finally:
+        state.source = outer
+
+
+def evaluate(program: Program, arguments: Sequence[Array]) -> list[Array]:
+    """Applies a program's equations in the current trace."""
+    assert len(arguments) == len(program.inputs)
+    values = Environment(zip(program.inputs, arguments))
+    with keeping_sources():
+        for primitive, inputs, outputs, state.source in program.equations:
+            values.update(zip(outputs, state.trace.process(primitive, [values[atom] for atom in inputs])))
+    return [values[atom] for atom in program.outputs]

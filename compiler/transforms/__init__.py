@@ -1,0 +1,1 @@
+"""Differentiation and batching. Each transform yields plain IR, so they nest in any order."""

@@ -1,0 +1,165 @@
+"""Reverse mode: split a derivative into what is known and what is linear in the tangents, and transpose the latter."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from fjax.compiler.array import Array
+from fjax.compiler.ir import Atom, Equation, Program, Var, memoized
+from fjax.compiler.lists import chosen, either, merge, others, present, spread
+from fjax.compiler.primitive import Flags, Operation, Primitive, Tangent, Tangents, Unknown
+from fjax.compiler.primitives import elementwise, views
+from fjax.compiler.tracing import (
+    Closure,
+    Environment,
+    FlatFunction,
+    Staging,
+    evaluate,
+    keeping_sources,
+    stage_closed,
+    state,
+    using,
+)
+from fjax.compiler.transforms.forward import jvp
+from fjax.compiler.transforms.prune import drop_dead_code, prune
+
+if TYPE_CHECKING:
+    from fjax.compiler.primitives.custom import CustomFunction
+
+
+class Separation(Staging):
+    """Records what depends on its own inputs, and has its parent compute everything else."""
+
+    def __init__(self) -> None:
+        super().__init__("differentiation", selective=True)
+
+    def process(self, primitive: Primitive, operands: Sequence[Array]) -> list[Array]:
+        unknown = tuple([self.owns(operand) for operand in operands])
+        if True not in unknown:
+            return self.parent.process(primitive, operands)
+        if isinstance(primitive, Operation):
+            return self.record(primitive, operands)
+        with using(self.parent):
+            return primitive.separate(operands, unknown, self.record)
+
+    def process_custom(self, custom: CustomFunction, operands: Sequence[Array]) -> list[Array]:
+        if any(map(self.owns, operands)):
+            return list(custom.function(*operands))
+        return self.parent.process_custom(custom, operands)
+
+
+def linearize(function: FlatFunction, primals: Sequence[Array]) -> tuple[list[Array], Closure, Flags]:
+    """The results, a linear program from the primals' tangents to the results' nonzero ones, and those flags."""
+    trace = Separation()
+    with trace:
+        inputs = [trace.new_input(primal.type) for primal in primals]
+        results, tangents = jvp(function, primals, inputs)
+        nonzero = tuple(tangent is not None and trace.owns(tangent) for tangent in tangents)
+        return results, trace.finish(inputs, chosen(tangents, nonzero)), nonzero  # type: ignore[arg-type]
+
+
+class Split(NamedTuple):
+    known: Program  # From the known inputs to the known results, and then the residuals.
+    linear: Program  # From the residuals, and then the unknown inputs, to the unknown results.
+    unknown: Flags  # Of the results.
+
+    @property
+    def known_count(self) -> int:
+        return self.unknown.count(False)
+
+
+@memoized
+def split_linear(program: Program, unknown: Flags, forced: Flags | None = None) -> Split:
+    """Separates what the known inputs decide from the rest. A `forced` result counts as unknown."""
+    linear, flags = program, tuple[bool, ...]()
+
+    def known_part(*known: Array) -> list[Array]:
+        nonlocal linear, flags
+        trace = Separation()
+        with trace:
+            inputs = [trace.new_input(type) for type in chosen(program.input_types, unknown)]
+            results = evaluate(program, merge(unknown, inputs, known))
+            flags = either(map(trace.owns, results), forced or [False] * len(results))
+            whole, residuals = trace.finish(inputs, chosen(results, flags))
+        linear, used = prune(whole, (True,) * sum(flags), (False,) * len(residuals) + (True,) * len(inputs))
+        return [*others(results, flags), *chosen(residuals, used[: len(residuals)])]
+
+    known = stage_closed(known_part, others(program.input_types, unknown))
+    return _redo_views(Split(known, linear, flags))
+
+
+def _redo_views(split: Split) -> Split:
+    """Moves the views that end the known program into the linear one, so that no broadcast is ever saved."""
+    known, linear, count = split.known, split.linear, split.known_count
+    residuals = known.outputs[count:]
+    needed: dict[Atom, None] = dict.fromkeys(residuals)
+    moved: list[Equation] = []
+    for equation in reversed(known.equations):
+        is_view = isinstance(equation.primitive, views.Broadcast | views.Reshape | views.Transpose | views.Iota)
+        if is_view and equation.outputs[0] in needed:
+            del needed[equation.outputs[0]]
+            needed.update(dict.fromkeys(equation.inputs))
+            moved.append(equation)
+    saved = [atom for atom in needed if isinstance(atom, Var)]
+    same: dict[Atom, Atom] = dict(zip(linear.inputs, residuals))
+    equations = [e._replace(inputs=tuple(same.get(atom, atom) for atom in e.inputs)) for e in linear.equations]
+    outputs = [same.get(atom, atom) for atom in linear.outputs]
+    linear = Program([*saved, *linear.inputs[len(residuals) :]], [*reversed(moved), *equations], outputs)
+    known = Program(known.inputs, known.equations, [*known.outputs[:count], *saved])
+    return Split(drop_dead_code(known), linear, split.unknown)
+
+
+def pull_back(program: Program, arguments: Sequence[Array | Unknown], cotangents: Tangents) -> list[Tangent]:
+    """Runs a program backwards that is linear in its `Unknown` arguments. Returns a cotangent for each argument."""
+    values = Environment((var, x) for var, x in zip(program.inputs, arguments) if isinstance(x, Array))
+    is_linear = lambda atom: isinstance(atom, Var) and atom not in values
+    totals: dict[Atom, Tangent] = {}
+
+    def accumulate(atoms: Sequence[Atom], shares: Tangents) -> None:
+        for atom, share in zip(atoms, shares, strict=True):
+            if share is not None and is_linear(atom):
+                totals[atom] = elementwise.add_tangents(totals.get(atom), share)
+
+    with keeping_sources():
+        linear_equations = []
+        for equation in program.equations:
+            if any(map(is_linear, equation.inputs)):
+                linear_equations.append(equation)
+            else:
+                state.source = equation.source
+                values.update(zip(equation.outputs, equation.primitive.bind(*(values[a] for a in equation.inputs))))
+        accumulate(program.outputs, cotangents)
+        for primitive, inputs, outputs, state.source in reversed(linear_equations):
+            incoming = [totals.pop(var, None) for var in outputs]
+            if any(cotangent is not None for cotangent in incoming):
+                operands = [Unknown(atom.type) if is_linear(atom) else values[atom] for atom in inputs]
+                accumulate(inputs, primitive.pull_back(incoming, operands))
+    return [totals.get(var) for var in program.inputs]
+
+
+@memoized
+def transpose_program(
+    program: Program, linear: Flags, nonzero: Flags, forced: Flags | None = None
+) -> tuple[Program, Flags]:
+    """A program from (known inputs, nonzero cotangents) to the linear inputs' nonzero or forced cotangents."""
+    known_types, linear_types = others(program.input_types, linear), chosen(program.input_types, linear)
+    unknowns = [Unknown(type) for type in linear_types]
+    flags: Flags = ()
+
+    def transposed(*inputs: Array) -> list[Array]:
+        nonlocal flags
+        arguments: list[Array | Unknown] = merge(linear, unknowns, inputs[: len(known_types)])
+        shares = chosen(pull_back(program, arguments, spread(inputs[len(known_types) :], nonzero)), linear)
+        flags = either(present(shares), forced or [False] * len(shares))
+        return views.instantiate(chosen(shares, flags), chosen(unknowns, flags))
+
+    return stage_closed(transposed, [*known_types, *chosen(program.output_types, nonzero)]), flags
+
+
+def linear_flags(operands: Sequence[Array | Unknown]) -> Flags:
+    return tuple(isinstance(operand, Unknown) for operand in operands)
+
+
+def known_operands(operands: Sequence[Array | Unknown]) -> list[Array]:
+    return [operand for operand in operands if isinstance(operand, Array)]
