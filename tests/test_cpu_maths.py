@@ -1,0 +1,307 @@
+"""The accuracy of the CPU's transcendental functions, in units in the last place, over their whole range."""
+
+import re
+from functools import cache
+
+import numpy as np
+import pytest
+from scipy import special
+from test_cpu_elementwise import (
+    LANE_COUNTS,
+    assembly,
+    assert_identical,
+    called,
+    compile_loops,
+    every_target,
+    loop_for,
+)
+
+from fjax.backends.cpu.target import NAMES, runnable_targets
+from fjax.compiler import dtypes
+from fjax.compiler.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
+
+# The greatest error in ulps, on any target, for float32 and float64. None marks a function that is libm's.
+# Where terms cancel, lgamma and digamma are measured in ulps of the size that `error_floor` gives.
+BOUNDS = {
+    "rsqrt": (1.5, 1.5),
+    "cbrt": (0.6, None),
+    "pow": (0.6, None),
+    "exp": (1.5, 1.5),
+    "exp2": (1.5, 1.5),
+    "expm1": (2, 2),
+    "logistic": (3, 3),
+    "tanh": (3, 3),
+    "log": (1.5, 1.5),
+    "log1p": (1.5, 1.5),
+    "sin": (2, 2.5),
+    "cos": (2, 2.5),
+    "tan": (3, None),
+    "atan2": (2.5, None),
+    "erf": (3, None),
+    "erfc": (3, None),
+    "erf_inv": (3, 3),
+    "lgamma": (0.6, None),
+    "digamma": (0.6, 12),
+}
+LIBM_BOUND = 8  # Loose enough for any C library. It shows that the right function is called on the right lanes.
+BINARY = ("pow", "atan2")
+
+WIDE = np.longdouble
+PI = 4 * np.arctan(WIDE(1))
+every_function = pytest.mark.parametrize("name", BOUNDS)
+both_widths = pytest.mark.parametrize("dtype", [FLOAT32, FLOAT64], ids=str)
+
+
+def in_float64(function):
+    return lambda x: function(x.astype(np.float64)).astype(x.dtype)
+
+
+def wide_erf_and_erfc(x):
+    """Both in the precision of x, by a series and a continued fraction. SciPy's lose up to hundreds of float64 ulps."""
+    if x.dtype != WIDE:
+        return special.erf(x), special.erfc(x)
+    size = np.minimum(np.abs(x), 40)
+    series, fraction = np.ones_like(size), size
+    for k in range(200, 0, -1):
+        series, fraction = 1 + series * 2 * size**2 / (2 * k + 1), size + k / 2 / fraction
+    gaussian = np.exp(-(size**2)) / np.sqrt(PI)
+    near, far = 2 * size * series * gaussian, gaussian / fraction
+    erf, erfc = np.where(size < 1.5, (near, 1 - near), (1 - far, far))
+    return np.copysign(erf, x), np.where(x < 0, 2 - erfc, erfc)
+
+
+def wide_erf_inv(x):
+    """SciPy's answer after a Newton step in the precision of x."""
+    size = np.abs(x)
+    guess = in_float64(special.erfinv)(size)
+    erf, erfc = wide_erf_and_erfc(guess)
+    step = np.where(size < 0.5, size - erf, erfc - (1 - size)) * np.exp(guess**2) * np.sqrt(x.dtype.type(PI)) / 2
+    return np.copysign(np.where(size < 1, guess + step, guess), x)
+
+
+def wide_digamma(x):
+    """By recurrence and reflection in the precision of x, since SciPy loses digits on the negative axis."""
+    z = np.where(x < 0, 1 - x, x)
+    moved = z + 200
+    value = np.log(moved) - 1 / (2 * moved) - 1 / (12 * moved**2) + 1 / (120 * moved**4) - 1 / (252 * moved**6)
+    value -= sum(1 / (z + k) for k in range(199, -1, -1))
+    value = np.where(x < 0, value - x.dtype.type(PI) / np.tan(x.dtype.type(PI) * (x - np.rint(x))), value)
+    return np.where((x <= 0) & (x == np.rint(x)), np.nan, value)
+
+
+REFERENCES = {
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+    "pow": np.power,
+    "atan2": np.arctan2,
+    "logistic": lambda x: 1 / (1 + np.exp(-x)),
+    "erf": lambda x: wide_erf_and_erfc(x)[0],
+    "erfc": lambda x: wide_erf_and_erfc(x)[1],
+    "erf_inv": wide_erf_inv,
+    "lgamma": lambda x: np.where(np.isinf(x), np.inf, in_float64(special.gammaln)(x)),
+    "digamma": wide_digamma,
+}
+
+
+def exact(name, operands):
+    """The answer in the next wider type."""
+    wider = WIDE if operands[0].dtype == FLOAT64 else np.float64
+    if wider is WIDE and np.finfo(WIDE).nmant <= 52:
+        pytest.skip("this platform has no type wider than float64")
+    with np.errstate(all="ignore"):
+        return (REFERENCES.get(name) or getattr(np, name))(*(x.astype(wider) for x in operands))
+
+
+def error_floor(name, x):
+    """The size below which errors count in absolute terms, near the zeros of the gamma functions."""
+    if name not in ("lgamma", "digamma"):
+        return 0
+    return np.maximum(1, np.log1p(np.abs(x))) if x.dtype == FLOAT64 else 1e-4
+
+
+def errors(name, operands, got, want):
+    """The error of each result in ulps. A wrong NaN or a zero of the wrong sign counts as infinite."""
+    limits = np.finfo(got.dtype)
+    with np.errstate(all="ignore"):
+        size = np.clip(np.fmax(np.abs(want), error_floor(name, operands[0])), limits.tiny, limits.max)
+        ulp = np.ldexp(np.ones_like(want), np.frexp(size)[1] - 1 - limits.nmant)
+        # An overflow is as wrong as the first power of two that the type cannot hold.
+        beyond = np.ldexp(want.dtype.type(1), limits.maxexp)
+        error = np.abs(np.clip(got.astype(want.dtype), -beyond, beyond) - np.clip(want, -beyond, beyond)) / ulp
+        flushed = np.maximum(np.abs(want) - limits.tiny, 0) / ulp
+    error = np.where(got == 0, np.minimum(error, flushed), error)
+    error[np.isnan(got) & np.isnan(want)] = 0
+    error[(np.isnan(got) != np.isnan(want)) | (np.isinf(want) & (got != want))] = np.inf
+    error[(got == 0) & (np.signbit(got) != np.signbit(want))] = np.inf
+    return error
+
+
+def edge_cases(dtype):
+    limits = np.finfo(dtype)
+    sizes = [0, limits.tiny, 1e-30, 0.5, 1 - limits.epsneg, 1, 1 + limits.eps, 2, 2.5, 3, 2**23 + 1, 2**24, 2**53]
+    sizes += [1e30, limits.max, np.inf, np.nan]
+    return np.concatenate([sizes, np.negative(sizes)]).astype(dtype)
+
+
+def spread(dtype, count, rng):
+    """Numbers of every size and sign, crowded where functions change fastest, overflow or cancel."""
+    limits = np.finfo(dtype)
+    unsigned = dtypes.unsigned(dtype)
+    patterns = rng.integers(*np.array([limits.tiny, limits.max], dtype).view(unsigned), count, unsigned)
+    thresholds = [np.log(limits.max), -np.log(limits.tiny), limits.maxexp, -limits.minexp, 1, 2]
+    groups = [
+        patterns.view(dtype),
+        *(rng.uniform(0, high, count) for high in (1, 4, 12, limits.maxexp * 1.25)),
+        np.exp2(rng.uniform(-26, 26, count)),
+        rng.choice(thresholds, count) * (1 + rng.uniform(-1, 1, count) * np.exp2(-rng.uniform(0, limits.nmant, count))),
+        np.rint(np.exp2(rng.uniform(0, 21, count))).astype(WIDE) * PI / 2,
+    ]
+    sizes = np.concatenate([group.astype(dtype) for group in groups])
+    return sizes * rng.choice(np.array([-1, 1], dtype), len(sizes))
+
+
+def inputs(name, dtype, count):
+    rng = np.random.default_rng(0)
+    x, edges = spread(dtype, count, rng), edge_cases(dtype)
+    if name not in BINARY:
+        return [np.concatenate([edges, x])]
+    y = rng.permutation(spread(dtype, count, rng))
+    if name == "pow":  # Most random pairs overflow or vanish, so aim two thirds at results in range.
+        with np.errstate(all="ignore"):
+            aimed = (rng.uniform(-1.1, 1.1, len(x)) * np.finfo(dtype).maxexp / np.log2(np.abs(x))).astype(dtype)
+        y = np.choose(rng.integers(0, 3, len(x)), [y, aimed, np.rint(aimed)])
+    return [np.concatenate([grid.ravel(), rest]) for grid, rest in zip(np.meshgrid(edges, edges), (x, y))]
+
+
+def function_loop(name, dtype, lanes):
+    return loop_for(name, dtype, 2 if name in BINARY else 1, lanes)
+
+
+@cache
+def compiled(name, dtype, target, lanes=16):
+    return compile_loops([function_loop(name, dtype, lanes)], target)[0]
+
+
+@pytest.fixture(scope="module", params=[2_000, pytest.param(100_000, marks=pytest.mark.slow)])
+def density(request):
+    return request.param
+
+
+@every_function
+@both_widths
+def test_errors_are_within_their_bounds(name, dtype, density):
+    operands = inputs(name, dtype, density)
+    want, bound = exact(name, operands), BOUNDS[name][dtype == FLOAT64] or LIBM_BOUND
+    for target in runnable_targets():
+        got = compiled(name, dtype, target)(*operands)
+        error = errors(name, operands, got, want)
+        worst = error.argmax()
+        assert error[worst] <= bound, f"{target}: {[x[worst] for x in operands]} gave {got[worst]} for {want[worst]}"
+
+
+@every_target
+@both_widths
+@pytest.mark.parametrize("lanes", [n if n == 1 else pytest.param(n, marks=pytest.mark.slow) for n in LANE_COUNTS])
+def test_the_lane_count_and_neighbours_do_not_change_a_result(target, dtype, lanes):
+    runs = compile_loops([function_loop(name, dtype, lanes) for name in BOUNDS], target)
+    for name, run in zip(BOUNDS, runs):
+        operands = inputs(name, dtype, 200)
+        order = np.random.default_rng(1).permutation(len(operands[0]))
+        assert_identical(run(*(x[order] for x in operands)), compiled(name, dtype, target)(*operands)[order], name)
+
+
+@every_target
+@both_widths
+def test_exp_scales_alike_in_part_of_a_register_and_in_several(target, dtype):
+    (x,) = inputs("exp", dtype, 200)
+    for lanes in LANE_COUNTS:
+        assert_identical(compiled("exp", dtype, target, lanes)(x), compiled("exp", dtype, target)(x), lanes)
+
+
+@every_target
+@both_widths
+def test_a_denormal_gives_the_answer_for_itself_or_for_zero(target, dtype):
+    limits = np.finfo(dtype)
+    sizes = np.array([limits.smallest_subnormal, limits.tiny / 1000, limits.tiny / 2], dtype)
+    x = np.concatenate([sizes, -sizes])
+    for name, bounds in BOUNDS.items():
+        if bounds[dtype == FLOAT64] is None:
+            continue
+        rest = [np.full_like(x, 0.5)] * (name in BINARY)
+        run = compiled(name, dtype, target)
+        got, for_zero = run(x, *rest), run(x * 0, *rest)
+        accurate = errors(name, [x], got, exact(name, [x, *rest])) <= bounds[dtype == FLOAT64]
+        assert (accurate | (got == for_zero) | (np.isnan(got) & np.isnan(for_zero))).all(), name
+
+
+def floats_around(centre, dtype, reach):
+    return (np.array(centre, dtype).view(f"i{dtype.itemsize}") + np.arange(-reach, reach, dtype="i4")).view(dtype)
+
+
+@every_target
+@both_widths
+def test_bounded_functions_stay_in_range(target, dtype):
+    """The peaks are covered float by float, as a sine just over 1 would turn an arcsine into NaN."""
+    peaks = [floats_around(k * np.pi / 2, dtype, 20_000) for k in (1, 2, 3, 4)]
+    x = np.concatenate([*peaks, np.linspace(0, 1e-3, 100_000), np.linspace(-45, 45, 100_000)]).astype(dtype)
+    for name, low, high in (("tanh", -1, 1), ("erf", -1, 1), ("sin", -1, 1), ("cos", -1, 1), ("logistic", 0, 1)):
+        got = compiled(name, dtype, target)(x)
+        assert low <= got.min() and got.max() == high, name
+    assert compiled("exp", dtype, target)(-np.abs(x)).max() == 1
+
+
+@every_target
+@both_widths
+def test_round_answers_are_exact(target, dtype):
+    whole = np.arange(1, 200)
+    cases = [
+        *((name, [[0]], [1]) for name in ("exp", "cos", "erfc")),
+        ("logistic", [[0, np.inf]], [0.5, 1]),
+        ("tanh", [[20, np.inf]], [1, 1]),
+        ("erf", [[6, np.inf]], [1, 1]),
+        ("expm1", [[-50, -np.inf]], [-1, -1]),
+        ("sin", [[np.pi / 2]], [1]),
+        ("cos", [[np.pi]], [-1]),
+        ("log", [[1]], [0]),
+        ("lgamma", [[1, 2]], [0, 0]),
+        ("exp2", [whole - 100], 2.0 ** (whole - 100)),
+        ("pow", [-whole, np.full(199, 3)], -(whole**3)),
+        ("pow", [whole**2, np.full(199, 0.5)], whole),
+        ("pow", [np.full(10, 10), whole[:10]], 10 ** whole[:10]),
+    ]
+    for name, operands, want in cases:
+        got = compiled(name, dtype, target)(*(np.array(x, dtype) for x in operands))
+        assert_identical(got, np.array(want, dtype), name)
+
+
+@every_target
+def test_float32_remainders_are_exact_for_quotients_of_every_size(target):
+    x, y = inputs("atan2", FLOAT32, 2_000)
+    with np.errstate(all="ignore"):
+        want = np.fmod(x, y)
+    got = compile_loops([loop_for("rem", FLOAT32, 2)], target)[0](x, y)
+    assert_identical(got, np.where(np.abs(want) < np.finfo(np.float32).tiny, want * 0, want), "rem")
+
+
+@every_target
+@pytest.mark.parametrize("dtype", [FLOAT16, BFLOAT16], ids=str)
+@pytest.mark.parametrize("name", ["exp", "tanh", "sin"])
+def test_narrow_floats_round_the_float32_result(target, dtype, name):
+    x = np.arange(2**16, dtype=np.uint16).view(dtype)
+    with np.errstate(all="ignore"):
+        want = compiled(name, FLOAT32, target)(x.astype(np.float32)).astype(dtype)
+    assert_identical(compiled(name, dtype, target, 4)(x), want, name)
+
+
+@pytest.mark.parametrize("target", NAMES)
+def test_only_rare_functions_and_rare_arguments_reach_libm(target):
+    assert called([function_loop(name, FLOAT32, 4) for name in BOUNDS], target) == {"sin", "cos", "tan"}
+    ours = [function_loop(name, FLOAT64, 2) for name, (_, bound) in BOUNDS.items() if bound]
+    assert called(ours, target) == {"sin", "cos"}
+    theirs = [function_loop(name, FLOAT64, 2) for name, (_, bound) in BOUNDS.items() if not bound]
+    assert called(theirs, target) == {"cbrt", "pow", "tan", "atan2", "erf", "erfc", "lgamma_r"}
+
+
+@pytest.mark.parametrize("target", NAMES)
+def test_uses_of_sine_share_one_cold_function(target):
+    text = assembly([function_loop("sin", FLOAT32, 8)] * 3, target)
+    assert len(re.findall(r"^_?lanes_sin\w*:", text, re.MULTILINE)) == 1
