@@ -68,6 +68,10 @@ class ArgumentError(FjaxError, TypeError, ValueError):
     """An argument is not one that the function can work with."""
 
 
+class StructureError(FjaxError, ValueError, TypeError):
+    """Pytrees that must have the same structure do not, or a value cannot be taken apart as one."""
+
+
 class IndexingError(FjaxError, IndexError, TypeError):
     """An index does not fit its array."""
 

@@ -27,6 +27,7 @@ class Trace:
     parent: Trace
     name = "evaluation"
     active = True
+    cleanups: tuple[Callable[[], object], ...] = ()  # Run when it ends, to drop what caches hold of its tracers.
 
     def process(self, primitive: Primitive, operands: Sequence[Array]) -> list[Array]:
         raise NotImplementedError
@@ -45,6 +46,9 @@ class Trace:
 
     def __exit__(self, *error: object) -> None:
         state.trace, self.active = self.parent, False
+        for cleanup in self.cleanups:
+            cleanup()
+        self.cleanups = ()
 
 
 EAGER = Trace()  # `fjax` installs its `process`, which needs the back ends.
@@ -130,12 +134,17 @@ def concrete(value: Array) -> Concrete:
 
 class StagedTracer(Tracer):
     __slots__ = ("source", "var")
+    trace: Staging
 
-    def __init__(self, trace: Trace, var: Var, source: Source | None) -> None:
+    def __init__(self, trace: Staging, var: Var, source: Source | None) -> None:
         self.trace, self.var, self.type, self.source = trace, var, var.type, source
 
     def origin(self) -> str:
-        return f" It was computed at {self.source}." if self.source else " It is an argument of the function."
+        names = self.trace.arguments_behind(self.var)
+        listed = ", ".join(names[:4]) + ", ..." * (len(names) > 4)
+        if self.source is None:
+            return f" It is the argument {listed}." if names else " It is an argument of the function."
+        return f" It was computed at {self.source}" + (f", from {listed}." if names else ".")
 
 
 class Staging(Trace):
@@ -146,6 +155,15 @@ class Staging(Trace):
         self.equations: list[Equation] = []
         self.captured: dict[int, tuple[Array, Var]] = {}  # By id: the values from outside that it used.
         self.aliases: dict[int, Var] = {}
+        self.input_names: Callable[[], dict[Var, str]] = dict  # Lazy, since only errors need them.
+
+    def arguments_behind(self, var: Var) -> list[str]:
+        """The names of the inputs that a variable depends on."""
+        needed: set[Atom] = {var}
+        for equation in reversed(self.equations):
+            if not needed.isdisjoint(equation.outputs):
+                needed.update(equation.inputs)
+        return [name for input, name in self.input_names().items() if input in needed]
 
     def new_input(self, type: ArrayType) -> StagedTracer:
         return StagedTracer(self, Var(type), None)
@@ -207,13 +225,18 @@ def stage(
     *,
     selective: bool = False,
     aliases: Sequence[Array] = (),
+    input_names: Callable[[], Sequence[str]] = tuple,
 ) -> Closure:
     """Traces a function of arrays. Wherever it uses one of `aliases`, it reads the input at that position instead."""
     trace = Staging(name, selective)
     inputs = [trace.new_input(type) for type in types]
     trace.aliases = {id(value): tracer.var for value, tracer in zip(aliases, inputs)}
-    with trace:
-        return trace.finish(inputs, function(*inputs))
+    trace.input_names = lambda: {tracer.var: name for tracer, name in zip(inputs, input_names())}
+    try:
+        with trace:
+            return trace.finish(inputs, function(*inputs))
+    finally:
+        trace.input_names = dict  # It holds the caller's arguments, which a tracer that lives on must not keep alive.
 
 
 def stage_closed(function: FlatFunction, types: Sequence[ArrayType]) -> Program:

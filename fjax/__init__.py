@@ -1,6 +1,35 @@
 """fjax: a JAX-style array compiler."""
 
-from fjax.backends.eager import evaluate_primitive
-from fjax.compiler.tracing import install_evaluator
+from fjax import errors, tree, tree_util
+from fjax._api.autodiff import grad, jvp, value_and_grad, vjp
+from fjax._api.config import config, enable_x64
+from fjax._api.custom_jvp import custom_jvp
+from fjax._api.jit import block_until_ready, jit
+from fjax._api.shapes import ShapeDtypeStruct, eval_shape
+from fjax._api.vmap import vmap
+from fjax.backends.eager import evaluate_primitive as _evaluate_primitive
+from fjax.compiler.array import Array
+from fjax.compiler.dtypes import FLOAT0 as float0
+from fjax.compiler.tracing import install_evaluator as _install_evaluator
 
-install_evaluator(evaluate_primitive)
+__all__ = [
+    "Array",
+    "ShapeDtypeStruct",
+    "block_until_ready",
+    "config",
+    "custom_jvp",
+    "enable_x64",
+    "errors",
+    "eval_shape",
+    "float0",
+    "grad",
+    "jit",
+    "jvp",
+    "tree",
+    "tree_util",
+    "value_and_grad",
+    "vjp",
+    "vmap",
+]
+
+_install_evaluator(_evaluate_primitive)

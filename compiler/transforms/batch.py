@@ -1,6 +1,6 @@
 """Vectorisation. A mapped array always has its mapped axis first: moving it there is a view, which costs nothing."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from fjax.compiler.array import Array
 from fjax.compiler.dims import Dim
@@ -11,7 +11,14 @@ from fjax.compiler.primitives import views
 from fjax.compiler.tracing import Environment, FlatFunction, keeping_sources, stage, stage_closed, state
 
 
-def vmap(function: FlatFunction, arguments: Sequence[Array], mapped: Flags, size: Dim) -> tuple[list[Array], Flags]:
+def vmap(
+    function: FlatFunction,
+    arguments: Sequence[Array],
+    mapped: Flags,
+    size: Dim,
+    name: str = "vmap",
+    input_names: Callable[[], Sequence[str]] = tuple,
+) -> tuple[list[Array], Flags]:
     """Applies a function along the leading axis of its mapped arguments. The others reach it as they are."""
 
     def of_mapped(*tracers: Array) -> Sequence[Array]:
@@ -19,7 +26,7 @@ def vmap(function: FlatFunction, arguments: Sequence[Array], mapped: Flags, size
         return function(*(next(remaining) if is_mapped else x for x, is_mapped in zip(arguments, mapped)))
 
     types = [x.type.with_shape(x.shape[1:]) for x in chosen(arguments, mapped)]
-    program, captured = stage(of_mapped, types, "vmap", selective=True)
+    program, captured = stage(of_mapped, types, name, selective=True, input_names=input_names)
     flags = (False,) * len(captured) + (True,) * len(types)
     return evaluate_batched(program, [*captured, *chosen(arguments, mapped)], flags, size)
 

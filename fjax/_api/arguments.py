@@ -1,0 +1,108 @@
+"""Between a user's pytrees and the compiler's flat lists of arrays, with the names that errors give to leaves."""
+
+import inspect
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from fjax.compiler import dtypes
+from fjax.compiler.array import Array
+from fjax.compiler.errors import ArgumentError, DTypeError
+from fjax.compiler.ir import ArrayType
+from fjax.compiler.promotion import to_array
+from fjax.tree_util import PyTreeDef, keystr, tree_flatten, tree_leaves_with_path
+
+Function = Callable[..., Any]
+Names = Callable[[], Sequence[str]]  # A name for each leaf. Lazy, since only errors need them.
+
+POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+
+
+def name_of(function: Function) -> str:
+    return getattr(getattr(function, "func", function), "__name__", type(function).__name__)
+
+
+def check_callable(function: object, transform: str) -> None:
+    if not callable(function):
+        raise ArgumentError(
+            f"{transform} needs a function, and got a value of type {type(function).__name__}.",
+            "Pass the function itself, not the result of calling it.",
+        )
+
+
+def signature_of(function: Function) -> inspect.Signature | None:
+    try:
+        return inspect.signature(function)
+    except (TypeError, ValueError):
+        return None
+
+
+def positions(numbers: int | Iterable[int], option: str) -> tuple[int, ...]:
+    """An option such as `argnums`, which is one integer or several."""
+    try:
+        return tuple(map(operator.index, numbers if isinstance(numbers, Iterable) else [numbers]))
+    except TypeError:
+        raise ArgumentError(
+            f"`{option}` cannot be {numbers!r}.", "Pass the position of an argument, or a tuple of positions."
+        ) from None
+
+
+def leaf_names(tree: Any, root: str) -> list[str]:
+    return [f"`{root}{keystr(path)}`" for path, _ in tree_leaves_with_path(tree)]
+
+
+def parameter_name(function: Function, position: int) -> str:
+    signature = signature_of(function)
+    names = [name for name, p in signature.parameters.items() if p.kind in POSITIONAL] if signature else []
+    return names[position] if position < len(names) else f"args[{position}]"
+
+
+def argument_names(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[str]:
+    """A name, such as `params['w']`, for each leaf of (args, kwargs)."""
+    named = [(parameter_name(function, position), value) for position, value in enumerate(args)]
+    return [name for root, value in [*named, *sorted(kwargs.items())] for name in leaf_names(value, root)]
+
+
+def to_arrays(
+    leaves: Sequence[Any], names: Names, where: str, advice: str = "Use arrays, numbers and pytrees of them."
+) -> list[Array]:
+    arrays = list(leaves)
+    for position, leaf in enumerate(leaves):
+        if not isinstance(leaf, Array):
+            try:
+                arrays[position] = to_array(leaf)
+            except DTypeError:
+                kind = f"dtype {leaf.dtype}" if isinstance(leaf, np.ndarray) else f"type {type(leaf).__name__}"
+                raise DTypeError(
+                    f"{where} needs a numeric array for {names()[position]}, and got a value of {kind}: {leaf!r:.60}",
+                    advice,
+                ) from None
+    return arrays
+
+
+def flatten_arrays(tree: Any, root: str, where: str) -> tuple[list[Array], PyTreeDef]:
+    """The leaves as arrays, and the structure. Errors call the tree `root`."""
+    leaves, structure = tree_flatten(tree)
+    return to_arrays(leaves, lambda: leaf_names(tree, root), where), structure
+
+
+class Flattened:
+    """A function of a pytree of arguments, as a function of its leaves. A call leaves behind `result_structure`."""
+
+    result_structure: PyTreeDef
+
+    def __init__(self, function: Function, structure: PyTreeDef, where: str) -> None:
+        """`structure` is that of (args, kwargs)."""
+        self.function, self.structure, self.where = function, structure, where
+
+    def __call__(self, *leaves: Any) -> list[Array]:
+        args, kwargs = self.structure.unflatten(leaves)
+        results, self.result_structure = flatten_arrays(self.function(*args, **kwargs), "result", self.where)
+        return results
+
+
+def tangent_type(primal: ArrayType) -> ArrayType:
+    """Integers, booleans and keys have tangents that hold nothing."""
+    return primal if dtypes.is_inexact(primal.dtype) else ArrayType(primal.shape, dtypes.FLOAT0)

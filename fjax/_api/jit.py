@@ -1,0 +1,210 @@
+"""`jit`, and the cache of traces behind it."""
+
+import functools
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any, Protocol, cast
+from weakref import WeakKeyDictionary
+
+from fjax._api import shortcut, statics
+from fjax._api.arguments import (
+    Flattened,
+    Function,
+    argument_names,
+    check_callable,
+    name_of,
+    parameter_name,
+    to_arrays,
+)
+from fjax._api.shapes import types_of
+from fjax._api.shortcut import MISS, Shortcut
+from fjax._api.stages import Lowered, Traced
+from fjax._api.statics import Selection, Static
+from fjax.backends.executable import BACKENDS, Executable, compile_program
+from fjax.compiler.array import Array, Concrete
+from fjax.compiler.config import settings
+from fjax.compiler.errors import ArgumentError, DeletedArrayError
+from fjax.compiler.ir import ArrayType
+from fjax.compiler.primitive import Flags
+from fjax.compiler.primitives.calls import Call
+from fjax.compiler.tracing import EAGER, Tracer, stage, state
+from fjax.tree_util import PyTreeDef, tree_flatten, tree_leaves, tree_structure
+
+_MAX_SIGNATURES = 2048  # Per function. Bounds the memory of one whose static argument is new at every call.
+
+_Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+_traces: WeakKeyDictionary[Function, dict[Hashable, Traced]] = WeakKeyDictionary()
+
+
+def _traces_of(function: Function) -> dict[Hashable, Traced]:
+    """The traces that all wrappers of a function share, for as long as the function lives."""
+    try:
+        return _traces.setdefault(function, {})
+    except TypeError:  # It has no hash or no weak references.
+        return {}
+
+
+def _remember(cache: dict[Hashable, Any], key: Hashable, value: Any) -> None:
+    if len(cache) >= _MAX_SIGNATURES:
+        cache.pop(next(iter(cache)), None)
+    cache[key] = value
+
+
+class Jitted(Protocol):
+    """What `jit` returns."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+
+    def lower(self, *args: Any, **kwargs: Any) -> Lowered:
+        """Traces the function for these arguments, which may be `ShapeDtypeStruct`s."""
+
+    def eval_shape(self, *args: Any, **kwargs: Any) -> Any:
+        """The results for these arguments, as `ShapeDtypeStruct`s."""
+
+    def clear_cache(self) -> None:
+        """Forgets every trace, so that the next call runs the Python function again."""
+
+
+class _Dispatcher:
+    """Everything about a jitted call but its fast path, which is `recent`."""
+
+    def __init__(self, function: Function, static: Selection, donated: Selection, backend: str) -> None:
+        self.function, self.static, self.donated, self.backend = function, static, donated, backend
+        self.where = f"jit of {name_of(function)}"
+        self.traces = _traces_of(function)
+        self.compiled: dict[Hashable, tuple[Traced, Executable, Shortcut]] = {}
+        self.recent: Shortcut = shortcut.always_miss
+
+    def clear_cache(self) -> None:
+        self.traces.clear()
+        self.compiled.clear()
+        self.recent = shortcut.always_miss
+
+    def mark_statics(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Arguments:
+        if not self.static.numbers and not self.static.names:
+            return args, kwargs
+        return (
+            tuple([self.mark(x, i) if self.static.has_position(i, len(args)) else x for i, x in enumerate(args)]),
+            {name: self.mark(x, name) if name in self.static.names else x for name, x in kwargs.items()},
+        )
+
+    def mark(self, value: Any, place: int | str) -> Static:
+        static = Static(value)
+        if static.key is None:
+            name = place if isinstance(place, str) else parameter_name(self.function, place)
+            kind = "an array" if isinstance(value, Array) else f"a {type(value).__name__}"
+            raise ArgumentError(
+                f"the static argument `{name}` of {name_of(self.function)} must be hashable, and is {kind}.",
+                "Pass a hashable value, such as a number or a tuple of them, or do not make this argument static.",
+            )
+        return static
+
+    def trace(self, arguments: _Arguments, structure: PyTreeDef, types: Sequence[ArrayType]) -> Traced:
+        key = (structure, settings.x64, *types)
+        traced = self.traces.get(key)
+        if traced is not None:
+            return traced
+        flat = Flattened(self.function, structure, self.where)
+        names = lambda: argument_names(self.function, *arguments)
+        traced = Traced(*stage(flat, types, self.where, input_names=names), flat.result_structure)
+        owners = {value.trace for value in traced.captured if isinstance(value, Tracer)}
+        if all(owner.active for owner in owners):
+            _remember(self.traces, key, traced)
+            for owner in owners:
+                owner.cleanups += (functools.partial(self.traces.pop, key, None),)
+        return traced
+
+    def donation(self, traced: Traced, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Flags:
+        flags = [self.donated.has_position(i, len(args)) for i, x in enumerate(args) for _ in tree_leaves(x)]
+        flags += [name in self.donated.names for name in sorted(kwargs) for _ in tree_leaves(kwargs[name])]
+        return (False,) * len(traced.captured) + tuple(flags)
+
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        arguments = self.mark_statics(args, kwargs)
+        leaves, structure = tree_flatten(arguments)
+        names = lambda: argument_names(self.function, *arguments)
+        advice = "List the argument in `static_argnums` or `static_argnames`, or close over it."
+        arrays = to_arrays(leaves, names, self.where, advice)
+        for position, array in enumerate(arrays):
+            if type(array) is Concrete and array.data is None:
+                raise DeletedArrayError(
+                    f"{names()[position]}, passed to {self.where}, was donated to an earlier call, or deleted.",
+                    "Use the array that the earlier call returned, or take it out of `donate_argnums`.",
+                )
+        traced = self.trace(arguments, structure, [array.type for array in arrays])
+        operands = [*traced.captured, *arrays]
+        if state.trace is not EAGER:
+            return traced.result_structure.unflatten(Call(traced.program).bind(*operands))
+        classes = tuple(map(type, leaves))
+        key = (id(traced), classes)  # The entry holds `traced`, so no other trace can have its id.
+        entry = self.compiled.get(key)
+        if entry is None:
+            executable = compile_program(traced.program, self.donation(traced, *arguments), self.backend)
+            fast = shortcut.generate(executable, traced.captured, structure, classes, traced.result_structure)
+            _remember(self.compiled, key, entry := (traced, executable, fast))
+        _, executable, self.recent = entry
+        return traced.result_structure.unflatten(executable.call(operands))
+
+    def lower(self, /, *args: Any, **kwargs: Any) -> Lowered:
+        args, kwargs = arguments = self.mark_statics(args, kwargs)
+        leaves, structure = tree_flatten(arguments)
+        types = types_of(leaves, lambda: argument_names(self.function, *arguments), self.where)
+        traced = self.trace(arguments, structure, types)
+        dynamic_args = tuple(x for x in args if not isinstance(x, Static))
+        dynamic = tree_structure((dynamic_args, {name: x for name, x in kwargs.items() if not isinstance(x, Static)}))
+        return Lowered(traced, dynamic, self.donation(traced, *arguments), self.backend)
+
+    def eval_shape(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.lower(*args, **kwargs).out_info
+
+
+def jit(
+    fun: Function = MISS,
+    /,
+    *,
+    static_argnums: int | Iterable[int] | None = None,
+    static_argnames: str | Iterable[str] | None = None,
+    donate_argnums: int | Iterable[int] | None = None,
+    donate_argnames: str | Iterable[str] | None = None,
+    backend: str | None = None,
+    inline: bool = False,
+    keep_unused: bool = False,
+) -> Jitted:
+    """Compiles a function of pytrees, once for each combination of argument types and static values.
+
+    A static argument reaches the function as the Python value that it is, and must be hashable. A donated argument is
+    deleted by the call, so that a result can take over its memory. `backend` is "cpu", or "reference" for NumPy.
+    Inside another transform the function becomes part of the outer computation, which decides both of those.
+    `inline` and `keep_unused` are hints that change nothing. Without `fun`, this returns a decorator.
+    """
+
+    def decorate(function: Function) -> Jitted:
+        check_callable(function, "jit")
+        static = statics.select(function, "static", static_argnums, static_argnames)
+        donated = statics.select(function, "donate", donate_argnums, donate_argnames)
+        if both := [*(static.names & donated.names), *(static.numbers & donated.numbers)]:
+            raise ArgumentError(f"the argument {both[0]!r} is both static and donated.", "Only arrays can be donated.")
+        if backend is not None and backend not in BACKENDS:
+            raise ArgumentError(f"there is no back end called {backend!r}.", f"Choose from {', '.join(BACKENDS)}.")
+        return _wrap(_Dispatcher(function, static, donated, backend or "cpu"))
+
+    return cast(Jitted, decorate) if fun is MISS else decorate(fun)
+
+
+def _wrap(dispatcher: _Dispatcher) -> Jitted:
+    """A plain function, which Python calls faster than an object, and which binds as a method."""
+
+    @functools.wraps(dispatcher.function, updated=())
+    def jitted(*args: Any, **kwargs: Any) -> Any:
+        result = dispatcher.recent(args, kwargs)
+        return dispatcher.call(args, kwargs) if result is MISS else result
+
+    vars(jitted).update(lower=dispatcher.lower, eval_shape=dispatcher.eval_shape, clear_cache=dispatcher.clear_cache)
+    return cast(Jitted, jitted)
+
+
+def block_until_ready(x: Any) -> Any:
+    """Waits for every array in a pytree, and returns the pytree."""
+    for leaf in tree_leaves(x):
+        if hasattr(leaf, "block_until_ready"):
+            leaf.block_until_ready()
+    return x

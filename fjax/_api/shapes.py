@@ -1,0 +1,75 @@
+"""Arrays known by their types alone."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from fjax._api.arguments import Flattened, Function, Names, argument_names, check_callable, name_of, to_arrays
+from fjax.compiler import dtypes
+from fjax.compiler.array import Array
+from fjax.compiler.dims import Dim, product
+from fjax.compiler.errors import ShapeError
+from fjax.compiler.ir import ArrayType
+from fjax.compiler.tracing import stage
+from fjax.tree_util import tree_flatten
+
+
+class ShapeDtypeStruct:
+    """Stands for any array of this shape and dtype, in `eval_shape` and `jit(f).lower`."""
+
+    __slots__ = ("dtype", "shape", "weak_type")
+
+    def __init__(self, shape: Iterable[Dim], dtype: Any, *, weak_type: bool = False) -> None:
+        self.shape, self.dtype, self.weak_type = tuple(shape), np.dtype(dtype), weak_type
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> Dim:
+        return product(self.shape)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise ShapeError("an array with no axes has no length.", "Use its `size`.")
+        return self.shape[0]  # type: ignore[return-value]
+
+    def _fields(self) -> tuple[Any, ...]:
+        return self.shape, self.dtype, self.weak_type
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ShapeDtypeStruct) and self._fields() == other._fields()
+
+    def __hash__(self) -> int:
+        return hash(self._fields())
+
+    def __repr__(self) -> str:
+        name = "key<fry>" if self.dtype == dtypes.KEY else self.dtype.name
+        return f"ShapeDtypeStruct(shape={self.shape}, dtype={name}{', weak_type=True' * self.weak_type})"
+
+
+def describe(types: Iterable[ArrayType]) -> list[ShapeDtypeStruct]:
+    return [ShapeDtypeStruct(type.shape, type.dtype, weak_type=type.weak) for type in types]
+
+
+def types_of(leaves: Sequence[Any], names: Names, where: str) -> list[ArrayType]:
+    """The types of arrays, of numbers, and of anything else that has a shape and a dtype."""
+
+    def type_of(position: int, leaf: Any) -> ArrayType:
+        if not isinstance(leaf, Array) and hasattr(leaf, "shape") and hasattr(leaf, "dtype"):
+            return ArrayType(leaf.shape, dtypes.canonical(leaf.dtype), getattr(leaf, "weak_type", False))
+        return to_arrays([leaf], lambda: names()[position:], where)[0].type
+
+    return [type_of(position, leaf) for position, leaf in enumerate(leaves)]
+
+
+def eval_shape(fun: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """What `fun(*args, **kwargs)` would return, as `ShapeDtypeStruct`s, without computing anything."""
+    check_callable(fun, "eval_shape")
+    where, names = f"eval_shape of {name_of(fun)}", lambda: argument_names(fun, args, kwargs)
+    leaves, structure = tree_flatten((args, kwargs))
+    flat = Flattened(fun, structure, where)
+    program = stage(flat, types_of(leaves, names, where), where, input_names=names).program
+    return flat.result_structure.unflatten(describe(program.output_types))

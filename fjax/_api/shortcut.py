@@ -1,0 +1,130 @@
+"""Generates the code that repeats a jitted call: straight-line Python for one structure of arguments and results.
+
+It checks and unpacks the containers, and leaves the arrays to `Executable.try_call`, which checks their types as it
+reads them. So a repeated call builds no structure, hashes nothing and runs no loop in Python.
+"""
+
+import itertools
+from collections.abc import Callable, Sequence
+from types import NoneType
+from typing import Any
+
+from fjax._api.statics import Static, static_key
+from fjax.backends.executable import Executable
+from fjax.compiler.array import Array, as_array
+from fjax.compiler.config import settings
+from fjax.compiler.tracing import EAGER, state
+from fjax.tree_util import PyTreeDef
+from fjax.tree_util._registry import CONTAINERS, NAMED_TUPLE
+from fjax.tree_util._structure import Node
+
+MISS: Any = object()
+Shortcut = Callable[[tuple[Any, ...], dict[str, Any]], Any]  # From (args, kwargs) to the result, or to MISS.
+
+
+def always_miss(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return MISS
+
+
+def _listed(names: Sequence[str]) -> str:
+    return "".join(f"{name}, " for name in names)
+
+
+class _Writer:
+    """User values reach the generated code as its globals, never as text."""
+
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self.leaves: list[str] = []
+        self.globals: dict[str, Any] = {"MISS": MISS, "EAGER": EAGER, "state": state, "settings": settings}
+        self._numbers = itertools.count()
+
+    def variable(self) -> str:
+        return f"v{next(self._numbers)}"
+
+    def constant(self, value: Any) -> str:
+        name = f"c{next(self._numbers)}"
+        self.globals[name] = value
+        return name
+
+    def miss_if(self, condition: str) -> None:
+        self.lines.append(f"if {condition}: return MISS")
+
+    def unpack(self, node: Node, name: str, check_class: bool = True) -> None:
+        """Takes the variable `name` apart. A wrong length or key raises ValueError or KeyError."""
+        if node is None:
+            self.leaves.append(name)
+            return
+        cls, data, children = node
+        if cls is Static:
+            self.miss_if(f"{self.constant(static_key)}({name}) != {self.constant(data.key)}")
+            return
+        if check_class:
+            self.miss_if(f"type({name}) is not {self.constant(cls)}")
+        parts = [self.variable() for _ in children]
+        if cls is dict:
+            self.miss_if(f"len({name}) != {len(parts)}" if parts else name)
+            self.lines += [f"{part} = {name}[{self.constant(key)}]" for part, key in zip(parts, data)]
+        elif cls in (tuple, list) or cls not in CONTAINERS:
+            self.lines.append(f"[{_listed(parts)}] = {name}")
+        elif cls is not NoneType:
+            self.lines.append(f"[{_listed(parts)}], data = {self.constant(CONTAINERS[cls].flatten)}({name})")
+            expected = self.constant(data)
+            self.miss_if(f"data is not {expected} and not data == {expected}")
+        for child, part in zip(children, parts):
+            self.unpack(child, part)
+
+    def build(self, node: Node) -> str:
+        """Puts a tree together in a new variable. The variables for its leaves are added to `leaves`."""
+        name = self.variable()
+        if node is None:
+            self.leaves.append(name)
+            return name
+        cls, data, children = node
+        parts = [self.build(child) for child in children]
+        if cls is dict:
+            value = "{" + _listed([f"{self.constant(key)}: {part}" for key, part in zip(data, parts)]) + "}"
+        elif cls in (tuple, list):
+            value = f"({_listed(parts)})" if cls is tuple else f"[{_listed(parts)}]"
+        else:
+            unflatten = CONTAINERS.get(cls, NAMED_TUPLE).unflatten
+            value = f"{self.constant(unflatten)}({self.constant(data)}, ({_listed(parts)}))"
+        self.lines.append(f"{name} = {value}")
+        return name
+
+
+def generate(
+    executable: Executable,
+    captured: Sequence[Array],
+    structure: PyTreeDef,
+    leaf_classes: Sequence[type],
+    result_structure: PyTreeDef,
+) -> Shortcut:
+    """A shortcut for (args, kwargs) of this structure. Leaves of other classes than `Array` are converted."""
+    writer = _Writer()
+    writer.miss_if(f"state.trace is not EAGER or settings.x64 is not {settings.x64}")
+    for part, name in zip(structure.children(), ("args", "kwargs"), strict=True):
+        writer.unpack(part.root, name, check_class=False)
+    for name, cls in zip(writer.leaves, leaf_classes, strict=True):
+        if not issubclass(cls, Array):
+            writer.lines.append(
+                f"if type({name}) is {writer.constant(cls)}: {name} = {writer.constant(as_array)}({name})"
+            )
+    checks, operands = writer.lines, [*map(writer.constant, captured), *writer.leaves]
+    writer.lines, writer.leaves = [], []
+    result = writer.build(result_structure.root)
+    body = [
+        "try:",
+        *(f"    {line}" for line in checks),
+        "except (ValueError, KeyError): return MISS",
+        f"results = {writer.constant(executable.try_call)}({_listed(operands)})",
+        "if results is None: return MISS",
+        f"[{_listed(writer.leaves)}] = results",
+        *writer.lines,
+        f"return {result}",
+    ]
+    source = "def shortcut(args, kwargs):\n" + "".join(f"    {line}\n" for line in body)
+    namespace = writer.globals | {"__name__": __name__}  # Marks its frames as fjax's own, for `user_source`.
+    exec(compile(source, "<fjax shortcut>", "exec"), namespace)
+    shortcut: Shortcut = namespace.pop("shortcut")
+    return shortcut

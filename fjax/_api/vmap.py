@@ -1,0 +1,104 @@
+"""`vmap`."""
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from fjax._api.arguments import (
+    Flattened,
+    Function,
+    Names,
+    argument_names,
+    check_callable,
+    leaf_names,
+    name_of,
+    to_arrays,
+)
+from fjax.compiler.array import Array
+from fjax.compiler.dims import Dim
+from fjax.compiler.errors import ArgumentError, ShapeError
+from fjax.compiler.lists import chosen, merge, others, present
+from fjax.compiler.primitives import views
+from fjax.compiler.transforms import batch
+from fjax.tree_util import tree_flatten, tree_leaves
+from fjax.tree_util._mapping import repeat_prefix
+
+
+def _is_none(value: Any) -> bool:
+    return value is None
+
+
+def _check_axes(axes: Any, option: str) -> None:
+    for axis in tree_leaves(axes):
+        if isinstance(axis, bool) or not hasattr(axis, "__index__"):
+            raise ArgumentError(f"`{option}` of vmap holds {axis!r}.", "Use integers and None, or pytrees of them.")
+
+
+def _to_front(arrays: Sequence[Array], axes: Sequence[int], names: Names, where: str) -> list[Array]:
+    for position, (array, axis) in enumerate(zip(arrays, axes)):
+        if not -array.ndim <= axis < array.ndim:
+            raise ShapeError(
+                f"{where} cannot map axis {axis} of {names()[position]}, which is {array.type}.",
+                "Use None in `in_axes` for an argument that every example shares.",
+            )
+    return [views.move_axis(array, operator.index(axis) % array.ndim, 0) for array, axis in zip(arrays, axes)]
+
+
+def _common_size(arrays: Sequence[Array], axis_size: Dim | None, names: Names, where: str) -> Dim:
+    sizes = [array.shape[0] for array in arrays] + ([] if axis_size is None else [axis_size])
+    if not sizes:
+        raise ArgumentError(f"{where} has no argument to map.", "Give some argument an axis, or pass `axis_size`.")
+    if len(set(sizes)) > 1:
+        examples = dict(reversed(list(zip(sizes, [*names(), "`axis_size`"]))))
+        listed = ", ".join(f"{examples[size]} has {size}" for size in dict.fromkeys(sizes))
+        raise ShapeError(
+            f"{where} needs mapped axes of one size, but {listed}.",
+            "Check `in_axes`, and use None there for an argument that every example shares.",
+        )
+    return sizes[0]
+
+
+def vmap(fun: Function, in_axes: Any = 0, out_axes: Any = 0, *, axis_size: Dim | None = None) -> Function:
+    """Applies a function to every slice along an axis of its arguments, as one batched computation.
+
+    `in_axes` says which axis of each positional argument is mapped, and `out_axes` where it goes in each result. Each
+    is an integer, None for no axis, or a tree of those that is a prefix of the values. Keyword arguments are mapped
+    along their first axis. `axis_size` is needed only if nothing is mapped.
+    """
+    check_callable(fun, "vmap")
+    where = f"vmap of {name_of(fun)}"
+    in_axes = tuple(in_axes) if isinstance(in_axes, list) else in_axes
+    _check_axes(in_axes, "in_axes")
+    _check_axes(out_axes, "out_axes")
+
+    @functools.wraps(fun, updated=())
+    def mapped_function(*args: Any, **kwargs: Any) -> Any:
+        leaves, structure = tree_flatten((args, kwargs))
+        axes = repeat_prefix(in_axes, args, "`in_axes`", "the tuple of positional arguments", _is_none)
+        axes += [0] * (len(leaves) - len(axes))
+        mapped = present(axes)
+        names = lambda: chosen(argument_names(fun, args, kwargs), mapped)
+        arrays = to_arrays(chosen(leaves, mapped), names, where, "Use None for it in `in_axes`, or close over it.")
+        arrays = _to_front(arrays, chosen(axes, mapped), names, where)
+        size = _common_size(arrays, axis_size, names, where)
+        flat = Flattened(fun, structure, where)
+        results, are_mapped = batch.vmap(
+            flat, merge(mapped, arrays, others(leaves, mapped)), mapped, size, where, names
+        )
+
+        tree = flat.result_structure.unflatten(results)
+        for position, axis in enumerate(repeat_prefix(out_axes, tree, "`out_axes`", "the result", _is_none)):
+            if axis is None and not are_mapped[position]:
+                continue
+            result = views.with_batch_axis(results[position], are_mapped[position], size)
+            if axis is None or not -result.ndim <= axis < result.ndim:
+                raise ShapeError(
+                    f"{where} cannot use {axis} in `out_axes` for {leaf_names(tree, 'result')[position]}, "
+                    f"which is {result.type} with its mapped axis first.",
+                    "Name one of those axes. None is only for a result that depends on no mapped argument.",
+                )
+            results[position] = views.move_axis(result, 0, operator.index(axis) % result.ndim)
+        return flat.result_structure.unflatten(results)
+
+    return mapped_function
