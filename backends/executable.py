@@ -3,17 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Protocol
 
 from fjax.backends import reference
+from fjax.backends.cpu import toolchain
+from fjax.backends.cpu.executable import Compilation
+from fjax.backends.cpu.target import Target, default_target
 from fjax.compiler.array import Array, Concrete
 from fjax.compiler.errors import ArgumentError
-from fjax.compiler.ir import Program, memoized
+from fjax.compiler.ir import ArrayType, Program, memoized
+from fjax.compiler.passes import optimize
 from fjax.compiler.primitive import Flags
+from fjax.compiler.schedule.printer import print_plan
 from fjax.compiler.tracing import concrete
 
 BACKENDS = ("cpu", "reference")
 STAGES = ("ir", "optimized", "loops", "llvm", "asm")
+_REMEMBERED_PROGRAMS = 256
 
 
 class Executable(Protocol):
@@ -42,14 +49,30 @@ class _Interpreted:
         return list(map(Concrete, results, self.program.output_types))
 
 
-@memoized
 def compile_program(program: Program, donated: Flags, backend: str = "cpu") -> Executable:
     if backend not in BACKENDS:
         raise ArgumentError(f"there is no back end called {backend!r}.", f"Choose from {', '.join(BACKENDS)}.")
-    return _Interpreted(program, donated)
+    return _Interpreted(program, donated) if backend == "reference" else _compile(program, donated, default_target())
+
+
+@memoized
+def _compile(program: Program, donated: Flags, target: Target) -> Executable:
+    return _load(optimize(program), program.output_types, donated, target)
+
+
+@lru_cache(maxsize=_REMEMBERED_PROGRAMS)
+def _load(optimized: Program, output_types: tuple[ArrayType, ...], donated: Flags, target: Target) -> Executable:
+    """Keyed by structure, so a loop that is traced afresh on every call, outside `jit`, compiles once."""
+    return Compilation(optimized, donated, target).load(output_types)
 
 
 def as_text(program: Program, donated: Flags, stage: str) -> str:
     if stage not in STAGES:
         raise ArgumentError(f"the compiler has no stage called {stage!r}.", f"Choose from {', '.join(STAGES)}.")
-    return repr(program)
+    if stage in ("ir", "optimized"):
+        return repr(program if stage == "ir" else optimize(program))
+    compilation = Compilation(optimize(program), donated, default_target())
+    if stage == "loops":
+        return print_plan(compilation.plan)
+    text = compilation.generated.text
+    return text if stage == "llvm" else toolchain.assembly(text, compilation.target)

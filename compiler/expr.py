@@ -57,14 +57,14 @@ class Apply(Expr):
 
 
 class Load(Expr):
-    """Where the offset is not provably inside the buffer, as under a pad, back ends mask the read."""
+    """A `checked` read may fall outside its buffer, as under a pad. Back ends mask it, and a select discards it."""
 
-    def __init__(self, buffer: Buffer, offset: Index) -> None:
+    def __init__(self, buffer: Buffer, offset: Index, checked: bool) -> None:
         super().__init__(buffer.dtype, (offset,))
-        self.buffer, self.offset = buffer, offset
+        self.buffer, self.offset, self.checked = buffer, offset, checked
 
     def rebuild(self, children: Sequence[Index]) -> Expr:
-        return Load.intern(self.buffer, children[0])
+        return load(self.buffer, children[0], self.checked)
 
 
 class Position(Expr):
@@ -121,6 +121,10 @@ class Reduce(Expr):
     def rebuild(self, children: Sequence[Any]) -> Expr:
         spans = tuple(span._replace(count=count) for span, count in zip(self.spans, children[1:]))
         return Reduce.intern(self.name, spans, children[0])
+
+
+def load(buffer: Buffer, offset: Index, checked: bool = False) -> Load:
+    return Load.intern(buffer, offset, checked and not offset.within(buffer.size))
 
 
 def const(value: Any, dtype: DType) -> Const:

@@ -6,6 +6,7 @@ from functools import cache
 
 import llvmlite.binding as llvm
 
+from fjax.compiler.errors import ArgumentError
 from fjax.compiler.schedule.machine import Machine
 
 _KIB = 1024
@@ -48,7 +49,7 @@ def runnable_targets() -> tuple[str, ...]:
 @cache
 def named_target(name: str) -> Target:
     if name not in NAMES:
-        raise ValueError(f"unknown CPU target {name!r}; choose one of {', '.join(NAMES)}")
+        raise ArgumentError(f"there is no CPU target called {name!r}.", f"Choose from {', '.join(NAMES)}.")
     triple = llvm.get_process_triple()
     if name == "neon":
         triple = triple if name in runnable_targets() else "aarch64-unknown-linux-gnu"

@@ -1,6 +1,7 @@
 """LLVM IR text to assembly, object code and loaded libraries, through llvmlite."""
 
 import itertools
+import os
 import threading
 from collections.abc import Iterable, Mapping
 from functools import cache
@@ -11,6 +12,7 @@ import llvmlite.binding as llvm
 from fjax.backends.cpu.target import Target
 
 _lock = threading.RLock()  # A target machine serves one compilation at a time.
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 _library_numbers = itertools.count()
 
 

@@ -1,0 +1,69 @@
+"""Vector loads and stores. A mask switches lanes off, and such a lane touches no memory."""
+
+from fjax.backends.cpu.builder import BOOL, I32, Type, Value
+from fjax.compiler.schedule.vectorize import LARGEST_SHUFFLED_STRIDE
+
+
+def lane_numbers(like: Value, lanes: int) -> Value:
+    """0, 1, 2, ... in the element type of `like`."""
+    return like.function.integers(like.type.of(1), range(lanes))
+
+
+def first_lanes(count: Value, lanes: int) -> Value:
+    """A mask of the lanes below `count`, which may be negative but must fit in 32 bits."""
+    narrow = count.to(I32)
+    return lane_numbers(narrow, lanes) < narrow
+
+
+def _reversed(vector: Value) -> Value:
+    return vector.shuffle(range(vector.type.lanes - 1, -1, -1))
+
+
+def _masked_read(name: str, pointer: Value, type: Type, mask: Value) -> Value:
+    function = pointer.function
+    name = f"llvm.masked.{name}.{type.suffix}.{pointer.type.suffix}"
+    return function.call(name, type, pointer, mask, function.constant(type, 0))
+
+
+def load_contiguous(pointer: Value, type: Type, mask: Value | None) -> Value:
+    return pointer.load(type) if mask is None else _masked_read("load", pointer, type, mask)
+
+
+def can_load_strided(stride: object) -> bool:
+    return isinstance(stride, int) and stride != 0 and -1 <= stride <= LARGEST_SHUFFLED_STRIDE
+
+
+def load_strided(pointer: Value, stride: int, type: Type, mask: Value | None) -> Value:
+    """Loads the whole run that the lanes lie in, and picks them out of it."""
+    lanes = type.lanes
+    if stride == 1:
+        return load_contiguous(pointer, type, mask)
+    if stride == -1:
+        return _reversed(
+            load_contiguous(pointer.offset(1 - lanes, type.of(1)), type, None if mask is None else _reversed(mask))
+        )
+    width = lanes * (2 if stride == 2 else 4)
+    mask = pointer.function.constant(BOOL.of(lanes), True) if mask is None else mask
+    off = pointer.function.constant(mask.type, False)
+    wanted = mask.shuffle([i // stride if i % stride == 0 and i < lanes * stride else lanes for i in range(width)], off)
+    return load_contiguous(pointer, type.of(width), wanted).shuffle(range(0, lanes * stride, stride))
+
+
+def gather(pointers: Value, type: Type, mask: Value | None) -> Value:
+    return _masked_read("gather", pointers, type, _or_all(mask, pointers))
+
+
+def store_contiguous(pointer: Value, value: Value, mask: Value | None) -> None:
+    if mask is None:
+        pointer.store(value)
+    else:
+        pointer.function.call_void(f"llvm.masked.store.{value.type.suffix}.p0", value, pointer, mask)
+
+
+def scatter(pointers: Value, value: Value, mask: Value | None) -> None:
+    name = f"llvm.masked.scatter.{value.type.suffix}.{pointers.type.suffix}"
+    pointers.function.call_void(name, value, pointers, _or_all(mask, pointers))
+
+
+def _or_all(mask: Value | None, like: Value) -> Value:
+    return like.function.constant(BOOL.of(like.type.lanes), True) if mask is None else mask

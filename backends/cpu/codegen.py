@@ -1,0 +1,182 @@
+"""Prints a plan as one LLVM module: a function for each distinct kernel, and `main`, which runs them all.
+
+    i32 main(ptr arguments, ptr arena, ptr sizes, i64 threads)
+    void kernel(ptr buffers, i64 first_task, i64 end_task, ptr scratch)
+
+`main` is a plain C function of pointers. It returns 0, or 1 if it was interrupted.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import NamedTuple
+
+from fjax.backends.cpu.blocks import emit_tile, emit_transposition
+from fjax.backends.cpu.builder import I8, I32, I64, POINTER, Function, Module, Value, Variable
+from fjax.backends.cpu.expressions import Emitter, dim_value
+from fjax.backends.cpu.target import Target
+from fjax.compiler.dims import Dim, upper_bound
+from fjax.compiler.schedule.arena import aligned
+from fjax.compiler.schedule.loops import (
+    Choose,
+    Kernel,
+    Loop,
+    Nest,
+    Place,
+    Plan,
+    Repeat,
+    Statement,
+    Step,
+    Tile,
+    all_steps,
+)
+from fjax.compiler.schedule.stage import volume
+from fjax.compiler.schedule.vectorize import PARALLEL_CYCLES
+
+ENTRY = "fjax_main"
+_CHUNKS = 64  # Enough to balance threads that run at different speeds.
+_POLL_CYCLES = 100_000  # Work between checks for Ctrl-C, which take about 20.
+_CALL_CYCLES = 10
+
+
+class Generated(NamedTuple):
+    text: str
+    arena_bytes: Dim  # The plan's, and the table of buffers after it.
+    scratch_bytes: Dim  # For each thread, after the arena.
+
+
+def generate(plan: Plan, target: Target) -> Generated:
+    main = _Main(plan, target)
+    main.steps(plan.steps)
+    main.function.ret(0)
+    main.module.define(ENTRY, main.function)
+    return Generated(main.module.text(), main.arena_bytes, main.scratch_bytes)
+
+
+def _symbols(sizes: Value, plan: Plan) -> dict[str, Value]:
+    return {name: sizes.offset(number, I64).load(I64) for number, name in enumerate(plan.symbols)}
+
+
+def _statements(emitter: Emitter, statements: Sequence[Statement]) -> None:
+    for statement in statements:
+        if isinstance(statement, Nest):
+            emitter.nest(statement.spans, statement.stores)
+        elif isinstance(statement, Loop):
+            with emitter.scope():
+                emitter.loops(statement.spans, (), lambda body=statement.body: _statements(emitter, body))  # type: ignore[misc]
+        elif isinstance(statement, Tile):
+            emit_tile(emitter, statement)
+        else:
+            emit_transposition(emitter, statement)
+
+
+def _kernel(module: Module, kernel: Kernel, plan: Plan, target: Target) -> str:
+    """The kernel's function. Its table holds its buffers, and then the symbolic sizes if the program has any."""
+    function = Function(module, [POINTER, I64, I64, POINTER])
+    table, first, end, scratch = function.parameters
+    pointers = {buffer: table.offset(number, POINTER).load(POINTER) for number, buffer in enumerate(kernel.buffers)}
+    symbols = _symbols(table.offset(len(pointers), POINTER).load(POINTER), plan) if plan.symbols else {}
+    emitter = Emitter(function, target, pointers, symbols)
+    for buffer in kernel.scratch:
+        pointers[buffer], scratch = scratch, scratch.offset(emitter.dim(aligned(buffer.bytes)))
+    with ExitStack() as stack:
+        counts = [emitter.value(span.count).to(I64.as_kind("u")) for span in kernel.tasks]
+        task = stack.enter_context(function.loop(first, end)).to(I64.as_kind("u")) if kernel.tasks else first
+        for number in reversed(range(len(counts))):
+            position, task = (task % counts[number], task / counts[number]) if number else (task, task)
+            stack.enter_context(emitter.scope(kernel.tasks[number].axis, position.to(I64)))
+        _statements(emitter, kernel.body)
+    return module.share("kernel", function)
+
+
+class _Main:
+    def __init__(self, plan: Plan, target: Target) -> None:
+        self.plan, self.target, self.module = plan, target, Module()
+        self.function = Function(self.module, [POINTER, POINTER, POINTER, I64], I32)
+        _, self.arena, self.sizes, self.threads = self.function.parameters
+        self.symbols = _symbols(self.sizes, plan)
+        self.scratch_bytes: Dim = 0
+        self.first_entry: dict[int, int] = {}  # By the id of a step: where its buffers start in the table.
+        entries: list[Place | None] = []
+        for step in all_steps(plan.steps):
+            self.first_entry[id(step)] = len(entries)
+            if isinstance(step, Kernel):
+                entries += [plan.places[buffer] for buffer in step.buffers] + [None] * bool(plan.symbols)
+                self.scratch_bytes = upper_bound(
+                    self.scratch_bytes, sum((aligned(b.bytes) for b in step.scratch), start=0)
+                )
+            else:
+                entries.append(plan.places[step.predicate if isinstance(step, Repeat) else step.index])
+        self.arena_bytes = plan.arena_bytes + aligned(8 * len(entries))
+        self.table, self.scratch = (self.arena.offset(self.dim(size)) for size in (plan.arena_bytes, self.arena_bytes))
+        self._fill_table(entries)
+        self.until_poll = Variable(self.function.constant(I64, _POLL_CYCLES))
+
+    def dim(self, dim: Dim) -> Value:
+        return dim_value(self.function, dim, self.symbols)
+
+    def _fill_table(self, entries: Sequence[Place | None]) -> None:
+        """Resolves every kernel's buffers once, by a loop over data, so that neither code nor loops grow with them."""
+        if not entries:
+            return
+        # A code is an offset into the arena, or the complement of an argument's number.
+        is_fixed = lambda place: place is not None and isinstance(place.offset, int)
+        codes = [0 if not (p and is_fixed(p)) else p.offset if p.argument is None else ~p.argument for p in entries]
+        self.module.globals["places"] = (
+            f"internal constant [{len(codes)} x i64] [{', '.join(f'i64 {c}' for c in codes)}]"
+        )
+        function, arguments = self.function, self.function.parameters[0]
+        with function.loop(0, len(codes)) as number:
+            code = function.symbol("places").offset(number, I64).load(I64)
+            self.table.offset(number, POINTER).store(self.arena.offset(code))
+            with function.when(code < 0):
+                self.table.offset(number, POINTER).store(arguments.offset(~code, POINTER).load(POINTER))
+        for position, place in enumerate(entries):
+            if not is_fixed(place):
+                self.table.offset(position, POINTER).store(
+                    self.arena.offset(self.dim(place.offset)) if place else self.sizes
+                )
+
+    def steps(self, steps: Sequence[Step]) -> None:
+        for step in steps:
+            entries = self.table.offset(self.first_entry[id(step)], POINTER)
+            if isinstance(step, Kernel):
+                self._launch(step, entries)
+            elif isinstance(step, Repeat):
+                self._repeat(step, entries.load(POINTER))
+            else:
+                self._choose(step, entries.load(POINTER).load(I32))
+
+    def _launch(self, kernel: Kernel, entries: Value) -> None:
+        function, name = self.function, _kernel(self.module, kernel, self.plan, self.target)
+        emitter, tasks = Emitter(function, self.target, {}, self.symbols), self.dim(1)
+        is_static = all(isinstance(span.axis.extent, int) for span in kernel.tasks)
+        for span in () if is_static else kernel.tasks:
+            tasks = tasks * emitter.value(span.count)
+        tasks = self.dim(volume(kernel.tasks)) if is_static else tasks
+        if is_static and (volume(kernel.tasks) == 1 or kernel.cycles < PARALLEL_CYCLES):
+            function.call_void(name, entries, self.dim(0), tasks, self.scratch)
+        else:
+            grain = self.dim(max(volume(kernel.tasks) // _CHUNKS, 1))
+            arguments = entries, tasks, grain, self.scratch, self.dim(self.scratch_bytes), self.threads
+            function.call_void("fjax_parallel", function.symbol(name), *arguments)
+
+    def _repeat(self, loop: Repeat, predicate: Value) -> None:
+        function = self.function
+        cycles = sum(_CALL_CYCLES + int(step.cycles) for step in all_steps([loop]) if isinstance(step, Kernel))
+        with function.forever() as done:
+            self.steps(loop.condition)
+            function.leave_if(predicate.load(I8).eq(0), done)
+            self.steps(loop.body)
+            self.until_poll.set(self.until_poll.get() - (cycles + _CALL_CYCLES))
+            with function.when(self.until_poll.get() < 0, rarely=True):
+                self.until_poll.set(_POLL_CYCLES)
+                with function.when(function.call("fjax_poll", I32).ne(0), rarely=True):
+                    function.ret(1)
+
+    def _choose(self, choice: Choose, index: Value) -> None:
+        index = self.function.intrinsic("smin", self.function.intrinsic("smax", index, 0), len(choice.branches) - 1)
+        for number, branch in enumerate(choice.branches):
+            with self.function.when(index.eq(number)):
+                self.steps(branch)

@@ -1,0 +1,307 @@
+"""Prints expressions and the loops around them. Each value is computed once, in the outermost loop that can."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from fjax.backends.cpu import access, elementwise
+from fjax.backends.cpu.builder import I32, I64, Function, Type, Value, Variable
+from fjax.backends.cpu.target import Target
+from fjax.compiler import expr
+from fjax.compiler.dims import Dim, at_most, terms
+from fjax.compiler.dtypes import DType
+from fjax.compiler.expr import Apply, Buffer, Const, Load, Lookup, NotNegative, Position, Reduce, Span
+from fjax.compiler.index import Axis, Capped, Expr, Index, Quotient, Remainder, Term
+from fjax.compiler.schedule.loops import Store
+
+
+class _Vector(NamedTuple):
+    """The axis that fills the lanes, its value in the first lane, and the lanes in use if not all are."""
+
+    axis: Axis
+    lanes: int
+    first: Value
+    mask: Value | None
+
+
+def dim_value(function: Function, dim: Dim, symbols: Mapping[str, Value]) -> Value:
+    total: Value | None = None
+    for monomial, coefficient in terms(dim):
+        term = function.constant(I64, coefficient)
+        for name in monomial:
+            term = term * symbols[name]
+        total = term if total is None else total + term
+    assert total is not None
+    return total
+
+
+def _fits_32_bits(node: Index | Term) -> bool:
+    parts = [(node.low, 1), (node.high, 1)]
+    if isinstance(node, Index):
+        parts += [
+            (node.constant, 1),
+            *((bound, scale) for term, scale in node.terms for bound in (term.low, term.high)),
+        ]
+    return all(isinstance(size := bound * scale, int) and abs(size) < 2**30 for bound, scale in parts)
+
+
+class Emitter:
+    def __init__(
+        self, function: Function, target: Target, pointers: Mapping[Buffer, Value], symbols: Mapping[str, Value]
+    ) -> None:
+        self.function, self.target, self.pointers, self.symbols = function, target, pointers, symbols
+        self._values: dict[Expr, Value] = {}
+        self._bound: frozenset[Axis] = frozenset()
+        self._vector: _Vector | None = None
+        self._reductions: Sequence[Reduce] = ()  # Those of the current nest, which share one loop.
+
+    def dim(self, dim: Dim) -> Value:
+        return dim_value(self.function, dim, self.symbols)
+
+    @contextmanager
+    def scope(
+        self, axis: Axis | None = None, position: Value | None = None, vector: _Vector | None = None
+    ) -> Iterator[None]:
+        """Values computed inside are forgotten afterwards, since they do not dominate what follows."""
+        saved = self._values, self._bound, self._vector
+        self._values, self._vector = dict(self._values), vector or self._vector
+        if axis is not None:
+            self._bound |= {axis}
+            if position is not None:
+                self._values[axis] = position
+        yield
+        self._values, self._bound, self._vector = saved
+
+    def loops(self, spans: Sequence[Span], roots: Sequence[Expr], body: Callable[[], None]) -> None:
+        """Emits `body` inside loops, with the parts of `roots` that a loop does not change computed before it."""
+        if not spans:
+            return body()
+        self._hoist(roots)
+        (axis, count, lanes), inner = spans[0], lambda: self.loops(spans[1:], roots, body)
+        known = count.constant if not count.terms and isinstance(count.constant, int) else None
+        if lanes == 1:
+            with (
+                self._counting(self.value(count) if known is None else known, 1) as position,
+                self.scope(axis, position),
+            ):
+                return inner()
+        assert self._vector is None
+        full = self.value(count) & -lanes if known is None else known // lanes * lanes
+        if not at_most(count.high, lanes - 1):
+            with self._counting(full, lanes) as position, self.scope(axis, vector=_Vector(axis, lanes, position, None)):
+                inner()
+        if (count % lanes).high != 0:
+            first = self.function.coerce(full, I64)
+            with self.function.when(first < self.value(count)):
+                mask = (
+                    access.first_lanes(self.value(count) - first, lanes)
+                    if known is None
+                    else self._mask(known % lanes, lanes)
+                )
+                with self.scope(axis, vector=_Vector(axis, lanes, first, mask)):
+                    inner()
+        return None
+
+    def _mask(self, count: int, lanes: int) -> Value:
+        return self.function.integers(Type("b", 1), [lane < count for lane in range(lanes)])
+
+    @contextmanager
+    def _counting(self, stop: Value | int, step: int) -> Iterator[Value]:
+        if isinstance(stop, int) and stop == step:
+            yield self.function.constant(I64, 0)
+        else:
+            with self.function.loop(0, stop, step) as position:
+                yield position
+
+    def _hoist(self, roots: Iterable[Expr]) -> None:
+        stack, seen = list(roots), set[Expr]()
+        while stack:
+            node = stack.pop()
+            if node not in seen and node not in self._values:
+                seen.add(node)
+                if node.axes <= self._bound and not isinstance(node, Index | Axis):
+                    self.value(node)
+                else:
+                    stack += node.children
+
+    def _in_lanes(self, node: Expr) -> bool:
+        return self._vector is not None and self._vector.axis in node.axes
+
+    def value(self, root: Expr) -> Value:
+        """A vector if the expression depends on the vector axis, and otherwise a scalar."""
+        stack, values = [root], self._values
+        while stack:
+            node = stack[-1]
+            if node in values:
+                stack.pop()
+            elif waiting := [child for child in self._needs(node) if child not in values]:
+                stack += reversed(waiting)
+            else:
+                values[node] = self._emit(node)
+        return values[root]
+
+    def _needs(self, node: Expr) -> Sequence[Expr]:
+        if isinstance(node, Load):  # A contiguous load needs only its first lane's offset.
+            return [term for term in node.offset.children if not isinstance(term, Axis)]
+        return () if isinstance(node, Reduce) else node.children
+
+    def _emit(self, node: Expr) -> Value:
+        function, values = self.function, self._values
+        match node:
+            case Apply():
+                lanes = max(values[child].type.lanes for child in node.children)
+                operands = [values[child].splat(lanes) for child in node.children]
+                return elementwise.apply(node.name, operands, node.children[-1].dtype, node.dtype, self.target)
+            case Const():
+                return function.constant(elementwise.register_type(node.dtype), node.value)
+            case Load():
+                return self._load(node.buffer, node.offset, self._bounds(node) if node.checked else None)
+            case Reduce():
+                return self._reduce(node)
+            case Position():
+                return values[node.index].to(elementwise.register_type(node.dtype))
+            case NotNegative():
+                return values[node.index] >= 0
+        assert isinstance(node, Index | Term), node
+        # Lanes of 32 bits fill one register, where those of 64 would need two.
+        return self._index(node, I32 if self._in_lanes(node) and _fits_32_bits(node) else I64)
+
+    def _index(self, node: Index | Term, type: Type) -> Value:
+        values = self._values
+        match node:
+            case Index():
+                scalar = self._sum(node, lambda term: None if self._in_lanes(term) else values[term])
+                total = scalar.to(type)
+                for term, scale in node.terms:
+                    if self._in_lanes(term):
+                        total = self._scaled(values[term].to(type), scale) + total
+                return total
+            case Axis():
+                assert self._vector is not None and self._vector.axis is node
+                first = self._vector.first.to(type)
+                return access.lane_numbers(first, self._vector.lanes) + first
+            case Quotient() | Remainder():
+                dividend = values[node.dividend]
+                dividend = dividend.to(type if type.bits > dividend.type.bits else dividend.type)
+                divisor = self.dim(node.divisor).to(dividend.type)
+                if at_most(0, node.dividend.low):
+                    unsigned = dividend.type.as_kind("u")
+                    quotient = (dividend.to(unsigned) / divisor.to(unsigned)).to(dividend.type)
+                else:
+                    quotient = (dividend < 0).select(dividend - divisor + 1, dividend) / divisor
+                return (quotient if isinstance(node, Quotient) else dividend - quotient * divisor).to(type)
+            case Capped():
+                return self.function.intrinsic("smin", values[node.value], self.dim(node.high))
+        assert isinstance(node, Lookup)
+        value = values[node.value]
+        value = value.to(Type(value.type.kind, max(value.type.bits, type.bits)))
+        value = self.function.intrinsic("smax", value, 0) if value.type.kind == "i" else value
+        return self.function.intrinsic("umin", value, self.dim(node.high).to(value.type)).to(type)
+
+    def _scaled(self, value: Value, scale: Dim) -> Value:
+        return value if scale == 1 else value * self.dim(scale).to(value.type)
+
+    def _sum(self, index: Index, value_of: Callable[[Term], Value | None]) -> Value:
+        total = None if index.constant == 0 else self.dim(index.constant)
+        for term, scale in index.terms:
+            if (value := value_of(term)) is not None:
+                total = self._scaled(value, scale) if total is None else total + self._scaled(value, scale)
+        return self.dim(0) if total is None else total
+
+    def address(self, buffer: Buffer, offset: Index, at_zero: Iterable[Axis] = ()) -> Value:
+        """The element in the first lane, with the axes `at_zero` taken as 0."""
+        ignored, vector = set(at_zero), self._vector
+        first = lambda term: (
+            None if term in ignored else vector.first if vector and term is vector.axis else self.value(term)
+        )
+        return self.pointers[buffer].offset(self._sum(offset, first), elementwise.memory_type(buffer.dtype))
+
+    def _bounds(self, read: Load) -> Value:
+        offset = self.value(read.offset)
+        size = self.dim(read.buffer.size)
+        offset = offset if at_most(read.buffer.size, 2**31 - 1) else offset.to(I64)
+        return offset.to(offset.type.as_kind("u")) < size.to(offset.type.as_kind("u"))
+
+    def _active(self, condition: Value | None) -> Value | None:
+        assert self._vector is not None
+        mask = self._vector.mask
+        return mask if condition is None else condition.splat(self._vector.lanes) if mask is None else mask & condition
+
+    def _load(self, buffer: Buffer, offset: Index, condition: Value | None) -> Value:
+        type = elementwise.memory_type(buffer.dtype)
+        if self._vector is None or not self._in_lanes(offset):
+            position = self.value(offset) if condition is None else condition.select(self.value(offset), 0)
+            value = self.pointers[buffer].offset(position, type).load(type)
+        elif access.can_load_strided(stride := offset.stride(self._vector.axis)):
+            assert isinstance(stride, int)
+            value = access.load_strided(
+                self.address(buffer, offset), stride, type.of(self._vector.lanes), self._active(condition)
+            )
+        else:
+            pointers = self.pointers[buffer].offset(self.value(offset), type)
+            value = access.gather(pointers, type.of(self._vector.lanes), self._active(condition))
+        return elementwise.from_memory(value, buffer.dtype, self.target)
+
+    def _combine(self, name: str, dtype: DType, *operands: Value) -> Value:
+        lanes = max(operand.type.lanes for operand in operands)
+        return elementwise.apply(name, [operand.splat(lanes) for operand in operands], dtype, dtype, self.target)
+
+    def _reduce(self, wanted: Reduce) -> Value:
+        group = [r for r in self._reductions if r.axes == wanted.axes and r not in self._values]
+        across = wanted.spans[-1].lanes
+        lanes = self._vector.lanes if self._vector and self._in_lanes(wanted) else across
+        start = lambda r: self.function.constant(
+            elementwise.register_type(r.dtype).of(lanes), expr.identity(r.name, r.dtype)
+        )
+        totals = {reduction: Variable(start(reduction)) for reduction in group}
+
+        def accumulate() -> None:
+            for reduction, total in totals.items():
+                old, body = total.get(), reduction.body
+                if reduction.name == "add" and isinstance(body, Apply) and body.name == "mul" and body not in shared:
+                    new = self._combine("fma", reduction.dtype, *map(self.value, body.children), old)
+                else:
+                    new = self._combine(reduction.name, reduction.dtype, old, self.value(body))
+                mask = self._vector.mask if self._vector and across > 1 else None
+                total.set(new if mask is None else mask.select(new, old))
+
+        shared = {child for reduction in group for child in reduction.body.children}
+        self.loops(wanted.spans, [reduction.body for reduction in group], accumulate)
+        for reduction, total in totals.items():
+            value = total.get()
+            while across > 1 and (half := value.type.lanes // 2):
+                parts = [value.shuffle(range(i, i + half)) if half > 1 else value.lane(i) for i in (0, half)]
+                value = self._combine(reduction.name, reduction.dtype, *parts)
+            self._values[reduction] = value
+        return self._values[wanted]
+
+    def nest(self, spans: Sequence[Span], stores: Sequence[Store]) -> None:
+        roots = [root for store in stores for root in store.roots]
+        self._reductions = [node for node in expr.walk(roots) if isinstance(node, Reduce)]
+
+        def assign() -> None:
+            values = [(self.value(store.value), store.guard and self.value(store.guard)) for store in stores]
+            for term in (term for store in stores for term in store.offset.children if not isinstance(term, Axis)):
+                self.value(term)
+            for store, (value, guard) in zip(stores, values):
+                self._store(store, value, guard)
+
+        with self.scope():
+            self.loops(spans, roots, assign)
+
+    def _store(self, store: Store, value: Value, guard: Value | None) -> None:
+        buffer, offset, vector = store.buffer, store.offset, self._vector
+        if store.combine:
+            value = self._combine(store.combine, buffer.dtype, self._load(buffer, offset, None), value)
+        value = elementwise.to_memory(value.splat(vector.lanes if vector else 1), buffer.dtype, self.target)
+        if vector is None:
+            pointer = self.address(buffer, offset)
+            pointer.store(value if guard is None else guard.select(value, pointer.load(value.type)))
+        elif offset.stride(vector.axis) == 1:
+            access.store_contiguous(self.address(buffer, offset), value, self._active(guard))
+        else:
+            access.scatter(
+                self.pointers[buffer].offset(self.value(offset), value.type.of(1)), value, self._active(guard)
+            )

@@ -1,0 +1,23 @@
+"""The optimiser: passes from program to program, which run after all differentiation and batching."""
+
+from collections.abc import Callable
+
+from fjax.compiler.ir import Program, verify
+from fjax.compiler.passes.multiply_add import fuse_multiply_add
+from fjax.compiler.passes.simplify import simplify
+from fjax.compiler.transforms.prune import drop_dead_code
+
+PASSES: tuple[Callable[[Program], Program], ...] = (
+    drop_dead_code,  # First, while whole calls and stacked results of scans can still be dropped at once.
+    simplify,  # Inlines, expands, folds and shares.
+    drop_dead_code,  # A dead reader would force a value into memory.
+    fuse_multiply_add,  # Last, because it counts readers.
+)
+
+
+def optimize(program: Program) -> Program:
+    for run_pass in PASSES:
+        program = run_pass(program)
+        if __debug__:
+            verify(program, after=run_pass.__name__)
+    return program

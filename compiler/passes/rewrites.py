@@ -1,0 +1,152 @@
+"""Algebraic rewrites. Each states its identity, keeps NaN and infinity as they are, and returns None if it does not apply."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeVar
+
+from fjax.compiler import dtypes
+from fjax.compiler.array import Array, Concrete, scalar
+from fjax.compiler.primitive import Primitive, without
+from fjax.compiler.primitives import elementwise, views
+from fjax.compiler.primitives.elementwise import Add, Convert, Div, Elementwise, Mul, Neg, Select, Sub
+from fjax.compiler.primitives.indexing import Scatter
+from fjax.compiler.primitives.reductions import Reduce
+from fjax.compiler.primitives.views import Broadcast, Flip, Reshape, Slice, Transpose
+from fjax.compiler.primitives.windows import Unfold
+from fjax.compiler.promotion import broadcast_shapes
+
+
+class Made(NamedTuple):
+    """How a value was computed. The primitive is None for an input or a constant."""
+
+    primitive: Primitive | None
+    operands: tuple[Array, ...]
+
+
+History = Callable[[Array], Made]
+_Rule = TypeVar("_Rule", bound=Callable[[Any, Sequence[Array], History], Array | None])
+RULES: list[tuple[Any, Callable[[Any, Sequence[Array], History], Array | None]]] = []
+
+
+def rewrites(kind: Any) -> Callable[[_Rule], _Rule]:
+    def register(rule: _Rule) -> _Rule:
+        RULES.append((kind, rule))
+        return rule
+
+    return register
+
+
+def _number(x: Array) -> Any:
+    return x.known_value().item() if isinstance(x, Concrete) and not x.shape else None
+
+
+def _unbroadcast(x: Array, made: History) -> Array:
+    return made(x).operands[0] if isinstance(made(x).primitive, Broadcast) else x
+
+
+@rewrites(Broadcast | Reshape | Transpose | Slice | Flip | Unfold)
+def view_of_scalar(view: Any, operands: Sequence[Array], made: History) -> Array | None:
+    """Any view of one repeated element is that element, repeated."""
+    (x,) = operands
+    source = _unbroadcast(x, made)
+    if source.shape or (source is x and isinstance(view, Broadcast)):
+        return None
+    return views.broadcast_to(source, view.infer(x.type).shape)
+
+
+@rewrites(Broadcast | Reshape)
+def repeated_view(view: Broadcast | Reshape, operands: Sequence[Array], made: History) -> Array | None:
+    """reshape(reshape(x)) -> reshape(x), likewise for broadcasts, and neither is needed if the shape stays."""
+    (x,) = operands
+    if x.shape == view.shape:
+        return x
+    return view(*made(x).operands) if type(made(x).primitive) is type(view) else None
+
+
+@rewrites(Transpose)
+def repeated_transpose(outer: Transpose, operands: Sequence[Array], made: History) -> Array | None:
+    inner, sources = made(operands[0])
+    if not isinstance(inner, Transpose):
+        return None
+    return views.transpose(sources[0], [inner.order[axis] for axis in outer.order])
+
+
+@rewrites(Elementwise)
+def compute_before_broadcast(operation: Elementwise, operands: Sequence[Array], made: History) -> Array | None:
+    """f(broadcast(x), broadcast(y)) -> broadcast(f(x, y)), so that each value is computed once."""
+    sources = [_unbroadcast(x, made) for x in operands]
+    shape, small = operation.common_shape(*(x.type for x in operands)), broadcast_shapes(*(x.shape for x in sources))
+    if small == shape and all(source.shape or source is x for source, x in zip(sources, operands)):
+        return None
+    return views.broadcast_to(operation(*(views.broadcast_to(x, small) if x.shape else x for x in sources)), shape)
+
+
+@rewrites(Add | Sub | Mul | Div)
+def neutral_operand(operation: Elementwise, operands: Sequence[Array], made: History) -> Array | None:
+    """x + 0, x - 0, x * 1 and x / 1 -> x. Only the sign of a zero sum can tell."""
+    (x, y), neutral = operands, 0 if isinstance(operation, Add | Sub) else 1
+    if _number(y) == neutral:
+        return x
+    return y if isinstance(operation, Add | Mul) and _number(x) == neutral else None
+
+
+@rewrites(Div)
+def divide_by_power_of_two(_: Div, operands: Sequence[Array], made: History) -> Array | None:
+    """x / 2**n -> x * 2**-n, which is exact while both constants are normal numbers in every float type."""
+    x, divisor = operands[0], _number(operands[1])
+    if not isinstance(divisor, float) or abs(math.frexp(divisor)[0]) != 0.5 or not 2**-14 <= abs(divisor) <= 2**14:
+        return None
+    return elementwise.mul(x, scalar(1 / divisor, x.dtype))
+
+
+@rewrites(Sub)
+def subtract_scaled(_: Sub, operands: Sequence[Array], made: History) -> Array | None:
+    """x - c * y -> x + (-c) * y for a scalar c, which can become a multiply-add."""
+    product, factors = made(operands[1])
+    if not isinstance(product, Mul) or not dtypes.is_inexact(operands[0].dtype):
+        return None
+    for scale, y in (factors, factors[::-1]):
+        if _number(scale) is not None:
+            return elementwise.add(operands[0], elementwise.mul(y, elementwise.neg(scale)))
+    return None
+
+
+@rewrites(Neg)
+def double_negation(_: Neg, operands: Sequence[Array], made: History) -> Array | None:
+    return made(operands[0]).operands[0] if isinstance(made(operands[0]).primitive, Neg) else None
+
+
+@rewrites(Convert)
+def same_dtype(convert: Convert, operands: Sequence[Array], made: History) -> Array | None:
+    """Weakness means nothing once tracing is over."""
+    return operands[0] if operands[0].dtype == convert.dtype else None
+
+
+@rewrites(Select)
+def known_condition(select: Select, operands: Sequence[Array], made: History) -> Array | None:
+    condition = _number(operands[0])
+    shape = select.common_shape(*(x.type for x in operands))
+    return None if condition is None else views.broadcast_to(operands[1 if condition else 2], shape)
+
+
+@rewrites(Reduce)
+def plain_reduction(reduce: Reduce, operands: Sequence[Array], made: History) -> Array | None:
+    """Reducing axes of size 1 is a reshape, and how ties share a gradient no longer matters."""
+    (x,) = operands
+    if all(x.shape[axis] == 1 for axis in reduce.axes):
+        return views.reshape(x, without(x.shape, reduce.axes))
+    return replace(reduce, first_wins=False)(x) if reduce.first_wins else None
+
+
+@rewrites(Add)
+def accumulate_by_scatter(_: Add, operands: Sequence[Array], made: History) -> Array | None:
+    """x + scatter_add(zeros, values) -> scatter_add(x, values), which touches only the elements that change."""
+    for x, other in (operands, operands[::-1]):
+        scatter, parts = made(other)
+        if isinstance(scatter, Scatter) and scatter.operation == "add" and x.shape == other.shape:
+            if _number(_unbroadcast(parts[0], made)) == 0:
+                return scatter(x, *parts[1:])
+    return None

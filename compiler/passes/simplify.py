@@ -1,0 +1,57 @@
+"""Replays a program through a trace that expands, folds, rewrites and shares each equation as it arrives."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+
+from fjax.compiler.array import Array, Concrete
+from fjax.compiler.ir import Program
+from fjax.compiler.passes.rewrites import RULES, Made
+from fjax.compiler.primitive import Operation, Primitive
+from fjax.compiler.primitives import views
+from fjax.compiler.tracing import Staging, close, evaluate
+
+
+class _Simplifier(Staging):
+    def __init__(self) -> None:
+        super().__init__("the optimiser")
+        self._shared: dict[Hashable, list[Array]] = {}
+        self._made: dict[int, Made] = {}  # By the id of a result, which `_shared` keeps alive.
+
+    def made(self, value: Array) -> Made:
+        return self._made.get(id(value)) or Made(None, ())
+
+    def process(self, primitive: Primitive, operands: Sequence[Array]) -> list[Array]:
+        key = (primitive, *map(self.atom, operands))
+        if primitive.has_effects or isinstance(primitive, views.Uninitialized):
+            return self.record(primitive, operands)
+        if key not in self._shared:
+            self._shared[key] = self._simplified(primitive, operands)
+        return self._shared[key]
+
+    def _simplified(self, primitive: Primitive, operands: Sequence[Array]) -> list[Array]:
+        if isinstance(primitive, Operation):
+            type = primitive.infer(*(x.type for x in operands))
+            if type.size == 0:
+                return self.record(views.Uninitialized(type), [])
+            is_symbolic = isinstance(primitive, views.DimValue) and not isinstance(primitive.dim, int)
+            if not type.shape and not is_symbolic and all(isinstance(x, Concrete) for x in operands):
+                with np.errstate(all="ignore"):
+                    return [Concrete(np.array(primitive.reference(*(x.known_value("array") for x in operands))), type)]
+            for kind, rule in RULES:
+                if isinstance(primitive, kind) and (result := rule(primitive, operands, self.made)) is not None:
+                    return [result]
+        if (expanded := primitive.expand(*operands)) is not None:
+            return list(expanded)
+        results = self.record(primitive.map_programs(simplify), operands)
+        self._made.update((id(result), Made(primitive, tuple(operands))) for result in results)
+        return results
+
+
+def simplify(program: Program) -> Program:
+    trace = _Simplifier()
+    inputs = [trace.new_input(type) for type in program.input_types]
+    with trace:
+        return close(trace.finish(inputs, evaluate(program, inputs)))

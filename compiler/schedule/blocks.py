@@ -1,0 +1,177 @@
+"""Schedules one straight run of equations: a whole program, a loop's body or a branch."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from fjax.compiler import dtypes
+from fjax.compiler.errors import UnsupportedError
+from fjax.compiler.expr import Buffer, Const, Operand
+from fjax.compiler.ir import ArrayType, Atom, Equation, Literal, Program
+from fjax.compiler.primitive import Operation
+from fjax.compiler.primitives.calls import Cond
+from fjax.compiler.primitives.contractions import Dot, Materialize
+from fjax.compiler.primitives.indexing import Scatter
+from fjax.compiler.primitives.loops import While
+from fjax.compiler.primitives.views import Uninitialized
+from fjax.compiler.schedule.aliasing import Aliases, elide_copies, place_in
+from fjax.compiler.schedule.fusion import fuse_elementwise
+from fjax.compiler.schedule.graph import Graph, Node
+from fjax.compiler.schedule.kernels import make_kernel
+from fjax.compiler.schedule.loops import Choose, Repeat, Step
+from fjax.compiler.schedule.lower import Computed, Constant, Lowering, Stored, allocate
+from fjax.compiler.schedule.machine import Machine
+from fjax.compiler.schedule.rows import fuse_rows
+from fjax.compiler.schedule.storing import is_stored_by_parts, stored_values
+
+
+@dataclass
+class Shared:
+    """What all blocks of one program have in common."""
+
+    machine: Machine
+    aliases: Aliases = field(default_factory=Aliases)
+    constants: dict[Literal, Stored] = field(default_factory=dict)
+
+
+class Block:
+    """Constructing one lowers and fuses a program. Its caller then places the `results`, and takes the `steps`."""
+
+    def __init__(
+        self, program: Program, inputs: Sequence[Operand], writable: Collection[Buffer], shared: Shared
+    ) -> None:
+        self.shared, self.graph = shared, Graph()
+        self.lowering = Lowering(self.graph, shared.machine)
+        self._values: dict[Atom, Operand] = dict(zip(program.inputs, inputs, strict=True))
+        self._outputs, self._stored = set(program.outputs), stored_values(program)
+        self._given = {value.buffer for value in inputs if isinstance(value, Stored)}
+        self._unwritten: set[Buffer] = set()
+        for equation in program.equations:
+            self.lowering.source = equation.source
+            self._values.update(zip(equation.outputs, self._lower(equation)))
+        self.outputs = [self._read(atom) for atom in program.outputs]
+        self._writable = writable
+
+    def _read(self, atom: Atom) -> Operand:
+        if not isinstance(atom, Literal):
+            return self._values[atom]
+        if atom.type.shape:
+            return self.shared.constants.setdefault(atom, allocate(atom.type))
+        return Constant(atom.type, Const.intern(atom.value.tobytes(), atom.type.dtype))
+
+    def _lower(self, equation: Equation) -> Sequence[Operand]:
+        primitive, var, lowering = equation.primitive, equation.outputs[0], self.lowering
+        operands = [self._read(atom) for atom in equation.inputs]
+        if any(dtypes.kind(atom.type.dtype) == "c" for atom in (*equation.inputs, *equation.outputs)):
+            error = UnsupportedError("complex numbers cannot be compiled.", "Keep the real and imaginary parts apart.")
+            error.source = equation.source
+            raise error
+        match primitive:
+            case While():
+                return self._loop(primitive, operands)
+            case Cond():
+                return self._branch(primitive, operands, [var.type for var in equation.outputs])
+            case Uninitialized():
+                self._unwritten.add((result := allocate(var.type)).buffer)
+                return [result]
+            case Scatter():
+                if operands[1].type.size == 0:
+                    return operands[:1]
+                result, start = lowering.scatter(primitive, *operands, row_major=var in self._outputs)
+                self.shared.aliases.join(result.buffer, start)
+                return [result]
+        assert isinstance(primitive, Operation), primitive
+        value = Computed(primitive, operands, var.type)
+        if var not in self._stored:
+            return [value]
+        if is_stored_by_parts(equation):
+            return [lowering.concatenation(equation, operands)]
+        if isinstance(primitive, Materialize):
+            return [lowering.store(value, row_major=True)]
+        return [
+            lowering.contraction(value) if isinstance(primitive, Dot) else lowering.store(value, var in self._outputs)
+        ]
+
+    def _passed(self, values: Sequence[Operand]) -> list[Operand]:
+        """Values as an inner block can read them."""
+        return [value if isinstance(value, Stored | Constant) else self.lowering.store(value, True) for value in values]
+
+    def _loop(self, loop: While, operands: Sequence[Operand]) -> list[Stored]:
+        constants, carry, starts = self._passed(operands[: loop.constant_count]), [], []
+        for value in operands[loop.constant_count :]:
+            is_blank = isinstance(value, Stored) and value.buffer in self._unwritten
+            carry.append(allocate(value.type))
+            if not is_blank:
+                starts.append(self.lowering.store(value, row_major=True).buffer)
+                self.shared.aliases.join(carry[-1].buffer, starts[-1])
+        predicate = allocate(ArrayType((), dtypes.BOOL))
+        inner = Shared(self.shared.machine, Aliases(), self.shared.constants)
+        condition = Block(loop.condition, [*constants, *carry], (), inner).into([predicate])
+        body = Block(loop.body, [*constants, *carry], [value.buffer for value in carry], inner).into(carry)
+        self.shared.aliases.adopt(inner.aliases)
+        reads = [value.buffer for value in constants if isinstance(value, Stored)]
+        writes = [value.buffer for value in (*carry, predicate)]
+        step = Repeat(condition, predicate.buffer, body, (*reads, *writes))
+        self.graph.append(Node(step=step, reads=reads, writes=writes, overwrites=starts))
+        return carry
+
+    def _branch(self, cond: Cond, operands: Sequence[Operand], types: Sequence[ArrayType]) -> list[Stored]:
+        index, inputs, results = (
+            self.lowering.stored(operands[0]),
+            self._passed(operands[1:]),
+            list(map(allocate, types)),
+        )
+        branches = []
+        for branch in cond.branches:
+            inner = Shared(self.shared.machine, Aliases(), self.shared.constants)
+            branches.append(Block(branch, inputs, (), inner).into(results))
+            self.shared.aliases.adopt(inner.aliases)
+        reads = [value.buffer for value in (index, *inputs) if isinstance(value, Stored)]
+        writes = [value.buffer for value in results]
+        self.graph.append(Node(step=Choose(index.buffer, branches, (*reads, *writes)), reads=reads, writes=writes))
+        return results
+
+    def fuse(self, unchanged: Sequence[bool]) -> list[Stored]:
+        """Gives each output that is not `unchanged` a row-major buffer of its own, fuses, and returns the outputs."""
+        fixed = self._given | {constant.buffer for constant in self.shared.constants.values()}
+        results, taken = [], set(fixed)
+        for value, stays in zip(self.outputs, unchanged):
+            if not (isinstance(value, Stored) and (stays or (value.is_row_major and value.buffer not in taken))):
+                value = self.lowering.store(value, row_major=True)
+            results.append(value)
+            taken.add(value.buffer)
+        self._results = {value.buffer for value in results}
+        elide_copies(self.graph, self.shared.aliases, (fixed - set(self._writable)) | self._results)
+        fuse_elementwise(self.graph, self.shared.aliases, self._results, self.shared.machine)
+        fuse_rows(self.graph, self.shared.aliases, self.shared.machine)
+        return results
+
+    def steps(self) -> list[Step]:
+        def is_private(node: Node, buffer: Buffer) -> bool:
+            return buffer not in self._results and self.graph.readers[buffer].keys() == {node}
+
+        return [
+            node.step or make_kernel(node, [b for b in node.writes if is_private(node, b)], self.shared.machine)
+            for node in self.graph.in_order()
+        ]
+
+    def into(self, targets: Sequence[Stored]) -> list[Step]:
+        """The steps, which leave each output in its target. A target may also be an input."""
+        aliases, homes = self.shared.aliases, {target.buffer for target in targets}
+        results, late = self.fuse([value is target for value, target in zip(self.outputs, targets)]), Graph()
+        # A result that was computed inside another's target moves out before that target is written.
+        is_misplaced = lambda result, target: aliases.home(result.buffer) in homes - {target.buffer}
+        results = [self.lowering.store(r, True) if is_misplaced(r, t) else r for r, t in zip(results, targets)]
+        self._results.update(result.buffer for result in results)
+        for result, target in zip(results, targets):
+            is_there = aliases.home(result.buffer) is target.buffer or target.type.size == 0
+            if not is_there and not place_in(self.graph, aliases, result.buffer, target.buffer):
+                aliases.join(Lowering(late, self.shared.machine).store(result, row_major=True).buffer, target.buffer)
+        return self.steps() + [make_kernel(node, (), self.shared.machine) for node in late.in_order()]
+
+
+def constant_arrays(shared: Shared) -> list[np.ndarray]:
+    return [np.ascontiguousarray(literal.value) for literal in shared.constants]

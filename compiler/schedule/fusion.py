@@ -1,0 +1,129 @@
+"""Merges stages that run over the same positions: epilogues into contractions, and maps and reductions side by side."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+
+from fjax.compiler.dims import estimate
+from fjax.compiler.expr import Buffer, Load, walk
+from fjax.compiler.index import Axis, Expr, Index, unflatten
+from fjax.compiler.schedule.aliasing import Aliases
+from fjax.compiler.schedule.graph import Graph, Node
+from fjax.compiler.schedule.machine import Machine
+from fjax.compiler.schedule.stage import Stage, dense_digits, find_split, unit_axis
+from fjax.compiler.schedule.tiling import factors
+from fjax.compiler.schedule.vectorize import transposed_axes
+
+_MOST_NODES = 400  # Bounds register pressure, and the work of merging.
+_MOST_BUFFERS = 16  # Hardware prefetchers follow only so many streams.
+_MOST_CANDIDATES = 6
+
+
+def fuse_elementwise(graph: Graph, aliases: Aliases, results: Collection[Buffer], machine: Machine) -> None:
+    def is_fusible(node: Node) -> bool:
+        return len(node.stages) == 1 and not node.stages[0].ordered and not transposed_axes(node.stages[0], machine)
+
+    for node in reversed(graph.in_order()):  # Simplified indices and conditions can leave a value unread.
+        if node.stages and not any(graph.readers[buffer] or buffer in results for buffer in node.writes):
+            graph.remove(node)
+    last_scalars: list[Node] = []
+    for node in filter(is_fusible, graph.in_order()):
+        for other in _candidates(graph, node, last_scalars):
+            if is_fusible(other) and not aliases.collide(other, node) and graph.can_precede(node.before, other):
+                merged = _merge(other.stages[0], node.stages[0])
+                if merged and graph.absorb(other, node, [merged]):
+                    _drop_unread(graph, other, results)
+                    break
+        else:
+            last_scalars = last_scalars if node.stages[0].spans or node.stages[0].reduced else [node]
+
+
+def _candidates(graph: Graph, node: Node, last_scalars: list[Node]) -> Iterator[Node]:
+    """Earlier nodes of the same size that write what this one reads, latest first, and then those that read it too."""
+    size, latest_first = node.stages[0].size, lambda other: -other.position
+    producers = {writer: None for buffer in node.reads for writer in graph.writers[buffer]}
+    shared = [buffer for buffer in node.reads if estimate(buffer.size) * 2 > node.stages[0].iterations > 1]
+    siblings = {
+        other: None for buffer in shared for other, _ in zip(graph.readers[buffer], range(4 * _MOST_CANDIDATES))
+    }
+    found = dict.fromkeys([*sorted(producers, key=latest_first), *sorted(siblings, key=latest_first), *last_scalars])
+    fitting = (x for x in found if x.position < node.position and len(x.stages) == 1 and x.stages[0].size == size)
+    return (other for other, _ in zip(list(fitting), range(_MOST_CANDIDATES)))
+
+
+def _drop_unread(graph: Graph, node: Node, results: Collection[Buffer]) -> None:
+    (stage,) = node.stages
+    kept = tuple(store for store in stage.stores if graph.readers[store.buffer] or store.buffer in results)
+    if len(kept) < len(stage.stores):
+        graph.restage(node, [replace(stage, stores=kept)])
+
+
+def _merge(first: Stage, second: Stage) -> Stage | None:
+    """One stage that does the work of both, over the first one's positions."""
+    is_small = len(first.nodes) + len(second.nodes) <= _MOST_NODES
+    if not is_small or (first.spans and len(first.buffers | second.buffers) > _MOST_BUFFERS):
+        return None
+    aligned = _align_consumer(first, second) or _align_sibling(first, second)
+    if aligned is None:
+        return None
+    first, second = aligned
+    values: dict[Expr, Expr] = {}
+    for store in first.stores:
+        for read in second.loads:
+            if read.buffer is store.buffer:
+                if read.offset is not store.offset or store.combine or store.guard or first.size != store.buffer.size:
+                    return None
+                values[read] = store.value
+    if any(node in values for reduction in second.reductions for node in walk([reduction])):
+        return None
+    # Both must be contiguous along one axis. An epilogue has no other axis to choose, so its loads must be too.
+    column = unit_axis(first.stores[0].offset, first.axes)
+    if column and any(store.offset.stride(column) != 1 for store in second.stores):
+        return None
+    if column and factors(first) and any(read.offset.stride(column) not in (0, 1) for read in second.loads):
+        return None
+    sources = tuple(dict.fromkeys(first.sources + second.sources))
+    return replace(first, stores=first.stores + second.substitute(values).stores, sources=sources)
+
+
+def _align_consumer(first: Stage, second: Stage) -> tuple[Stage, Stage] | None:
+    """Both stages over the same axes, if the second reads all of a result of the first, in any order."""
+    numbers = {store.buffer: number for number, store in enumerate(first.stores)}
+    read = next((read for read in second.loads if read.buffer in numbers), None)
+    digits = read and dense_digits(read.offset, second.axes)
+    if read is None or digits is None or second.reductions:
+        return None
+    column = unit_axis(first.stores[0].offset, first.axes) if factors(first) else None
+    while True:
+        at = unflatten(first.stores[numbers[read.buffer]].offset, [axis.extent for axis in digits])
+        if all(index.is_affine for index in at):
+            return first, second.substitute(dict(zip(digits, at)), first.spans)
+        # Splitting an axis of a contraction would narrow its tiles, unless a long part remains.
+        split = find_split(walk(at), first.whole_axes() - {column})
+        if split is None or (factors(first) and estimate(split[2].extent) < 32):
+            return None
+        axis, outer, inner = split
+        first = first.replace_axes({axis: (outer, inner)}, {axis: outer.index * inner.extent + inner.index})
+
+
+def _align_sibling(first: Stage, second: Stage) -> tuple[Stage, Stage] | None:
+    """Both stages over the same axes, if they step through an operand in the same way."""
+    if bool(first.reductions) != bool(second.reductions) or factors(first) or factors(second):
+        return None
+    if not first.spans + first.reduced + second.spans + second.reduced:
+        return first, second
+
+    def steps(stage: Stage, read: Load) -> dict[tuple[object, ...], Axis]:
+        axes = stage.whole_axes()
+        found = {(axis in stage.axes, axis.extent, read.offset.stride(axis)): axis for axis in axes & read.axes}
+        return found if len(found) == len(stage.spans + stage.reduced) and read.offset.is_affine else {}
+
+    for mine in first.loads:
+        for theirs in second.loads:
+            if mine.buffer is theirs.buffer and (own := steps(first, mine)):
+                other = steps(second, theirs)
+                if own.keys() == other.keys():
+                    mapping: dict[Axis, Index] = {other[key]: own[key].index for key in own}
+                    return first, second.substitute(mapping, first.spans, first.reduced)
+    return None

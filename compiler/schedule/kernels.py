@@ -1,0 +1,37 @@
+"""Turns a node's stages into a kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from fjax.compiler.expr import Buffer, whole
+from fjax.compiler.schedule.graph import Node
+from fjax.compiler.schedule.loops import Kernel
+from fjax.compiler.schedule.machine import Machine
+from fjax.compiler.schedule.rows import by_rows
+from fjax.compiler.schedule.stage import Stage, coalesce_axes, volume
+from fjax.compiler.schedule.tiling import choose_tiling, factors, schedule_tiles
+from fjax.compiler.schedule.vectorize import Schedule, schedule_loops
+
+
+def _schedule(stage: Stage, machine: Machine, parallel: bool) -> Schedule:
+    stage = coalesce_axes(stage)
+    if factors(stage) and (tiling := choose_tiling(stage, machine)):
+        return schedule_tiles(stage, tiling, machine, parallel)
+    return schedule_loops(stage, machine, parallel)
+
+
+def make_kernel(node: Node, private: Collection[Buffer], machine: Machine) -> Kernel:
+    """`private` are the buffers that nothing outside the node uses."""
+    stages = node.stages
+    if len(stages) == 1:
+        tasks, body, scratch, cycles = _schedule(stages[0], machine, parallel=True)
+    else:
+        row, stages, rows = by_rows(node, private, machine)
+        parts = [_schedule(stage, machine, parallel=False) for stage in stages]
+        tasks, body = (whole(row),), tuple(statement for part in parts for statement in part.body)
+        scratch = (*rows, *(buffer for part in parts for buffer in part.scratch))
+        cycles = volume(tasks) * sum(part.cycles for part in parts)
+    buffers = {buffer: None for stage in stages for buffer in stage.buffers if buffer not in scratch}
+    sources = {source: None for stage in stages for source in stage.sources}
+    return Kernel(tasks, body, tuple(buffers), scratch, cycles, tuple(sources))

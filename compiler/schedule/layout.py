@@ -1,0 +1,84 @@
+"""Chooses the order in which a stored value's axes lie in memory, and copies operands that lie the wrong way."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+
+from fjax.compiler.dims import Shape, estimate, product
+from fjax.compiler.expr import Buffer, Load, load, whole
+from fjax.compiler.index import Axis, Expr, flatten, unflatten
+from fjax.compiler.schedule.loops import Store
+from fjax.compiler.schedule.machine import Machine
+from fjax.compiler.schedule.stage import Stage, coalesce_axes, spacing, unit_axis, volume
+from fjax.compiler.schedule.tiling import choose_tiling, factors, tilings
+from fjax.compiler.schedule.vectorize import vector_axis
+
+_REORDERED_ELEMENT = 0.5  # Cycles that someone may later pay to bring a result back to its natural order.
+
+
+def memory_order(stage: Stage, shape: Shape, machine: Machine) -> list[int]:
+    """The best order of a value's axes, outermost first, given a stage that stores it in row-major order."""
+    at, natural = unflatten(stage.stores[0].offset, shape), list(range(len(shape)))
+    if factors(stage):
+        # A contraction's result is contiguous along the axis that its tiles hold in vectors: a convolution's features.
+        last = unit_axis(stage.stores[0].offset, stage.axes)
+        options = [
+            (tiling.cycles + (column is not last) * volume(stage.spans) * _REORDERED_ELEMENT, position)
+            for position in natural
+            if (column := unit_axis(at[position], stage.axes))
+            for tiling in tilings(stage, column, machine)
+        ]
+        if options and min(options)[0] < vector_axis(stage, machine)[1]:
+            return sorted(natural, key=lambda position: position == min(options)[1])
+
+    # Anything else follows its largest operand, and among equals, one whose layout was chosen on purpose.
+    def following(read: Load) -> tuple[int, bool, list[int]]:
+        gaps = [min(filter(None, (spacing(read.offset, axis) for axis in index.axes)), default=0) for index in at]
+        moved = iter(sorted((position for position in natural if gaps[position]), key=lambda position: -gaps[position]))
+        order = [next(moved) if gaps[position] else position for position in natural]
+        touched = volume(span for span in stage.spans + stage.reduced if span.axis in read.axes)
+        return min(touched, estimate(read.buffer.size)), order != natural, order
+
+    return max(map(following, stage.loads), default=(0, False, natural))[2]
+
+
+class Rearranger:
+    """Gives a stage contiguous copies of what it would otherwise gather. Stages that need the same copy share it."""
+
+    def __init__(self, machine: Machine) -> None:
+        self._machine = machine
+        self._copies: dict[Hashable, Buffer] = {}
+
+    def __call__(self, stage: Stage) -> list[Stage]:
+        """The copies to make, and then the stage that reads them."""
+        if all(_is_contiguous(stage, x) for x in stage.loads) or (
+            factors(stage) and choose_tiling(stage, self._machine)
+        ):
+            return [stage]
+        joined = coalesce_axes(stage)
+        axis, _, reads = vector_axis(joined, self._machine)
+        stages, mapping = [], dict[Expr, Expr]()
+        for read in reads:
+            axes = [span.axis for span in joined.spans + joined.reduced if span.axis in read.axes]
+            axes.sort(key=lambda other: (other is axis, -spacing(read.offset, other)))
+            offset = flatten([each.index for each in axes], [each.extent for each in axes])
+            key = self._describe(read, axes)
+            if key not in self._copies:
+                self._copies[key] = Buffer(read.dtype, product(each.extent for each in axes))
+                copy = Stage(tuple(map(whole, axes)), (Store(self._copies[key], offset, read),), stage.sources)
+                fresh = {each: Axis(each.extent) for each in axes}  # No two stages share an axis.
+                stages.append(
+                    copy.replace_axes({a: [b] for a, b in fresh.items()}, {a: b.index for a, b in fresh.items()})
+                )
+            mapping[read] = load(self._copies[key], offset)
+        return [*stages, joined.substitute(mapping)] if reads else [stage]
+
+    @staticmethod
+    def _describe(read: Load, axes: Sequence[Axis]) -> Hashable:
+        fixed = tuple((term, scale) for term, scale in read.offset.terms if not term.axes)
+        return read.buffer, read.offset.constant, fixed, tuple((axis.extent, read.offset.stride(axis)) for axis in axes)
+
+
+def _is_contiguous(stage: Stage, read: Load) -> bool:
+    axis = unit_axis(stage.stores[0].offset, stage.axes)
+    return axis is not None and estimate(axis.extent) >= 8 and read.offset.stride(axis) in (0, 1)

@@ -1,0 +1,60 @@
+"""Schedules a whole program, and decides where each of its buffers lies."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+
+from fjax.compiler.dims import symbols_in
+from fjax.compiler.expr import Buffer
+from fjax.compiler.ir import Program
+from fjax.compiler.lists import chosen
+from fjax.compiler.schedule.aliasing import place_in, sources_in_step
+from fjax.compiler.schedule.arena import lay_out
+from fjax.compiler.schedule.blocks import Block, Shared, constant_arrays
+from fjax.compiler.schedule.loops import Place, Plan, all_steps
+from fjax.compiler.schedule.lower import Stored, allocate
+from fjax.compiler.schedule.machine import Machine
+
+
+def schedule(program: Program, donated: Sequence[bool], machine: Machine) -> Plan:
+    shared, inputs = Shared(machine), [allocate(type) for type in program.input_types]
+    spare = {value.buffer: value for value in chosen(inputs, donated) if value.type.size != 0}
+    block = Block(program, inputs, spare, shared)
+    unclaimed = set(spare)  # A donated input that is returned as it is needs no copy, the first time.
+    stays = [isinstance(x, Stored) and x.buffer in unclaimed and not unclaimed.remove(x.buffer) for x in block.outputs]  # type: ignore[func-returns-value]
+    results = block.fuse(stays)
+    _reuse_donated(block, results, {buffer: value for buffer, value in spare.items() if buffer in unclaimed})
+    steps, home = block.steps(), shared.aliases.home
+
+    given = [value.buffer for value in (*inputs, *shared.constants.values())]
+    numbers = {buffer: number for number, buffer in enumerate(given)}
+    reuses = tuple(numbers.get(home(result.buffer)) for result in results)
+    numbers |= {home(result.buffer): number for number, result in enumerate(results, len(given))}
+    offsets, arena_bytes = lay_out(steps, home, numbers)
+    places = {
+        buffer: Place(numbers[home(buffer)]) if home(buffer) in numbers else Place(None, offsets[home(buffer)])
+        for step in all_steps(steps)
+        for buffer in step.buffers
+    }
+    symbols = sorted({name for type in program.input_types for dim in type.shape for name in symbols_in(dim)})
+    return Plan(steps, places, constant_arrays(shared), reuses, arena_bytes, tuple(symbols))
+
+
+def _reuse_donated(block: Block, results: Sequence[Stored], spare: dict[Buffer, Stored]) -> None:
+    """Computes results into donated inputs: those that they update if possible, else the first of the same type."""
+    aliases, donated = block.shared.aliases, set(spare)
+    is_homeless = lambda result: aliases.home(result.buffer) not in donated and bool(block.graph.writers[result.buffer])
+    by_type: dict[Hashable, list[Buffer]] = defaultdict(list)
+    for buffer, value in reversed(spare.items()):
+        by_type[value.type.shape, value.type.dtype].append(buffer)
+    for result in filter(is_homeless, results):
+        for old in sources_in_step(block.graph, result.buffer):
+            if old in donated and old.size == result.buffer.size and place_in(block.graph, aliases, result.buffer, old):
+                break
+    for result in filter(is_homeless, results):
+        candidates = by_type[result.type.shape, result.type.dtype]
+        while candidates and aliases.is_taken(candidates[-1]):
+            candidates.pop()
+        if candidates:
+            place_in(block.graph, aliases, result.buffer, candidates[-1])

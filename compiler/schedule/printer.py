@@ -1,0 +1,114 @@
+"""The loop IR as readable text."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from fjax.compiler.dtypes import short_name
+from fjax.compiler.expr import Apply, Buffer, Const, Load, Lookup, NotNegative, Position, Reduce, Span, walk
+from fjax.compiler.index import Axis, Capped, Expr, Index, Quotient, Remainder
+from fjax.compiler.schedule.loops import Kernel, Loop, Nest, Plan, Repeat, Statement, Step, Tile
+
+
+def _indented(lines: Iterator[str]) -> Iterator[str]:
+    return ("  " + line for line in lines)
+
+
+def print_plan(plan: Plan) -> str:
+    names: dict[Buffer, str] = {}
+    for buffer, place in plan.places.items():
+        names[buffer] = f"t{len(names)}" if place.argument is None else f"arg{place.argument}"
+    return "\n".join([f"arena: {plan.arena_bytes} bytes", *_steps(plan.steps, names)])
+
+
+def _steps(steps: Sequence[Step], names: dict[Buffer, str]) -> Iterator[str]:
+    for step in steps:
+        if isinstance(step, Kernel):
+            yield from _KernelPrinter(step, names).lines()
+        elif isinstance(step, Repeat):
+            yield "repeat:"
+            yield from _indented(_steps(step.condition, names))
+            yield f"  stop unless {names[step.predicate]}[0]"
+            yield from _indented(_steps(step.body, names))
+        else:
+            for number, branch in enumerate(step.branches):
+                yield f"when {names[step.index]}[0] is {number}:"
+                yield from _indented(_steps(branch, names))
+
+
+class _KernelPrinter:
+    def __init__(self, kernel: Kernel, names: dict[Buffer, str]) -> None:
+        self.kernel = kernel
+        self.buffers = {b: names[b] for b in kernel.buffers} | {b: f"s{n}" for n, b in enumerate(kernel.scratch)}
+        self.axes: dict[Axis, str] = {}
+
+    def lines(self) -> Iterator[str]:
+        kernel = self.kernel
+        title = "kernel" + (f" for tasks {self.spans(kernel.tasks)}" if kernel.tasks else "")
+        yield f"{title}:" + (f"  # {', '.join(map(str, kernel.sources))}" if kernel.sources else "")
+        for buffer in kernel.scratch:
+            yield f"  scratch {self.buffers[buffer]}: {short_name(buffer.dtype)}[{buffer.size}]"
+        yield from _indented(self.statements(kernel.body))
+
+    def spans(self, spans: Sequence[Span]) -> str:
+        describe = lambda span: f"{self.text(span.axis)} < {self.text(span.count)}"
+        return ", ".join(describe(span) + (f" in {span.lanes} lanes" if span.lanes > 1 else "") for span in spans)
+
+    def statements(self, statements: Sequence[Statement]) -> Iterator[str]:
+        for statement in statements:
+            if isinstance(statement, Nest | Loop):
+                if statement.spans:
+                    yield f"for {self.spans(statement.spans)}:"
+                body = self.stores(statement) if isinstance(statement, Nest) else self.statements(statement.body)
+                yield from _indented(body) if statement.spans else body
+            elif isinstance(statement, Tile):
+                yield f"tile {self.text(statement.row)} < {statement.row.extent}, {self.spans([statement.column])}:"
+                product = f"{self.text(statement.scalars)} * {self.text(statement.vectors)}"
+                yield f"  {self.text(statement.into)} += add({product} for {self.spans(statement.reduced)})"
+            else:
+                yield f"transpose {self.spans([statement.rows, statement.columns])}:"
+                yield f"  {self.text(statement.into)} = {self.text(statement.source)}"
+
+    def stores(self, nest: Nest) -> Iterator[str]:
+        """Names each computed value that is used twice, so that the text is no larger than the code."""
+        roots = [root for store in nest.stores for root in store.roots]
+        nodes, named = list(walk(roots)), dict[Expr, str]()
+        uses = Counter([*roots, *(child for node in nodes for child in node.children)])
+        depths: dict[Expr, int] = {}
+        for node in nodes:
+            depths[node] = 1 + max((depths[child] for child in node.children if child not in named), default=0)
+            if isinstance(node, Apply | Reduce) and (uses[node] > 1 or depths[node] > 8):
+                yield f"v{len(named)} = {self.text(node, named)}"
+                named[node] = f"v{len(named)}"
+        for store in nest.stores:
+            guard = f" if {self.text(store.guard, named)}" if store.guard else ""
+            target = f"{self.buffers[store.buffer]}[{self.text(store.offset, named)}]"
+            yield f"{target} {store.combine or ''}= {self.text(store.value, named)}{guard}"
+
+    def text(self, node: Expr, named: dict[Expr, str] | None = None) -> str:
+        if named and node in named:
+            return named[node]
+        inner = [self.text(child, named) for child in node.children]
+        match node:
+            case Axis():
+                return self.axes.setdefault(node, f"i{len(self.axes)}")
+            case Index():
+                parts = [text if scale == 1 else f"{scale}*{text}" for text, (_, scale) in zip(inner, node.terms)]
+                return " + ".join(parts + [str(node.constant)] * (node.constant != 0 or not parts)).replace("+ -", "- ")
+            case Quotient() | Remainder():
+                return f"(({inner[0]}) {'//' if isinstance(node, Quotient) else '%'} {node.divisor})"
+            case Capped() | Lookup():
+                return f"{'min' if isinstance(node, Capped) else 'clamp'}({inner[0]}, {node.high})"
+            case Const():
+                return f"{node.value:.7g}" if isinstance(node.value, float) else str(node.value)
+            case Load():
+                return f"{self.buffers[node.buffer]}[{inner[0]}]" + "?" * node.checked
+            case Position():
+                return f"{short_name(node.dtype)}({inner[0]})"
+            case NotNegative():
+                return f"{inner[0]} >= 0"
+            case Reduce():
+                return f"{node.name}({inner[0]} for {self.spans(node.spans)})"
+        assert isinstance(node, Apply)
+        return f"{short_name(node.dtype) if node.name == 'convert' else node.name}({', '.join(inner)})"

@@ -1,0 +1,131 @@
+"""Decides which values are stored in memory. All others are computed where they are read."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from fjax.compiler.dims import estimate, product
+from fjax.compiler.expr import is_unrolled
+from fjax.compiler.ir import Atom, Equation, Program, Var
+from fjax.compiler.primitive import Operation
+from fjax.compiler.primitives.contractions import Dot, Materialize
+from fjax.compiler.primitives.elementwise import Elementwise
+from fjax.compiler.primitives.indexing import Gather, Scatter
+from fjax.compiler.primitives.views import Concatenate, Uninitialized
+
+_BYTES_PER_INSTRUCTION = 0.5  # Moving a vector through the shared cache takes as long as about eight instructions.
+_REPEATED = 2.0  # A value that one reader would compute more often than this, as under a broadcast, is stored.
+_FREE_SCALAR_COST = 8  # A scalar is computed outside every loop, so only its code size counts.
+_DEEPEST = 40  # Element rules recurse through their operands.
+_SELECTED_ELEMENTS = 256  # A concatenation this small picks among its parts. A larger one is stored part by part.
+
+
+class _Work(NamedTuple):
+    """What computing one element of a value takes, back to the values that are stored."""
+
+    cost: float = 0
+    bytes: float = 0
+    depth: int = 0
+
+
+def is_view(equation: Equation) -> bool:
+    operation = equation.primitive
+    is_slice = isinstance(operation, Gather) and not equation.inputs[1].type.shape
+    return is_slice or (isinstance(operation, Operation) and operation.cost == 0)
+
+
+def is_stored_by_parts(equation: Equation) -> bool:
+    is_small = len(equation.inputs) <= 4 and estimate(equation.outputs[0].type.size) <= _SELECTED_ELEMENTS
+    return isinstance(equation.primitive, Concatenate) and not is_small
+
+
+def _steps(equation: Equation) -> int:
+    assert isinstance(equation.primitive, Operation)
+    return estimate(product(equation.primitive.reduced_shape([atom.type for atom in equation.inputs])))
+
+
+def _needs_storage(equation: Equation) -> bool:
+    operation = equation.primitive
+    if not isinstance(operation, Operation) or isinstance(operation, Scatter | Materialize | Uninitialized):
+        return True
+    return is_stored_by_parts(equation) or not is_unrolled(operation.reduced_shape([a.type for a in equation.inputs]))
+
+
+def stored_values(program: Program) -> set[Atom]:
+    definitions = {var: equation for equation in program.equations for var in equation.outputs}
+    stored: set[Atom] = {*program.inputs}
+    stored.update(atom for atom in program.outputs if atom in definitions and not is_view(definitions[atom]))
+    for equation in program.equations:
+        if _needs_storage(equation):
+            stored.update(equation.outputs)
+            if isinstance(equation.primitive, Dot):  # Tiles read their operands many times, through strides.
+                for atom in equation.inputs:
+                    while isinstance(atom, Var) and atom in definitions and is_view(definitions[atom]):
+                        if not definitions[atom].inputs:
+                            break
+                        atom = definitions[atom].inputs[0]
+                    stored.add(atom)
+    readings = _count_readings(program, stored)
+    work: dict[Atom, _Work] = {}
+    for equation in program.equations:
+        if not _needs_storage(equation) and (var := equation.outputs[0]) not in stored:
+            work[var] = _work(equation, work)
+            if work[var].depth > _DEEPEST or (
+                not is_view(equation) and _is_worth_storing(var, work[var], readings[var])
+            ):
+                stored.add(var)
+                del work[var]
+    return stored
+
+
+def _count_readings(program: Program, stored: set[Atom]) -> dict[Atom, dict[Hashable, float]]:
+    """For each value, the distinct ways that it would be read, each with the number of elements read that way.
+
+    Readers in one stage that reach a value through the same views share its code, and so count once.
+    """
+    readings: dict[Atom, dict[Hashable, float]] = defaultdict(dict)
+    for number, atom in enumerate(program.outputs):
+        readings[atom][number] = estimate(atom.type.size)
+    for equation in reversed(program.equations):
+        var, operation = equation.outputs[0], equation.primitive
+        if not isinstance(operation, Operation) or isinstance(operation, Scatter) or is_stored_by_parts(equation):
+            for atom in equation.inputs:
+                readings[atom][object()] = estimate(atom.type.size)
+            continue
+        own = readings[var]
+        # A value with several readings may end up stored, and if not, its operands are cheap too.
+        if var in stored or (not is_view(equation) and (len(own) > 1 or _is_repeated(var, own))):
+            own = {var: estimate(var.type.size)}
+        for atom in equation.inputs:
+            for way, count in own.items():
+                readings[atom][way if isinstance(operation, Elementwise) else object()] = count * _steps(equation)
+    return readings
+
+
+def _is_repeated(var: Var, readings: dict[Hashable, float]) -> bool:
+    return max(readings.values(), default=0) > _REPEATED * estimate(var.type.size)
+
+
+def _work(equation: Equation, work: dict[Atom, _Work]) -> _Work:
+    assert isinstance(equation.primitive, Operation)
+    steps, size = _steps(equation), max(estimate(equation.outputs[0].type.size), 1)
+    cost, bytes, depth = float(equation.primitive.cost), 0.0, 0
+    for atom in dict.fromkeys(equation.inputs):
+        if isinstance(atom, Var):
+            operand = work.get(atom) or _Work(bytes=atom.type.dtype.itemsize)
+            cost, depth = cost + operand.cost, max(depth, operand.depth)
+            bytes += operand.bytes * min(estimate(atom.type.size) / size, max(steps, 1))  # A broadcast stays in cache.
+    return _Work(cost * steps, bytes, depth + 1)
+
+
+def _is_worth_storing(var: Var, work: _Work, readings: dict[Hashable, float]) -> bool:
+    size = max(estimate(var.type.size), 1)
+    if _is_repeated(var, readings):
+        return work.cost > (_FREE_SCALAR_COST if size == 1 else 0)
+    if len(readings) <= 1:
+        return False
+    passes = max(sum(readings.values()) / size, 1.25)  # Slices that share no element still repeat the code.
+    once = work.bytes + work.cost * _BYTES_PER_INSTRUCTION
+    return passes * once > once + (1 + passes) * var.type.dtype.itemsize

@@ -1,0 +1,197 @@
+"""Loops for maps, reductions and scatters: which axis fills the vector, in what order the others run, and the tasks."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import cache
+from typing import NamedTuple
+
+from fjax.compiler import dtypes
+from fjax.compiler.dims import estimate
+from fjax.compiler.expr import Apply, Buffer, Load, Span, load
+from fjax.compiler.index import Axis, Index
+from fjax.compiler.primitive import PRIMITIVES
+from fjax.compiler.schedule.loops import Loop, Nest, Statement, Transposition
+from fjax.compiler.schedule.machine import Machine
+from fjax.compiler.schedule.stage import Stage, partition, spacing, unit_axis, volume
+
+# Costs are in cycles, and need only rank the choices.
+_INSTRUCTION = 0.4
+_GATHERED_LANE = 1.5
+_HORIZONTAL = 8  # Combining the lanes of an accumulator.
+_TRANSPOSED_ELEMENT = 0.4
+_EXTRA_STAGE = 100
+LARGEST_SHUFFLED_STRIDE = 4  # Up to this stride, a wide load and a shuffle beat a gather.
+TASK_CYCLES = 2000  # Claiming a task and finding its position takes about 50.
+PARALLEL_CYCLES = 12_000  # Below this, fetching operands from another core's cache costs what a second thread gains.
+_ACCUMULATORS = 4  # Independent sums hide the latency of an addition.
+_LIGHT_BODY = 24  # A loop with more instructions than this is not bound by that latency.
+
+
+class Schedule(NamedTuple):
+    tasks: tuple[Span, ...]
+    body: tuple[Statement, ...]
+    scratch: tuple[Buffer, ...]
+    cycles: float
+
+
+@cache
+def _instruction_costs() -> dict[str, int]:
+    return {primitive.name: getattr(primitive, "cost", 1) for primitive in PRIMITIVES}
+
+
+def register_lanes(stage: Stage, machine: Machine) -> int:
+    values = [node.dtype for node in stage.nodes if isinstance(node, Apply | Load)]
+    return min(map(machine.lanes, [*values, stage.stores[0].buffer.dtype]))
+
+
+def _access_cycles(offset: Index, axis: Axis, lanes: int, shuffles: bool) -> float:
+    stride = offset.stride(axis)
+    if stride in (0, 1) or (stride == -1 and shuffles):
+        return 1
+    if shuffles and isinstance(stride, int) and 1 < stride <= LARGEST_SHUFFLED_STRIDE:
+        return 1.5 * stride
+    return lanes * _GATHERED_LANE
+
+
+def _copy_cycles(stage: Stage, read: Load, axis: Axis, lanes: int) -> float:
+    """The cost of copying what a load reads to a buffer that is contiguous along `axis`."""
+    spans = [span for span in stage.spans + stage.reduced if span.axis in read.axes]
+    if read.checked or not read.offset.is_affine or any(span.count.terms for span in spans) or is_copy(stage):
+        return math.inf
+    source = unit_axis(read.offset, (span.axis for span in spans))
+    each = _TRANSPOSED_ELEMENT if source and _fills_blocks(source, axis, lanes, read) else _GATHERED_LANE
+    return _EXTRA_STAGE + volume(spans) * each
+
+
+def cycles_along(stage: Stage, axis: Axis | None, lanes: int) -> tuple[float, list[Load]]:
+    """The stage's cost with `axis` in the vector, and the loads that are then better served by a rearranged copy."""
+    reduced = {span.axis for span in stage.reduced}
+    extent = estimate(axis.extent) if axis else 1
+    per_vector, used = -(-extent // lanes) / extent, min(extent, lanes)
+    total, copied, costs = stage.iterations * per_vector, [], _instruction_costs()
+
+    def runs(axes: frozenset[Axis]) -> float:
+        count = volume(stage.spans) if reduced.isdisjoint(axes) else stage.iterations
+        return (
+            count * per_vector if axis in axes else count / extent if axis not in reduced or axes & reduced else count
+        )
+
+    for node in stage.nodes:
+        if isinstance(node, Apply) and node.axes:
+            total += runs(node.axes) * costs.get(node.name, 1) * _INSTRUCTION
+        elif isinstance(node, Load) and node.axes:
+            direct = runs(node.axes) * (_access_cycles(node.offset, axis, used, not node.checked) if axis else 1)
+            if (
+                axis
+                and direct > runs(node.axes)
+                and (by_copy := _copy_cycles(stage, node, axis, lanes) + runs(node.axes)) < direct
+            ):
+                direct = by_copy
+                copied.append(node)
+            total += direct
+    for store in stage.stores:
+        total += runs(store.offset.axes) * (_access_cycles(store.offset, axis, used, False) if axis else 1)
+    if axis in reduced:
+        total += volume(stage.spans) * _HORIZONTAL * len(stage.reductions)
+    elif reduced and extent < _ACCUMULATORS * lanes:
+        total += stage.iterations * per_vector  # Too few accumulators to hide the latency.
+    return total, copied
+
+
+def vector_axis(stage: Stage, machine: Machine) -> tuple[Axis | None, float, list[Load]]:
+    """The cheapest axis, with `cycles_along` it. Lanes of a scatter must not collide, so they need a fixed stride."""
+    lanes = register_lanes(stage, machine)
+    axes = [axis for axis in stage.axes if all(store.offset.stride(axis) for store in stage.stores)]
+    candidates = [*reversed(axes), *(span.axis for span in reversed(stage.reduced)), None]
+    return min(((axis, *cycles_along(stage, axis, lanes)) for axis in candidates), key=lambda choice: choice[1])
+
+
+def _fills_blocks(rows: Axis, columns: Axis, lanes: int, read: Load) -> bool:
+    used = min(estimate(rows.extent), lanes) * min(estimate(columns.extent), lanes)
+    return read.dtype.itemsize >= 4 and rows is not columns and 4 * used >= lanes * lanes
+
+
+def is_copy(stage: Stage) -> bool:
+    (store, *others), value = stage.stores, stage.stores[0].value
+    is_plain = not (others or stage.ordered or store.combine or store.guard) and store.offset.is_affine
+    return is_plain and isinstance(value, Load) and value.offset.is_affine and not value.checked
+
+
+def transposed_axes(stage: Stage, machine: Machine) -> tuple[Axis, Axis] | None:
+    """If the stage is a copy best done by transposing square blocks: the contiguous axes of its source and its target."""
+    store, read = stage.stores[0], stage.stores[0].value
+    if not is_copy(stage) or not isinstance(read, Load):
+        return None
+    rows, columns = unit_axis(read.offset, stage.axes), unit_axis(store.offset, stage.axes)
+    return (
+        (rows, columns) if rows and columns and _fills_blocks(rows, columns, machine.lanes(read.dtype), read) else None
+    )
+
+
+def _lanes(stage: Stage, axis: Axis, machine: Machine) -> int:
+    """More lanes than a register has unroll the loop."""
+    lanes, extent = register_lanes(stage, machine), estimate(axis.extent)
+    costs = _instruction_costs()
+    work = sum(costs.get(node.name, 1) for node in stage.nodes if isinstance(node, Apply) and axis in node.axes)
+    is_reduced = axis not in stage.axes
+    if stage.reductions and work <= _LIGHT_BODY and dtypes.kind(stage.reductions[0].dtype) == "f":
+        wanted = lanes * max(_ACCUMULATORS // len(stage.reductions), 2)
+        while lanes < wanted and extent >= (4 if is_reduced else 2) * lanes:
+            lanes *= 2
+    while lanes > 2 and lanes // 2 >= extent and isinstance(axis.extent, int):
+        lanes //= 2
+    return lanes
+
+
+def _in_loop_order(stage: Stage, spans: Sequence[Span], last: Sequence[Axis | None]) -> list[Span]:
+    """Outermost first: axes that run in any order, by the stride of the largest access; ordered ones; then `last`."""
+    accesses = [(store.offset, store.buffer) for store in stage.stores] + [(x.offset, x.buffer) for x in stage.loads]
+    axes = {span.axis for span in spans}
+    leading = max(accesses, key=lambda access: (len(access[0].axes & axes), estimate(access[1].bytes)))[0]
+    key = lambda span: (1, 0) if span.axis in stage.ordered else (0, -spacing(leading, span.axis))
+    rest = sorted((span for span in spans if span.axis not in last), key=key)
+    return rest + [span for axis in last for span in spans if span.axis is axis]
+
+
+def _tasks(
+    stage: Stage, spans: list[Span], cycles: float, multiples: dict[Axis, int]
+) -> tuple[tuple[Span, ...], Stage]:
+    """Splits off the outer loops as tasks. Returns them, and the stage over the rest, in order."""
+    free = next((position for position, span in enumerate(spans) if span.axis in stage.ordered), len(spans))
+    cut = partition(spans[:free], max(int(TASK_CYCLES * volume(spans[:free]) / cycles), 1), multiples)
+    for axis, multiple in list(multiples.items()):
+        if axis in cut.mapping:
+            multiples[cut.inner[0].axis] = multiple
+    return cut.outer, stage.substitute(cut.mapping, [*cut.inner, *spans[free:]])
+
+
+def is_parallel(stage: Stage, cycles: float) -> bool:
+    return cycles >= PARALLEL_CYCLES or not all(isinstance(axis.extent, int) for axis in stage.axes)
+
+
+def schedule_loops(stage: Stage, machine: Machine, parallel: bool) -> Schedule:
+    if transposed := transposed_axes(stage, machine):
+        return _schedule_transposition(stage, transposed, machine, parallel)
+    axis, cycles, _ = vector_axis(stage, machine)
+    lanes = {axis: _lanes(stage, axis, machine)} if axis else {}
+    spans, tasks = _in_loop_order(stage, stage.spans, [axis]), tuple[Span, ...]()
+    if parallel and is_parallel(stage, cycles):
+        tasks, stage = _tasks(stage, spans, cycles, lanes)
+        spans = list(stage.spans)
+    widen = lambda spans: tuple(span._replace(lanes=lanes.get(span.axis, 1)) for span in spans)
+    stage = stage.substitute({}, reduced=widen(_in_loop_order(stage, stage.reduced, [axis])))
+    return Schedule(tasks, (Nest(widen(spans), stage.stores),), (), cycles)
+
+
+def _schedule_transposition(stage: Stage, axes: tuple[Axis, Axis], machine: Machine, parallel: bool) -> Schedule:
+    cycles, tasks = stage.iterations * _TRANSPOSED_ELEMENT, tuple[Span, ...]()
+    *outer, columns = _in_loop_order(stage, stage.spans, axes)
+    if parallel and is_parallel(stage, cycles):
+        tasks, stage = _tasks(stage, outer, cycles, {axes[0]: register_lanes(stage, machine)})
+        outer = list(stage.spans)
+    (store,), rows = stage.stores, outer.pop()
+    assert isinstance(store.value, Load)
+    block = Transposition(load(store.buffer, store.offset), store.value, rows, columns)
+    return Schedule(tasks, (Loop(tuple(outer), (block,)),), (), cycles)
