@@ -68,6 +68,10 @@ def unsigned(dtype: DType) -> DType:
     return np.dtype(f"u{dtype.itemsize}")
 
 
+def signed(dtype: DType) -> DType:
+    return np.dtype(f"i{dtype.itemsize}")
+
+
 def limits(dtype: DType) -> tuple[Any, Any]:
     """The least and the greatest value."""
     if kind(dtype) in "iu":
@@ -95,6 +99,11 @@ def promote(*operands: tuple[DType, bool]) -> tuple[DType, bool]:
     return _promote(operands, settings.x64)
 
 
+def promote_wide(*operands: tuple[DType, bool]) -> tuple[DType, bool]:
+    """`promote`, as if x64 were on."""
+    return _promote(operands, True)
+
+
 @cache
 def _promote(operands: tuple[tuple[DType, bool], ...], x64: bool) -> tuple[DType, bool]:
     if len(set(operands)) == 1:
@@ -107,5 +116,7 @@ def _promote(operands: tuple[tuple[DType, bool], ...], x64: bool) -> tuple[DType
         raise DTypeError(f"{names} have no common dtype.", "Convert one of them explicitly.")
     least = max(common, key=lambda node: len(_above(node)))
     if isinstance(least, str):
-        return default(least), True
-    return (default(kind(least)), least != BOOL) if all_weak else (canonical(least), False)
+        dtype, weak = _WIDEST[least], True
+    else:
+        dtype, weak = (_WIDEST[kind(least)], least != BOOL) if all_weak else (least, False)
+    return dtype if x64 else _NARROWED.get(dtype, dtype), weak

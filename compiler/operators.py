@@ -22,7 +22,7 @@ def _promoting(operation: Operation) -> Binary:
     return lambda x, y: operation(*promote(x, y))
 
 
-def _numeric(*values: Any) -> list[Array]:
+def numeric(*values: Any) -> list[Array]:
     """Promoted operands, with booleans as integers."""
     arrays = promote(*values)
     return [elementwise.convert(x, dtypes.INT32) if x.dtype == dtypes.BOOL else x for x in arrays]
@@ -51,7 +51,7 @@ def _wraps_round(rest: Array, divisor: Array) -> Array:
 
 
 def floor_divide(x: Any, y: Any) -> Array:
-    x, y = _numeric(x, y)
+    x, y = numeric(x, y)
     rest = elementwise.rem(x, y)
     if dtypes.kind(x.dtype) == "u":
         return elementwise.div(x, y)
@@ -61,7 +61,7 @@ def floor_divide(x: Any, y: Any) -> Array:
 
 
 def remainder(x: Any, y: Any) -> Array:
-    x, y = _numeric(x, y)
+    x, y = numeric(x, y)
     if not dtypes.is_inexact(y.dtype):
         y = select(y == 0, scalar(1, y.dtype, weak=True), y)  # As in NumPy, an integer's remainder by zero is 0.
     rest = elementwise.rem(x, y)
@@ -70,11 +70,11 @@ def remainder(x: Any, y: Any) -> Array:
 
 def power(x: Any, y: Any) -> Array:
     if isinstance(y, int | np.integer):
-        (base,) = _numeric(x) if isinstance(y, int) else _numeric(promote_dtypes(x, y)[0])
+        (base,) = numeric(x) if isinstance(y, int) else numeric(promote_dtypes(x, y)[0])
         if y < 0 and not dtypes.is_inexact(base.dtype):
             raise DTypeError(f"the integers {base.type} have no power {y}.", "Convert them with `.astype(float)`.")
         return maths.integer_pow(base, int(y))
-    x, y = _numeric(x, y)
+    x, y = numeric(x, y)
     if dtypes.is_inexact(x.dtype):
         return maths.Pow()(x, y)
     result = scalar(1, x.dtype, weak=True)
@@ -84,11 +84,11 @@ def power(x: Any, y: Any) -> Array:
 
 
 def left_shift(x: Any, y: Any) -> Array:
-    return elementwise.ShiftLeft()(*_numeric(x, y))
+    return elementwise.ShiftLeft()(*numeric(x, y))
 
 
 def right_shift(x: Any, y: Any) -> Array:
-    x, y = _numeric(x, y)
+    x, y = numeric(x, y)
     return (elementwise.ShiftRightLogical if dtypes.kind(x.dtype) == "u" else elementwise.ShiftRightArithmetic)()(x, y)
 
 

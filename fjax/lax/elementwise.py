@@ -1,0 +1,179 @@
+"""Elementwise operations that do not promote: operands share one dtype, and one rank unless they are scalars."""
+
+import enum
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from fjax.compiler import dtypes, promotion
+from fjax.compiler.array import Array, scalar
+from fjax.compiler.errors import ArgumentError, DTypeError, ShapeError
+from fjax.compiler.primitive import Operation
+from fjax.compiler.primitives import elementwise, maths, reductions, views
+from fjax.compiler.promotion import to_array
+from fjax.operands import ArrayLike, DTypeLike, named, to_int
+from fjax.tree_util import tree_map
+
+
+def same_dtype(name: str, *values: ArrayLike) -> list[Array]:
+    """The values as arrays. A weakly typed one takes the dtype of the others, if it is of that kind."""
+    pairs = [promotion.dtype_and_weakness(value) for value in values]
+    strong = {dtype for dtype, weak in pairs if not weak}
+    if len(strong) > 1 or len({dtypes.kind(dtype).replace("u", "i") for dtype, _ in pairs}) > 1:
+        views.check_same_dtype(name, *(to_array(value).type for value in values))
+    return promotion.promote_dtypes(*values)
+
+
+def _aligned(name: str, arrays: Sequence[Array]) -> Sequence[Array]:
+    if len({x.ndim for x in arrays} - {0}) > 1:
+        raise ShapeError(
+            f"lax.{name} needs operands with equally many axes, and got {', '.join(str(x.type) for x in arrays)}.",
+            "Broadcast them first, or use the `fjax.numpy` function, which does.",
+        )
+    return promotion.promote_shapes(arrays)
+
+
+def _unary(name: str, operation: Operation, doc: str) -> Callable[[ArrayLike], Array]:
+    return named(lambda x: operation(to_array(x)), name, doc)
+
+
+def _binary(name: str, operation: Callable[[Array, Array], Array], doc: str) -> Callable[[ArrayLike, ArrayLike], Array]:
+    return named(lambda x, y: operation(*_aligned(name, same_dtype(name, x, y))), name, doc)
+
+
+neg = _unary("neg", elementwise.neg, "`-x`.")
+abs = _unary("abs", elementwise.Abs(), "The magnitude.")
+sign = _unary("sign", elementwise.Sign(), "-1 or 1 by the sign; zeros and NaN stay as they are.")
+floor = _unary("floor", elementwise.Floor(), "Rounds down.")
+ceil = _unary("ceil", elementwise.Ceil(), "Rounds up.")
+bitwise_not = _unary("bitwise_not", elementwise.Not(), "Flips every bit.")
+square = _unary("square", maths.IntegerPow(2), "`x * x`.")
+reciprocal = _unary("reciprocal", maths.IntegerPow(-1), "`1 / x`.")
+sqrt = _unary("sqrt", maths.sqrt, "The square root.")
+rsqrt = _unary("rsqrt", maths.rsqrt, "`1 / sqrt(x)`.")
+exp = _unary("exp", maths.exp, "`e ** x`.")
+expm1 = _unary("expm1", maths.Expm1(), "`exp(x) - 1`, accurate near 0.")
+log = _unary("log", maths.log, "The natural logarithm.")
+log1p = _unary("log1p", maths.Log1p(), "`log(1 + x)`, accurate near 0.")
+tanh = _unary("tanh", maths.Tanh(), "The hyperbolic tangent.")
+logistic = _unary("logistic", maths.Logistic(), "`1 / (1 + exp(-x))`.")
+sin = _unary("sin", maths.sin, "The sine of radians.")
+cos = _unary("cos", maths.cos, "The cosine of radians.")
+tan = _unary("tan", maths.Tan(), "The tangent of radians.")
+erf = _unary("erf", maths.Erf(), "The error function.")
+erfc = _unary("erfc", maths.Erfc(), "`1 - erf(x)`, accurate for large x.")
+erf_inv = _unary("erf_inv", maths.ErfInv(), "The inverse of `erf`.")
+
+add = _binary("add", elementwise.add, "`x + y`.")
+sub = _binary("sub", elementwise.sub, "`x - y`.")
+mul = _binary("mul", elementwise.mul, "`x * y`.")
+div = _binary("div", elementwise.div, "`x / y`; for integers, rounded towards zero.")
+rem = _binary("rem", elementwise.rem, "The remainder of `div`, with the sign of x.")
+max = _binary("max", elementwise.maximum, "The greater operand, or NaN if either is.")
+min = _binary("min", elementwise.minimum, "The lesser operand, or NaN if either is.")
+atan2 = _binary("atan2", maths.Atan2(), "The angle whose tangent is `x / y`, in the quadrant of the point (y, x).")
+nextafter = _binary("nextafter", elementwise.Nextafter(), "The float next to x on the side of y.")
+bitwise_and = _binary("bitwise_and", elementwise.And(), "`x & y`.")
+bitwise_or = _binary("bitwise_or", elementwise.Or(), "`x | y`.")
+bitwise_xor = _binary("bitwise_xor", elementwise.Xor(), "`x ^ y`.")
+shift_left = _binary("shift_left", elementwise.ShiftLeft(), "`x << y`.")
+shift_right_logical = _binary("shift_right_logical", elementwise.ShiftRightLogical(), "`x >> y`, shifting zeros in.")
+shift_right_arithmetic = _binary(
+    "shift_right_arithmetic", elementwise.ShiftRightArithmetic(), "`x >> y`, repeating the top bit."
+)
+eq = _binary("eq", elementwise.eq, "`x == y`.")
+ne = _binary("ne", elementwise.ne, "`x != y`.")
+lt = _binary("lt", elementwise.lt, "`x < y`.")
+le = _binary("le", elementwise.le, "`x <= y`.")
+gt = _binary("gt", lambda x, y: elementwise.lt(y, x), "`x > y`.")
+ge = _binary("ge", lambda x, y: elementwise.le(y, x), "`x >= y`.")
+
+
+def pow(x: ArrayLike, y: ArrayLike) -> Array:
+    """`x ** y` for a floating-point x, and a y of the same dtype or of an integer one."""
+    if dtypes.kind(promotion.dtype_and_weakness(y)[0]) in "iu":
+        y = promotion.cast(y, *promotion.dtype_and_weakness(x))
+    return maths.Pow()(*_aligned("pow", same_dtype("pow", x, y)))
+
+
+def integer_pow(x: ArrayLike, y: int) -> Array:
+    """`x ** y` by multiplication, for a Python integer y."""
+    return to_array(x) ** to_int(y, "the exponent of integer_pow")
+
+
+def is_finite(x: ArrayLike) -> Array:
+    """Whether each element is neither infinite nor NaN."""
+    return abs(x) < float("inf")
+
+
+class RoundingMethod(enum.IntEnum):
+    """Where `round` sends a value that lies halfway."""
+
+    AWAY_FROM_ZERO = 0
+    TO_NEAREST_EVEN = 1
+
+
+def round(x: ArrayLike, rounding_method: RoundingMethod = RoundingMethod.AWAY_FROM_ZERO) -> Array:
+    """Rounds to the nearest whole number."""
+    to_even = RoundingMethod(rounding_method) is RoundingMethod.TO_NEAREST_EVEN
+    return (elementwise.RoundEven() if to_even else elementwise.RoundAway())(to_array(x))
+
+
+def clamp(min: ArrayLike, x: ArrayLike, max: ArrayLike) -> Array:
+    """x, limited to the range from `min` to `max`. On a bound, the gradient is 0 for all three."""
+    low, x, high = same_dtype("clamp", min, x, max)
+    value = elementwise.minimum(elementwise.maximum(x, low), high)
+    if not dtypes.is_inexact(x.dtype):
+        return value
+    value = elementwise.select((x < low) & (low < high), low, elementwise.stop_gradient(value))
+    return elementwise.select((low < x) & (x < high), x, elementwise.select(high < x, high, value))
+
+
+def select(pred: ArrayLike, on_true: ArrayLike, on_false: ArrayLike) -> Array:
+    """`on_true` where the boolean `pred` holds, and `on_false` elsewhere."""
+    return elementwise.select(to_array(pred), *same_dtype("select", on_true, on_false))
+
+
+def select_n(which: ArrayLike, *cases: ArrayLike) -> Array:
+    """At each position, the case that `which` numbers."""
+    if not cases:
+        raise ArgumentError("select_n has no case to choose from.", "Pass at least one after `which`.")
+    which = to_array(which)
+    if dtypes.kind(which.dtype) not in "biu":
+        raise DTypeError(f"select_n cannot number its cases with {which.type}.", "Pass booleans or integers.")
+    result, *others = same_dtype("select_n", *cases)
+    for number, case in enumerate(others, 1):
+        result = elementwise.select(which >= number, case, result)
+    return result
+
+
+def convert_element_type(operand: ArrayLike, new_dtype: DTypeLike) -> Array:
+    """The values as another dtype. Floats saturate to an integer dtype's range, and NaN becomes 0."""
+    weak = isinstance(new_dtype, type) and new_dtype in (int, float, complex)
+    return promotion.cast(operand, dtypes.canonical(new_dtype), weak)
+
+
+def bitcast_convert_type(operand: ArrayLike, new_dtype: DTypeLike) -> Array:
+    """The same bits as another dtype. A narrower one adds a last axis, low part first, and a wider one takes it."""
+    x, dtype = to_array(operand), dtypes.canonical(new_dtype)
+    old, new = x.dtype.itemsize, dtype.itemsize
+    if old == new:
+        return elementwise.convert(x, dtype) if x.dtype == dtype else elementwise.Bitcast(dtype)(x)
+    wide = dtypes.unsigned(x.dtype if old > new else dtype)
+    shape = (*x.shape, old // new) if old > new else x.shape
+    if old < new and shape[-1:] != (new // old,):
+        raise ShapeError(
+            f"the bits of {x.type} cannot be read as {dtypes.short_name(dtype)}.",
+            f"Its last axis must have the size {new // old}; reshape it.",
+        )
+    bits = elementwise.convert(elementwise.Bitcast(dtypes.unsigned(x.dtype))(x), wide)
+    offsets = elementwise.mul(views.iota(shape, len(shape) - 1, wide), scalar(8 * (new if old > new else old), wide))
+    if old > new:
+        bits = elementwise.ShiftRightLogical()(views.broadcast_to(views.reshape(bits, (*x.shape, 1)), shape), offsets)
+    else:
+        bits = reductions.reduce("add", elementwise.ShiftLeft()(bits, offsets), [x.ndim - 1])
+    return elementwise.Bitcast(dtype)(elementwise.convert(bits, dtypes.unsigned(dtype)))
+
+
+def stop_gradient(x: Any) -> Any:
+    """A pytree with the same values, through which no derivative flows."""
+    return tree_map(lambda leaf: elementwise.stop_gradient(leaf) if isinstance(leaf, Array) else leaf, x)

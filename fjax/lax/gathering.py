@@ -1,0 +1,185 @@
+"""Gather and scatter as XLA's dimension numbers describe them, and what happens to an index that is out of bounds."""
+
+import enum
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from fjax.compiler import dtypes, promotion
+from fjax.compiler.array import Array, scalar
+from fjax.compiler.dims import Dim, Shape
+from fjax.compiler.errors import ShapeError
+from fjax.compiler.ir import ArrayType
+from fjax.compiler.primitive import inserted, without
+from fjax.compiler.primitives import elementwise, views
+from fjax.compiler.primitives.indexing import Gather, Scatter
+from fjax.compiler.promotion import to_array
+from fjax.lax.elementwise import same_dtype
+from fjax.lax.slicing import index_in_dim, to_index
+from fjax.operands import ArrayLike, check_choice, named, to_axes, to_shape
+
+
+class GatherScatterMode(enum.Enum):
+    """What an out-of-bounds index does: move inside, read a fill value and write nothing, or never occur."""
+
+    CLIP = enum.auto()
+    FILL_OR_DROP = enum.auto()
+    PROMISE_IN_BOUNDS = enum.auto()
+
+    @classmethod
+    def from_any(cls, mode: "Mode") -> "GatherScatterMode":
+        """The mode with this name. None stands for `FILL_OR_DROP`."""
+        if isinstance(mode, cls):
+            return mode
+        check_choice("the mode for out-of-bounds indices", mode, ("clip", "fill", "drop", "promise_in_bounds", None))
+        return (
+            cls.CLIP if mode == "clip" else cls.PROMISE_IN_BOUNDS if mode == "promise_in_bounds" else cls.FILL_OR_DROP
+        )
+
+
+Mode = GatherScatterMode | str | None
+
+
+class GatherDimensionNumbers(NamedTuple):
+    """How the axes of `gather`'s operand, indices and result correspond. The indices' last axis holds one start."""
+
+    offset_dims: tuple[int, ...]
+    collapsed_slice_dims: tuple[int, ...]
+    start_index_map: tuple[int, ...]
+    operand_batching_dims: tuple[int, ...] = ()
+    start_indices_batching_dims: tuple[int, ...] = ()
+
+
+class ScatterDimensionNumbers(NamedTuple):
+    """How the axes of `scatter`'s operand, indices and updates correspond. The indices' last axis holds one start."""
+
+    update_window_dims: Sequence[int]
+    inserted_window_dims: Sequence[int]
+    scatter_dims_to_operand_dims: Sequence[int]
+    operand_batching_dims: Sequence[int] = ()
+    scatter_indices_batching_dims: Sequence[int] = ()
+
+
+def fill_outside(values: Array, starts: Sequence[Array], lasts: Sequence[Dim], fill_value: ArrayLike | None) -> Array:
+    """Replaces each gathered window that had a start below 0 or above its last by the fill value."""
+    if fill_value is not None:
+        fill = promotion.cast(fill_value, values.dtype, values.weak_type)
+    elif values.dtype == dtypes.KEY:
+        fill = views.zeros(ArrayType((), dtypes.KEY))
+    else:
+        low, high = dtypes.limits(values.dtype)
+        default = float("nan") if dtypes.is_inexact(values.dtype) else low if low else high
+        fill = scalar(default, values.dtype, values.weak_type)
+    for start, last in zip(starts, lasts):
+        inside = views.reshape((start >= 0) & (start <= last), (*start.shape, *[1] * (values.ndim - start.ndim)))
+        values = elementwise.select(views.broadcast_to(inside, values.shape), values, fill)
+    return values
+
+
+def _starts(
+    x: Array, indices: Array, indexed: Sequence[int], batched: Sequence[int], batch_sources: Sequence[int]
+) -> dict[int, Array]:
+    """Where windows start, on each axis of x that the indices or their batch axes decide."""
+    to_axes((*indexed, *batched), x.ndim)
+    sources = to_axes(tuple(batch_sources), max(indices.ndim - 1, 0))
+    if indices.shape[-1:] != (len(indexed),) or [x.shape[a] for a in batched] != [indices.shape[a] for a in sources]:
+        raise ShapeError(
+            f"the indices {indices.type} do not give starts on the axes {tuple(indexed)} of {x.type}.",
+            "Their last axis holds one start for each of those axes, and batching axes must have equal sizes.",
+        )
+    starts = {
+        axis: to_index(index_in_dim(indices, column, -1, keepdims=False), x.shape[axis], wrap=False)
+        for column, axis in enumerate(indexed)
+    }
+    return starts | {axis: views.iota(indices.shape[:-1], source) for axis, source in zip(batched, sources)}
+
+
+def _completed(starts: dict[int, Array], x: Array, sizes: Shape, shape: Shape) -> tuple[tuple[int, ...], list[Array]]:
+    """The indexed axes in order, and their starts. A window starts at 0 wherever nothing else is said."""
+    axes = tuple(axis for axis in range(x.ndim) if axis in starts or sizes[axis] != x.shape[axis]) or (0,)
+    return axes, [starts[axis] if axis in starts else views.full(shape, 0, dtypes.INT32) for axis in axes]
+
+
+def gather(
+    operand: ArrayLike,
+    start_indices: ArrayLike,
+    dimension_numbers: GatherDimensionNumbers,
+    slice_sizes: Sequence[Dim],
+    *,
+    unique_indices: bool = False,
+    indices_are_sorted: bool = False,
+    mode: Mode = None,
+    fill_value: ArrayLike | None = None,
+) -> Array:
+    """Windows of `slice_sizes` from each start. By default a start is clamped. `indices_are_sorted` is a hint."""
+    x, indices, sizes = to_array(operand), to_array(start_indices), to_shape(slice_sizes)
+    offsets, collapsed, indexed, batched, batch_sources = dimension_numbers
+    dropped, shape = to_axes((*collapsed, *batched), x.ndim), indices.shape[:-1]
+    if len(sizes) != x.ndim or len(offsets) + len(dropped) != x.ndim or any(sizes[axis] != 1 for axis in dropped):
+        raise ShapeError(
+            f"gather cannot take windows of sizes {sizes} from {x.type} with {dimension_numbers}.",
+            "Give a size for each axis. Each is collapsed or batched, with size 1, or else has an offset dimension.",
+        )
+    starts = _starts(x, indices, indexed, batched, batch_sources)
+    axes, columns = _completed(starts, x, sizes, shape)
+    values = Gather(axes, tuple(sizes[axis] for axis in axes), unique_indices)(x, *columns)
+    if mode is not None and GatherScatterMode.from_any(mode) is GatherScatterMode.FILL_OR_DROP:
+        values = fill_outside(
+            values, [starts[a] for a in indexed], [x.shape[a] - sizes[a] for a in indexed], fill_value
+        )
+    values = views.reshape(values, shape + without(sizes, dropped))
+    offsets = to_axes(offsets, values.ndim)
+    return views.transpose(values, views.inverse(without(range(values.ndim), offsets) + offsets))
+
+
+class _ScatterFunction(Protocol):
+    def __call__(
+        self,
+        operand: ArrayLike,
+        scatter_indices: ArrayLike,
+        updates: ArrayLike,
+        dimension_numbers: ScatterDimensionNumbers,
+        *,
+        indices_are_sorted: bool = False,
+        unique_indices: bool = False,
+        mode: Mode = None,
+    ) -> Array: ...
+
+
+def _scattering(name: str, operation: str, effect: str) -> _ScatterFunction:
+    def function(
+        operand: ArrayLike,
+        scatter_indices: ArrayLike,
+        updates: ArrayLike,
+        dimension_numbers: ScatterDimensionNumbers,
+        *,
+        indices_are_sorted: bool = False,
+        unique_indices: bool = False,
+        mode: Mode = None,
+    ) -> Array:
+        (x, values), indices = same_dtype(name, operand, updates), to_array(scatter_indices)
+        window_axes, collapsed, indexed, batched, batch_sources = dimension_numbers
+        window_axes, dropped = to_axes(window_axes, values.ndim), to_axes((*collapsed, *batched), x.ndim)
+        shape = indices.shape[:-1]
+        if without(values.shape, window_axes) != shape or len(window_axes) + len(dropped) != x.ndim:
+            raise ShapeError(
+                f"{name} cannot put {values.type} into {x.type} at {indices.type} with {dimension_numbers}.",
+                "The updates have a window dimension for each axis that is not inserted or batched, "
+                "and otherwise the indices' shape without its last axis.",
+            )
+        sizes = inserted([values.shape[axis] for axis in window_axes], dropped, (1,) * len(dropped))
+        values = views.transpose(values, without(range(values.ndim), window_axes) + window_axes)
+        values = views.reshape(-values if operation == "sub" else values, shape + sizes)
+        axes, columns = _completed(_starts(x, indices, indexed, batched, batch_sources), x, sizes, shape)
+        clamps = GatherScatterMode.from_any(mode) is GatherScatterMode.CLIP
+        combine = "add" if operation == "sub" else operation
+        return Scatter(combine, axes, tuple(sizes[a] for a in axes), unique_indices, clamps)(x, values, *columns)
+
+    return named(function, name, f"The array, with each window {effect}. By default one that does not fit is dropped.")
+
+
+scatter = _scattering("scatter", "set", "replaced by its update")
+scatter_add = _scattering("scatter_add", "add", "increased by its update")
+scatter_sub = _scattering("scatter_sub", "sub", "decreased by its update")
+scatter_mul = _scattering("scatter_mul", "mul", "multiplied by its update")
+scatter_max = _scattering("scatter_max", "max", "raised to at least its update")
+scatter_min = _scattering("scatter_min", "min", "lowered to at most its update")

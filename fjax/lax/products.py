@@ -1,0 +1,86 @@
+"""Contractions of two arrays."""
+
+import enum
+from collections.abc import Sequence
+from typing import Any
+
+from fjax.compiler import dtypes, promotion
+from fjax.compiler.array import Array
+from fjax.compiler.dtypes import DType
+from fjax.compiler.errors import ShapeError
+from fjax.compiler.primitives import elementwise
+from fjax.compiler.primitives.contractions import Dot
+from fjax.operands import ArrayLike, DTypeLike, reject, to_ints
+
+DotDimensionNumbers = tuple[tuple[Sequence[int], Sequence[int]], tuple[Sequence[int], Sequence[int]]]
+
+
+class Precision(enum.Enum):
+    """How little accuracy a product may have. It is a hint: fjax always computes at the highest."""
+
+    DEFAULT = 0
+    HIGH = 1
+    HIGHEST = 2
+
+    @classmethod
+    def _missing_(cls, value: object) -> "Precision | None":
+        names = {None: 0, "default": 0, "fastest": 0, "bfloat16": 0, "high": 1, "bfloat16_3x": 1, "tensorfloat32": 1}
+        names |= {"highest": 2, "float32": 2}
+        return next((cls(level) for name, level in names.items() if name == value), None)
+
+
+PrecisionLike = Precision | str | tuple[Precision | str, Precision | str] | None
+
+
+def factors(operands: Sequence[ArrayLike], preferred: DTypeLike) -> tuple[list[Array], DType | None]:
+    """Operands in the dtype that their products are added in, and the result's dtype if one is preferred."""
+    arrays = promotion.promote_dtypes(*operands)
+    if preferred is None:
+        return arrays, None
+    dtype = dtypes.canonical(preferred)
+    wide, _ = dtypes.promote((arrays[0].dtype, False), (dtype, False))
+    return [elementwise.convert(x, wide) for x in arrays], dtype
+
+
+def as_preferred(result: Array, dtype: DType | None) -> Array:
+    return result if dtype is None else elementwise.convert(result, dtype)
+
+
+def dot_general(
+    lhs: ArrayLike,
+    rhs: ArrayLike,
+    dimension_numbers: DotDimensionNumbers,
+    precision: PrecisionLike = None,
+    preferred_element_type: DTypeLike = None,
+    *,
+    out_sharding: Any = None,
+) -> Array:
+    """Contracts by ((left axes, right axes), (left batch axes, right batch axes)).
+
+    The result has the batch axes, then the other axes of `lhs`, then those of `rhs`.
+    """
+    reject("dot_general", out_sharding=out_sharding)
+    operands, dtype = factors((lhs, rhs), preferred_element_type)
+    contracted, batched = ((to_ints(left, "an axis"), to_ints(right, "an axis")) for left, right in dimension_numbers)
+    return as_preferred(Dot(contracted, batched)(*operands), dtype)
+
+
+def dot(
+    lhs: ArrayLike,
+    rhs: ArrayLike,
+    *,
+    dimension_numbers: DotDimensionNumbers | None = None,
+    precision: PrecisionLike = None,
+    preferred_element_type: DTypeLike = None,
+    out_sharding: Any = None,
+) -> Array:
+    """The product of vectors or matrices or, given `dimension_numbers`, `dot_general`."""
+    left, right = promotion.to_array(lhs), promotion.to_array(rhs)
+    if dimension_numbers is None:
+        if not {left.ndim, right.ndim} <= {1, 2}:
+            raise ShapeError(
+                f"lax.dot multiplies vectors and matrices, and got {left.type} and {right.type}.",
+                "Pass `dimension_numbers`, or use `fjax.numpy.matmul`.",
+            )
+        dimension_numbers = ((left.ndim - 1,), (0,)), ((), ())
+    return dot_general(left, right, dimension_numbers, precision, preferred_element_type, out_sharding=out_sharding)

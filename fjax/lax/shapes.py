@@ -1,0 +1,138 @@
+"""Making arrays, and rearranging their elements."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from fjax.compiler import dtypes, promotion
+from fjax.compiler.array import Array
+from fjax.compiler.dims import Dim, Shape, product
+from fjax.compiler.errors import ShapeError
+from fjax.compiler.primitive import inserted, replaced, without
+from fjax.compiler.primitives import elementwise, views
+from fjax.compiler.promotion import to_array
+from fjax.lax.elementwise import same_dtype
+from fjax.operands import ArrayLike, DTypeLike, ShapeLike, reject, to_axes, to_axis, to_dim, to_int, to_ints, to_shape
+
+
+def full(shape: ShapeLike, fill_value: ArrayLike, dtype: DTypeLike = None, *, sharding: Any = None) -> Array:
+    """An array with one value everywhere."""
+    reject("full", sharding=sharding)
+    value = to_array(fill_value) if dtype is None else promotion.cast(fill_value, dtypes.canonical(dtype))
+    return views.broadcast_to(value, to_shape(shape))
+
+
+def full_like(
+    x: Any, fill_value: ArrayLike, dtype: DTypeLike = None, shape: ShapeLike | None = None, sharding: Any = None
+) -> Array:
+    """`full`, with x's shape and dtype as the defaults. Of x, only `shape` and `dtype` are needed."""
+    reject("full_like", sharding=sharding)
+    like = x if hasattr(x, "shape") and hasattr(x, "dtype") else to_array(x)
+    weak = dtype is None and getattr(like, "weak_type", False)
+    value = promotion.cast(fill_value, dtypes.canonical(like.dtype if dtype is None else dtype), weak)
+    return views.broadcast_to(value, to_shape(like.shape if shape is None else shape))
+
+
+def broadcasted_iota(dtype: DTypeLike, shape: ShapeLike, dimension: int, *, out_sharding: Any = None) -> Array:
+    """An array that holds each element's position along `dimension`."""
+    reject("broadcasted_iota", out_sharding=out_sharding)
+    dtype, shape = dtypes.canonical(dtype), to_shape(shape)
+    counted = dtype if dtypes.kind(dtype) in "iu" else dtypes.INT32
+    axis = to_axis(dimension, len(shape))
+    return broadcast_in_dim(elementwise.convert(views.Iota(shape[axis], counted)(), dtype), shape, (axis,))
+
+
+def iota(dtype: DTypeLike, size: Dim) -> Array:
+    """The numbers from 0 up to `size`."""
+    return broadcasted_iota(dtype, (size,), 0)
+
+
+def broadcast_shapes(*shapes: ShapeLike) -> Shape:
+    """The shape that arrays of these shapes broadcast to."""
+    return promotion.broadcast_shapes(*map(to_shape, shapes))
+
+
+def broadcast(operand: ArrayLike, sizes: Sequence[Dim], *, out_sharding: Any = None) -> Array:
+    """Repeats an array along new leading axes."""
+    reject("broadcast", out_sharding=out_sharding)
+    x = to_array(operand)
+    return views.broadcast_to(x, to_shape(sizes) + x.shape)
+
+
+def broadcast_in_dim(
+    operand: ArrayLike, shape: ShapeLike, broadcast_dimensions: Sequence[int], *, out_sharding: Any = None
+) -> Array:
+    """Repeats an array to `shape`, where its axis i becomes the axis `broadcast_dimensions[i]`."""
+    reject("broadcast_in_dim", out_sharding=out_sharding)
+    x, shape = to_array(operand), to_shape(shape)
+    axes = to_axes(tuple(broadcast_dimensions), len(shape))
+    if len(axes) != x.ndim:
+        raise ShapeError(
+            f"broadcast_in_dim cannot place {x.type} on the axes {axes}.", "Give one for each of its axes."
+        )
+    aligned = replaced([1] * len(shape), axes, x.shape)
+    return views.broadcast_to(views.reshape(views.transpose(x, views.inverse(axes)), aligned), shape)
+
+
+def reshape(
+    operand: ArrayLike, new_sizes: ShapeLike, dimensions: Sequence[int] | None = None, *, out_sharding: Any = None
+) -> Array:
+    """The elements in row-major order, after transposing by `dimensions`, in a new shape."""
+    reject("reshape", out_sharding=out_sharding)
+    x = to_array(operand) if dimensions is None else transpose(operand, dimensions)
+    return views.reshape(x, to_shape(new_sizes))
+
+
+def collapse(operand: ArrayLike, start_dimension: int, stop_dimension: int | None = None) -> Array:
+    """Merges a run of axes into one."""
+    x = to_array(operand)
+    start, stop, _ = slice(start_dimension, stop_dimension).indices(x.ndim)
+    if stop < start:
+        raise ShapeError(f"collapse cannot merge the axes from {start} to {stop} of {x.type}.", "Put them in order.")
+    return views.reshape(x, (*x.shape[:start], product(x.shape[start:stop]), *x.shape[stop:]))
+
+
+def squeeze(array: ArrayLike, dimensions: Sequence[int]) -> Array:
+    """Removes axes of size 1."""
+    x = to_array(array)
+    axes = to_axes(dimensions, x.ndim)
+    if any(x.shape[axis] != 1 for axis in axes):
+        raise ShapeError(f"squeeze cannot remove the axes {axes} of {x.type}.", "Only axes of size 1 can be removed.")
+    return views.reshape(x, without(x.shape, axes))
+
+
+def expand_dims(array: ArrayLike, dimensions: Sequence[int]) -> Array:
+    """Adds axes of size 1, at these positions of the result."""
+    x = to_array(array)
+    axes = to_axes(dimensions, x.ndim + len(dimensions))
+    return views.reshape(x, inserted(x.shape, axes, (1,) * len(axes)))
+
+
+def transpose(operand: ArrayLike, permutation: Sequence[int]) -> Array:
+    """Reorders axes: axis i of the result is the axis `permutation[i]`."""
+    return views.transpose(to_array(operand), to_ints(permutation, "an axis"))
+
+
+def rev(operand: ArrayLike, dimensions: Sequence[int]) -> Array:
+    """Reverses the order of elements along some axes."""
+    x = to_array(operand)
+    axes = tuple(sorted(to_axes(dimensions, x.ndim)))
+    return views.Flip(axes)(x) if axes else x
+
+
+def pad(operand: ArrayLike, padding_value: ArrayLike, padding_config: Sequence[tuple[Dim, Dim, int]]) -> Array:
+    """Pads each axis (before, after, between the elements). A negative width at either end removes elements."""
+    x, fill = same_dtype("pad", operand, padding_value)
+    if any(len(widths) != 3 for widths in padding_config):
+        raise ShapeError(f"pad cannot use the widths {padding_config}.", "Give (before, after, between) for each axis.")
+    return views.pad(
+        x, [(to_dim(low), to_dim(high), to_int(gap, "a width")) for low, high, gap in padding_config], fill
+    )
+
+
+def concatenate(operands: Sequence[ArrayLike], dimension: int) -> Array:
+    """Joins arrays of one dtype along an axis."""
+    if not len(operands):
+        raise ShapeError("concatenate has no array to join.", "Pass at least one.")
+    parts = same_dtype("concatenate", *operands)
+    axis = to_axis(dimension, parts[0].ndim)
+    return parts[0] if len(parts) == 1 else views.Concatenate(axis)(*parts)

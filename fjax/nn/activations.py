@@ -1,0 +1,135 @@
+"""Elementwise activation functions."""
+
+import math
+
+from fjax.compiler.array import Array, scalar
+from fjax.compiler.primitives import elementwise, maths
+from fjax.compiler.promotion import promote, to_array
+from fjax.derivatives import with_derivatives
+from fjax.numpy import expm1, logaddexp, maximum, minimum, split, sqrt, tanh, where
+from fjax.operands import ArrayLike
+
+# From Klambauer, Unterthiner, Mayr and Hochreiter, "Self-normalizing neural networks".
+_SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
+
+
+def _inexact(x: ArrayLike) -> Array:
+    return promote(x, inexact=True)[0]
+
+
+def _only_where(condition: Array, tangent: Array) -> Array:
+    return elementwise.select(condition, tangent, scalar(0, tangent.dtype, weak=True))
+
+
+# The slopes are read off the result, which the next layer keeps anyway, so the backward pass needs no input.
+_relu = with_derivatives(lambda x: maximum(x, 0), lambda t, y, _: _only_where(y > 0, t))
+_relu6 = with_derivatives(lambda x: minimum(maximum(x, 0), 6.0), lambda t, y, _: _only_where((y > 0) & (y < 6), t))
+
+
+def identity(x: ArrayLike) -> Array:
+    """x itself."""
+    return to_array(x)
+
+
+def relu(x: ArrayLike) -> Array:
+    """`max(x, 0)`, with the gradient 0 at 0."""
+    return _relu(to_array(x))
+
+
+def relu6(x: ArrayLike) -> Array:
+    """x, limited to the range from 0 to 6, with the gradient 0 at both."""
+    return _relu6(to_array(x))
+
+
+def leaky_relu(x: ArrayLike, negative_slope: ArrayLike = 0.01) -> Array:
+    """x where it is not negative, and `negative_slope * x` elsewhere."""
+    x = to_array(x)
+    return where(x >= 0, x, x * negative_slope)
+
+
+def sigmoid(x: ArrayLike) -> Array:
+    """`1 / (1 + exp(-x))`."""
+    return maths.Logistic()(_inexact(x))
+
+
+def log_sigmoid(x: ArrayLike) -> Array:
+    """`log(sigmoid(x))`, accurate far from 0."""
+    return -softplus(-to_array(x))
+
+
+def softplus(x: ArrayLike) -> Array:
+    """`log(1 + exp(x))`, without overflow."""
+    return logaddexp(x, 0)
+
+
+def soft_sign(x: ArrayLike) -> Array:
+    """`x / (1 + |x|)`."""
+    x = to_array(x)
+    return x / (abs(x) + 1)
+
+
+def squareplus(x: ArrayLike, b: ArrayLike = 4) -> Array:
+    """`(x + sqrt(x * x + b)) / 2`."""
+    x = to_array(x)
+    return (x + sqrt(x**2 + b)) / 2
+
+
+def silu(x: ArrayLike) -> Array:
+    """`x * sigmoid(x)`."""
+    return sigmoid(x) * x
+
+
+def mish(x: ArrayLike) -> Array:
+    """`x * tanh(softplus(x))`."""
+    return tanh(softplus(x)) * x
+
+
+def elu(x: ArrayLike, alpha: ArrayLike = 1.0) -> Array:
+    """x where it is positive, and `alpha * (exp(x) - 1)` elsewhere."""
+    x = to_array(x)
+    return where(x > 0, x, expm1(where(x > 0, 0.0, x)) * alpha)  # An overflow would make the gradient NaN.
+
+
+def celu(x: ArrayLike, alpha: ArrayLike = 1.0) -> Array:
+    """x where it is positive, and `alpha * (exp(x / alpha) - 1)` elsewhere."""
+    return maximum(x, 0.0) + expm1(minimum(x, 0.0) / alpha) * alpha
+
+
+def selu(x: ArrayLike) -> Array:
+    """`elu`, scaled so that it keeps a mean of 0 and a variance of 1."""
+    return _SELU_SCALE * elu(x, _SELU_ALPHA)
+
+
+def gelu(x: ArrayLike, approximate: bool = True) -> Array:
+    """x times the normal distribution function of x, by default approximated with `tanh`."""
+    x = _inexact(x)
+    if approximate:
+        result = x * (0.5 * (1.0 + tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))))
+    else:
+        result = 0.5 * x * maths.Erfc()(x * -math.sqrt(0.5))
+    return elementwise.convert(result, x.dtype)
+
+
+def glu(x: ArrayLike, axis: int = -1) -> Array:
+    """The first half along an axis, gated by the sigmoid of the second."""
+    values, gates = split(x, 2, axis)
+    return values * sigmoid(gates)
+
+
+def hard_tanh(x: ArrayLike) -> Array:
+    """x, limited to the range from -1 to 1."""
+    x = to_array(x)
+    return where(x > 1, 1, where(x < -1, -1, x))
+
+
+def hard_sigmoid(x: ArrayLike) -> Array:
+    """`relu6(x + 3) / 6`."""
+    return relu6(to_array(x) + 3.0) / 6.0
+
+
+def hard_silu(x: ArrayLike) -> Array:
+    """`x * hard_sigmoid(x)`."""
+    return hard_sigmoid(x) * x
+
+
+swish, hard_swish = silu, hard_silu

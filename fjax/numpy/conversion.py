@@ -1,0 +1,119 @@
+"""Arrays from Python and NumPy data, and from arrays of other dtypes."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from fjax.compiler import dtypes, promotion
+from fjax.compiler.array import Array, Concrete, scalar
+from fjax.compiler.dims import Polynomial
+from fjax.compiler.dtypes import DType
+from fjax.compiler.errors import ArgumentError, DTypeError, ShapeError, UnsupportedError
+from fjax.compiler.ir import ArrayType
+from fjax.compiler.primitives import elementwise, views
+from fjax.compiler.promotion import to_array
+from fjax.operands import ArrayLike, DTypeLike, reject
+
+
+def _leaves(nested: list[Any] | tuple[Any, ...]) -> Iterator[Any]:
+    """The items of nested lists, where one Python number stands for all of its type in the same list."""
+    for item in dict(zip(map(type, nested), nested)).values():
+        if type(item) in dtypes.PYTHON_KINDS:
+            yield item
+    for item in nested:
+        if isinstance(item, list | tuple):
+            yield from _leaves(item)
+        elif type(item) not in dtypes.PYTHON_KINDS:
+            yield np.asarray(item) if isinstance(item, range) else item
+
+
+def _ragged() -> ShapeError:
+    return ShapeError("the nested lists do not form an array.", "Items at the same depth must have the same shape.")
+
+
+def _stacked(nested: Any, dtype: DType) -> Array:
+    if not isinstance(nested, list | tuple) or not nested:
+        return asarray(nested, dtype)
+    rows = [_stacked(item, dtype) for item in nested]
+    if len({row.shape for row in rows}) > 1:
+        raise _ragged()
+    rows = [views.reshape(row, (1, *row.shape)) for row in rows]
+    return views.Concatenate(0)(*rows) if len(rows) > 1 else rows[0]
+
+
+def _from_nested(nested: list[Any] | tuple[Any, ...], dtype: DType | None) -> Array:
+    leaves = list(_leaves(nested))
+    pairs = dict.fromkeys(map(promotion.dtype_and_weakness, leaves))
+    if dtype is None:
+        dtype = dtypes.promote(*pairs)[0] if pairs else dtypes.default("f")
+    if dtype == dtypes.KEY or any(isinstance(x, Array | Polynomial) and type(x) is not Concrete for x in leaves):
+        return _stacked(nested, dtype)
+    try:
+        with np.errstate(over="ignore"):
+            data = np.array(nested, dtype)
+    except ValueError:
+        raise _ragged() from None
+    return Concrete(data, ArrayType(data.shape, dtype))
+
+
+def _from_host(value: Any, dtype: DType | None) -> Array:
+    """A copy of a NumPy array, a buffer, or anything else that NumPy can read."""
+    data = np.asarray(value)
+    if data.dtype.kind in "OUS":
+        raise DTypeError(f"{value!r:.80} cannot become an array.", "Pass numbers, or nested lists of them.")
+    dtype = dtypes.canonical(data.dtype) if dtype is None else dtype
+    with np.errstate(over="ignore", invalid="ignore"):
+        return Concrete(np.array(data, dtype, order="C"), ArrayType(data.shape, dtype))
+
+
+def asarray(
+    a: Any,
+    dtype: DTypeLike = None,
+    order: str | None = None,
+    *,
+    copy: bool | None = None,
+    device: Any = None,
+    out_sharding: Any = None,
+) -> Array:
+    """An array from an array, a number, NumPy data or nested lists of these. A lone Python number stays weak."""
+    reject("asarray", device=device, out_sharding=out_sharding)
+    if order not in (None, "K"):
+        raise UnsupportedError(f"an array cannot be given the memory order {order!r}.", "The compiler chooses layouts.")
+    dtype = None if dtype is None else dtypes.canonical(dtype)
+    if isinstance(a, Array | Polynomial):
+        result = to_array(a) if dtype is None else elementwise.convert(to_array(a), dtype)
+        # Arrays are immutable, so a copy matters only in that it survives the donation of the original.
+        if copy and isinstance(result, Concrete):
+            return Concrete(np.array(result.known_value(), order="C"), result.type)
+        return result
+    if copy is False:
+        raise ArgumentError(f"a {type(a).__name__} cannot become an array without a copy.", "Leave out `copy=False`.")
+    if type(a) in dtypes.PYTHON_KINDS:
+        return to_array(a) if dtype is None else scalar(a, dtype)
+    return _from_nested(a, dtype) if isinstance(a, list | tuple) else _from_host(a, dtype)
+
+
+def array(
+    object: Any,
+    dtype: DTypeLike = None,
+    copy: bool = True,
+    order: str | None = "K",
+    ndmin: int = 0,
+    *,
+    device: Any = None,
+    out_sharding: Any = None,
+) -> Array:
+    """`asarray`, but by default a copy, and with leading axes added until it has `ndmin`."""
+    result = asarray(object, dtype, order, copy=copy or None, device=device, out_sharding=out_sharding)
+    return views.reshape(result, (1,) * (ndmin - result.ndim) + result.shape)
+
+
+def copy(a: ArrayLike, order: str | None = None) -> Array:
+    """An equal array that stays usable if the original is donated."""
+    return asarray(to_array(a), order=order, copy=True)
+
+
+def astype(x: ArrayLike, dtype: DTypeLike, /, *, copy: bool = False, device: Any = None) -> Array:
+    """The values as another dtype. Floats saturate to an integer dtype's range, and NaN becomes 0."""
+    return asarray(promotion.cast(x, dtypes.canonical(dtype)), copy=copy or None, device=device)

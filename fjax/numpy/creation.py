@@ -1,0 +1,201 @@
+"""Arrays made from a shape or a range. They are built from scalars and `iota`, so that under `jit` none is stored."""
+
+import math
+from typing import Any
+
+from fjax.compiler import dtypes, promotion
+from fjax.compiler.array import Array
+from fjax.compiler.dims import Dim, Polynomial
+from fjax.compiler.errors import ArgumentError, ShapeError
+from fjax.compiler.ir import ArrayType
+from fjax.compiler.primitives import elementwise, views
+from fjax.compiler.promotion import to_array
+from fjax.lax import shapes
+from fjax.numpy.conversion import asarray
+from fjax.numpy.scalar_types import result_type
+from fjax.operands import ArrayLike, DTypeLike, ShapeLike, check_choice, reject, to_axis, to_dim, to_shape
+
+
+def full(
+    shape: ShapeLike, fill_value: ArrayLike, dtype: DTypeLike = None, *, device: Any = None, out_sharding: Any = None
+) -> Array:
+    """An array of `fill_value`, broadcast to `shape`."""
+    reject("full", device=device, out_sharding=out_sharding)
+    return shapes.full(shape, fill_value, dtype)
+
+
+def zeros(shape: ShapeLike, dtype: DTypeLike = None, *, device: Any = None, out_sharding: Any = None) -> Array:
+    """An array of zeros, by default floats."""
+    reject("zeros", device=device, out_sharding=out_sharding)
+    return views.zeros(ArrayType(to_shape(shape), dtypes.canonical(dtype)))
+
+
+def ones(shape: ShapeLike, dtype: DTypeLike = None, *, device: Any = None, out_sharding: Any = None) -> Array:
+    """An array of ones, by default floats."""
+    reject("ones", device=device, out_sharding=out_sharding)
+    return views.full(to_shape(shape), 1, dtypes.canonical(dtype))
+
+
+def full_like(
+    a: Any,
+    fill_value: ArrayLike,
+    dtype: DTypeLike = None,
+    shape: ShapeLike | None = None,
+    *,
+    device: Any = None,
+    out_sharding: Any = None,
+) -> Array:
+    """`full`, with the shape and dtype of `a` as the defaults."""
+    reject("full_like", device=device, out_sharding=out_sharding)
+    return shapes.full_like(a, fill_value, dtype, shape)
+
+
+def zeros_like(
+    a: Any, dtype: DTypeLike = None, shape: ShapeLike | None = None, *, device: Any = None, out_sharding: Any = None
+) -> Array:
+    """`zeros`, with the shape and dtype of `a` as the defaults."""
+    reject("zeros_like", device=device, out_sharding=out_sharding)
+    return shapes.full_like(a, 0, dtype, shape)
+
+
+def ones_like(
+    a: Any, dtype: DTypeLike = None, shape: ShapeLike | None = None, *, device: Any = None, out_sharding: Any = None
+) -> Array:
+    """`ones`, with the shape and dtype of `a` as the defaults."""
+    reject("ones_like", device=device, out_sharding=out_sharding)
+    return shapes.full_like(a, 1, dtype, shape)
+
+
+empty, empty_like = zeros, zeros_like  # An immutable array cannot be filled in later.
+
+
+def _range_bound(value: Any) -> Any:
+    """A bound as a Python number or a symbolic dimension. It decides a shape, so it cannot be traced."""
+    if isinstance(value, Polynomial) or type(value) in dtypes.PYTHON_KINDS:
+        return value
+    bound = to_array(value)
+    if bound.ndim:
+        raise ShapeError(f"arange cannot have the bound {bound.type}.", "Pass scalars.")
+    return float(bound) if dtypes.is_inexact(bound.dtype) else int(bound.known_value("index"))
+
+
+def arange(
+    start: ArrayLike,
+    stop: ArrayLike | None = None,
+    step: ArrayLike | None = None,
+    dtype: DTypeLike = None,
+    *,
+    device: Any = None,
+    out_sharding: Any = None,
+) -> Array:
+    """The numbers from `start` up to `stop`, `step` apart; or, given one bound, from 0 up to it."""
+    reject("arange", device=device, out_sharding=out_sharding)
+    given = [0 if isinstance(x, Polynomial) else x for x in (start, stop, step) if x is not None]
+    dtype = result_type(*given) if dtype is None else dtypes.canonical(dtype)
+    first, last = (0, _range_bound(start)) if stop is None else (_range_bound(start), _range_bound(stop))
+    stride = 1 if step is None else _range_bound(step)
+    if stride == 0:
+        raise ArgumentError("arange cannot have a step of 0.", "Pass a positive or a negative one.")
+    if any(isinstance(x, float) for x in (first, last, stride)):
+        count = math.ceil((last - first) / stride)
+    else:
+        count = -((first - last) // stride)
+    if not dtypes.is_inexact(dtype) and isinstance(stride, float):
+        stride = int(first + stride) - int(first)  # As in NumPy, the first two elements set the step.
+    result = shapes.iota(dtype, max(count, 0))
+    result = result if stride == 1 else result * promotion.cast(stride, dtype)
+    return result if first == 0 else result + promotion.cast(first, dtype)
+
+
+def linspace(
+    start: ArrayLike,
+    stop: ArrayLike,
+    num: int = 50,
+    endpoint: bool = True,
+    retstep: bool = False,
+    dtype: DTypeLike = None,
+    axis: int = 0,
+    *,
+    device: Any = None,
+) -> Any:
+    """`num` evenly spaced numbers from `start` to `stop`, along a new axis; with `retstep`, also their spacing."""
+    reject("linspace", device=device)
+    count = to_dim(num, "the number of samples")
+    views.check_shape("linspace", (count,))
+    dtype = dtypes.to_inexact(result_type(start, stop)) if dtype is None else dtypes.canonical(dtype)
+    first, last = (promotion.cast(bound, dtypes.to_inexact(dtype)) for bound in (start, stop))
+    shape = (count, *promotion.broadcast_shapes(first.shape, last.shape))
+    intervals = count - 1 if endpoint else count
+    # Weighting both ends makes the last sample exactly `stop`.
+    share = shapes.broadcasted_iota(first.dtype, shape, 0) / max(intervals, 1)
+    samples = views.move_axis(first * (1 - share) + last * share, 0, to_axis(axis, len(shape)))
+    samples = elementwise.convert(samples if dtypes.is_inexact(dtype) else elementwise.Floor()(samples), dtype)
+    return (samples, (last - first) / (intervals if intervals > 0 else math.nan)) if retstep else samples
+
+
+def logspace(
+    start: ArrayLike,
+    stop: ArrayLike,
+    num: int = 50,
+    endpoint: bool = True,
+    base: ArrayLike = 10.0,
+    dtype: DTypeLike = None,
+    axis: int = 0,
+) -> Array:
+    """`base` to the powers that `linspace` gives."""
+    dtype = dtypes.to_inexact(result_type(start, stop)) if dtype is None else dtypes.canonical(dtype)
+    exponents = linspace(start, stop, num, endpoint, dtype=dtypes.to_inexact(dtype), axis=axis)
+    return elementwise.convert(to_array(base) ** exponents, dtype)
+
+
+def _diagonal_numbers(rows: Dim, columns: Dim | None) -> Array:
+    """Which diagonal each element of a matrix is on: 0 for the main one, and more above it."""
+    shape = to_shape((rows, rows if columns is None else columns))
+    return views.iota(shape, 1) - views.iota(shape, 0)
+
+
+def eye(N: Dim, M: Dim | None = None, k: ArrayLike = 0, dtype: DTypeLike = None, *, device: Any = None) -> Array:
+    """An N by M matrix with ones on diagonal k."""
+    reject("eye", device=device)
+    return elementwise.convert(_diagonal_numbers(N, M) == k, dtypes.canonical(dtype))
+
+
+def identity(n: Dim, dtype: DTypeLike = None) -> Array:
+    """The identity matrix."""
+    return eye(n, dtype=dtype)
+
+
+def tri(N: Dim, M: Dim | None = None, k: int = 0, dtype: DTypeLike = None) -> Array:
+    """An N by M matrix with ones on and below diagonal k."""
+    return elementwise.convert(_diagonal_numbers(N, M) <= k, dtypes.canonical(dtype or dtypes.FLOAT32))
+
+
+def _triangle(name: str, m: ArrayLike, k: int, lower: bool) -> Array:
+    x = to_array(m)
+    if x.ndim < 2:
+        raise ShapeError(f"{name} needs a matrix or a stack of them, and got {x.type}.", "Give it two axes.")
+    numbers = _diagonal_numbers(*x.shape[-2:])
+    kept = views.broadcast_to(numbers <= k if lower else numbers >= k, x.shape)
+    return elementwise.select(kept, x, views.zeros(x.type.with_shape(())))
+
+
+def tril(m: ArrayLike, k: int = 0) -> Array:
+    """The matrices, with zeros above diagonal k."""
+    return _triangle("tril", m, k, lower=True)
+
+
+def triu(m: ArrayLike, k: int = 0) -> Array:
+    """The matrices, with zeros below diagonal k."""
+    return _triangle("triu", m, k, lower=False)
+
+
+def meshgrid(*xi: ArrayLike, copy: bool = True, sparse: bool = False, indexing: str = "xy") -> list[Array]:
+    """Each vector along its own axis of a grid. "xy" indexing swaps the first two axes; `copy` changes nothing."""
+    check_choice("meshgrid's indexing", indexing, ("xy", "ij"))
+    vectors, axes = [asarray(x) for x in xi], list(range(len(xi)))
+    if any(x.ndim != 1 for x in vectors):
+        raise ShapeError(f"meshgrid needs vectors, and got {[x.type for x in vectors]}.", "Flatten them with `ravel`.")
+    if indexing == "xy":
+        axes[:2] = axes[1::-1]
+    grid = lambda own: [vectors[axis].size if not sparse or axis == own else 1 for axis in axes]
+    return [shapes.broadcast_in_dim(x, grid(own), [axes[own]]) for own, x in enumerate(vectors)]

@@ -1,0 +1,233 @@
+"""NumPy's indexing, for reading and for writing: what `x[index]` selects, as views, a gather or a scatter."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fjax.compiler import dtypes, promotion
+from fjax.compiler.array import Array, Concrete, scalar
+from fjax.compiler.dims import Dim, Polynomial, Shape
+from fjax.compiler.errors import ConcretizationTypeError, IndexingError, ShapeError
+from fjax.compiler.primitive import replaced, without
+from fjax.compiler.primitives import elementwise, views
+from fjax.compiler.primitives.indexing import Gather, Scatter
+from fjax.lax.gathering import GatherScatterMode, fill_outside
+from fjax.lax.slicing import to_index
+from fjax.numpy.conversion import asarray
+from fjax.operands import ArrayLike, to_dim
+
+_COMBINE = {"add": elementwise.add, "mul": elementwise.mul, "max": elementwise.maximum, "min": elementwise.minimum}
+
+
+class NonConcreteBooleanIndexError(ConcretizationTypeError, IndexError):
+    """A traced mask was used as an index, which would make the result's shape depend on its values."""
+
+
+class _Range(NamedTuple):
+    """`size` positions, `step` apart, from the lowest at `start`."""
+
+    start: Dim
+    size: Dim
+    step: int = 1
+    backwards: bool = False
+
+
+def _range(part: slice, extent: Dim) -> _Range:
+    try:
+        first, last, step = (
+            None if x is None else to_dim(x, "a slice's bound") for x in (part.start, part.stop, part.step)
+        )
+    except ConcretizationTypeError:
+        raise IndexingError(
+            "a slice has a traced bound, so its size is not known while tracing.",
+            "Use `lax.dynamic_slice` or `lax.dynamic_update_slice`, which take a traced start and a fixed size.",
+        ) from None
+    if step == 0 or isinstance(step, Polynomial):
+        raise IndexingError(f"a slice cannot have the step {step}.", "Use a fixed step that is not 0.")
+    step = step or 1
+    low, high = (0, extent) if step > 0 else (-1, extent - 1)
+    inside = lambda bound: max(bound + extent, low) if bound < 0 else min(bound, high)
+    start = (low if step > 0 else high) if first is None else inside(first)
+    stop = (high if step > 0 else low) if last is None else inside(last)
+    size = max(((stop - start if step > 0 else start - stop) + abs(step) - 1) // abs(step), 0)
+    if size in (0, 1):
+        return _Range(start if size else 0, size)
+    return _Range(start, size, step) if step > 0 else _Range(start + (size - 1) * step, size, -step, backwards=True)
+
+
+def _mask(part: Array) -> np.ndarray:
+    try:
+        return part.known_value("array")
+    except ConcretizationTypeError:
+        raise NonConcreteBooleanIndexError(
+            f"a traced {part.type} cannot be an index, since the result's shape would depend on its values.",
+            "Keep the shape fixed with `fjax.numpy.where(mask, x, 0)`, or with the `where` argument of a reduction.",
+        ) from None
+
+
+def _parts(index: Any) -> list[Any]:
+    """Each part of an index as None, an ellipsis, a slice, a `Dim`, an integer `Array` or a NumPy mask."""
+    if isinstance(index, list):
+        raise IndexingError("a list is not an index.", "Use `x[fjax.numpy.array(items)]`, or `x[tuple(items)]`.")
+    parts = []
+    for part in index if isinstance(index, tuple) else (index,):
+        if not (part is None or part is ... or type(part) in (int, slice, Polynomial)):
+            if isinstance(part, list | tuple | range):
+                part = asarray(part) if len(part) else asarray(part, int)
+            elif isinstance(part, Array | np.ndarray | np.generic | int):
+                part = asarray(part)
+            if not isinstance(part, Array) or dtypes.kind(part.dtype) not in "biu":
+                raise IndexingError(
+                    f"{part.type if isinstance(part, Array) else repr(part)} is not an index.",
+                    "Use integers, slices, None, `...`, and arrays of integers or booleans.",
+                )
+            if part.dtype == dtypes.BOOL:
+                part = _mask(part)
+            elif isinstance(part, Concrete) and not part.ndim:
+                part = int(part)
+        parts.append(part)
+    return parts
+
+
+class Selection:
+    """The elements that an index selects from arrays of one shape.
+
+    Each axis has a range or an array of positions. The arrays broadcast to `points`, and the selected values have
+    the shape `outer` with `points` inserted at `place`.
+    """
+
+    def __init__(self, shape: Shape, index: Any, wrap: bool = True) -> None:
+        self.shape, self.wrap = shape, wrap
+        self.ranges: dict[int, _Range] = {}
+        self.positions: dict[int, Array] = {}
+        self.outer: list[Dim] = []
+        self.distinct = True  # Whether it is certain that no element is selected twice.
+        self._point_shapes: list[Shape] = []
+
+        parts = _parts(index)
+        spare = len(shape) - sum(p.ndim if type(p) is np.ndarray else p is not None and p is not ... for p in parts)
+        ellipses = sum(part is ... for part in parts)
+        if spare < 0 or ellipses > 1:
+            raise IndexingError(
+                f"an array of shape {shape} cannot take an index of {len(shape) - spare} axes and {ellipses} ellipses.",
+                "Index each axis at most once, and use `...` at most once.",
+            )
+        places: dict[int, int] = {}  # For each part that picks positions, how many axes of the result precede it.
+        for number, part in enumerate(parts if ellipses else [*parts, ...]):
+            if part is None:
+                self.outer.append(1)
+            elif part is ... or type(part) is slice:
+                for _ in range(spare if part is ... else 1):
+                    extent = shape[self._axis]
+                    span = _Range(0, extent) if part is ... or part == slice(None) else _range(part, extent)
+                    self.ranges[self._axis] = span
+                    self.outer.append(span.size)
+            else:
+                places[number] = len(self.outer)
+                self._pick_mask(part) if type(part) is np.ndarray else self._pick(part)
+        # NumPy's rule: the points take the place of parts that stand together, and otherwise come first.
+        self.place = min(places.values()) if places and max(places) - min(places) < len(places) else 0
+        try:
+            self.points = promotion.broadcast_shapes(*self._point_shapes)
+        except ShapeError as error:
+            raise ShapeError(f"in an index, {error.problem}", error.advice) from None
+        self.result: Shape = (*self.outer[: self.place], *self.points, *self.outer[self.place :])
+        if 0 not in self.result and any(shape[axis] == 0 for axis in self.positions):
+            raise IndexingError(f"an empty axis of the shape {shape} cannot be indexed.", "Check for that case first.")
+
+    @property
+    def _axis(self) -> int:
+        return len(self.ranges) + len(self.positions)
+
+    def _pick(self, part: Dim | Array) -> None:
+        extent = self.shape[self._axis]
+        if not isinstance(part, Array):
+            position = part + extent if self.wrap and part < 0 else part
+            if 0 <= position < extent:
+                self.ranges[self._axis] = _Range(position, 1)
+                return
+        positions = self.positions[self._axis] = to_index(part, extent, self.wrap)
+        self._point_shapes.append(positions.shape)
+        self.distinct &= positions.size == 1
+
+    def _pick_mask(self, mask: np.ndarray) -> None:
+        if mask.size and mask.shape != self.shape[self._axis : self._axis + mask.ndim]:
+            raise IndexingError(
+                f"a mask of shape {mask.shape} does not fit the shape {self.shape} from axis {self._axis} on.",
+                "A mask must have the sizes of the axes that it indexes.",
+            )
+        self._point_shapes.append((int(mask.sum()),))
+        for positions in np.nonzero(mask) if mask.ndim else ():
+            self.positions[self._axis] = asarray(positions)
+
+    def _to_result(self, values: Array) -> Array:
+        """From values in the order (points, outer) to the result's."""
+        if self.place == 0 or not self.points:
+            return views.reshape(values, self.result)
+        return views.transpose(views.reshape(values, (*self.points, *self.outer)), self._order())
+
+    def _order(self) -> tuple[int, ...]:
+        count = len(self.points)
+        return (*range(count, count + self.place), *range(count), *range(count + self.place, len(self.result)))
+
+    def _flipped(self, values: Array, first_axis: int) -> Array:
+        axes = tuple(first_axis + axis for axis, span in self.ranges.items() if span.backwards)
+        return views.Flip(axes)(values) if axes else values
+
+    def read(
+        self, x: Array, mode: GatherScatterMode, fill_value: ArrayLike | None = None, unique: bool = False
+    ) -> Array:
+        if 0 in self.result:
+            return views.zeros(x.type.with_shape(self.result))
+        spans = [self.ranges.get(axis) or _Range(0, extent) for axis, extent in enumerate(x.shape)]
+        if any(span.size != extent for span, extent in zip(spans, x.shape)):
+            x = views.Slice(*list(zip(*spans))[:3])(x)
+        values = self._flipped(x, 0)
+        if self.positions:
+            axes, starts = tuple(self.positions), [views.broadcast_to(p, self.points) for p in self.positions.values()]
+            values = Gather(axes, (1,) * len(axes), unique or self.distinct)(values, *starts)
+            if mode is GatherScatterMode.FILL_OR_DROP:
+                values = fill_outside(values, starts, [x.shape[axis] - 1 for axis in axes], fill_value)
+        return self._to_result(values)
+
+    def _from_result(self, values: Array) -> Array:
+        """From values that broadcast to the result, to `points` followed by a window of the array."""
+        extra = max(values.ndim - len(self.result), 0)
+        if all(size == 1 for size in values.shape[:extra]):
+            values = views.reshape(values, values.shape[extra:])
+        values = views.transpose(views.broadcast_to(values, self.result), views.inverse(self._order()))
+        window = [self.ranges[axis].size if axis in self.ranges else 1 for axis in range(len(self.shape))]
+        return self._flipped(views.reshape(values, (*self.points, *window)), len(self.points))
+
+    def write(self, operation: str, x: Array, values: Array, mode: GatherScatterMode, unique: bool = False) -> Array:
+        """x, with values of its dtype combined into the selection by one of `Scatter`'s operations."""
+        values, count = self._from_result(values), len(self.points)
+        if 0 in self.result:
+            return x
+        partial = {axis: span for axis, span in self.ranges.items() if span.size != x.shape[axis]}
+        if not partial and not self.positions:
+            values = views.reshape(values, x.shape)
+            return values if operation == "set" else _COMBINE[operation](x, values)
+        # A window has no gaps, so each position of a strided range is a point of its own.
+        strided = [axis for axis, span in partial.items() if span.step > 1]
+        points = (*self.points, *(partial[axis].size for axis in strided))
+        moved = [count + axis for axis in strided]
+        window = replaced(values.shape[count:], strided, [1] * len(strided))
+        values = views.transpose(values, (*range(count), *moved, *without(range(values.ndim), moved)[count:]))
+        starts = {axis: views.reshape(p, p.shape + (1,) * len(strided)) for axis, p in self.positions.items()}
+        for axis, span in partial.items():
+            starts[axis] = promotion.cast(span.start, dtypes.INT32)
+            if axis in strided:
+                steps = views.iota(points, count + strided.index(axis))
+                starts[axis] = steps * scalar(span.step, dtypes.INT32) + starts[axis]
+        axes = tuple(sorted(starts))
+        clamps = mode is GatherScatterMode.CLIP or not self.positions  # Ranges are inside, and need no check.
+        scatter = Scatter(operation, axes, tuple(window[axis] for axis in axes), unique or self.distinct, clamps)
+        return scatter(
+            x, views.reshape(values, points + window), *(views.broadcast_to(starts[a], points) for a in axes)
+        )
+
+
+def getitem(x: Array, index: Any) -> Array:
+    """`x[index]`. A position that is out of bounds is clamped."""
+    return Selection(x.shape, index).read(x, GatherScatterMode.PROMISE_IN_BOUNDS)

@@ -1,0 +1,219 @@
+"""Joining, splitting, padding and rotating arrays."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fjax.compiler import dtypes, promotion
+from fjax.compiler.array import Array
+from fjax.compiler.dims import Dim
+from fjax.compiler.errors import ArgumentError, ShapeError, UnsupportedError
+from fjax.compiler.primitive import replaced
+from fjax.compiler.primitives import views
+from fjax.compiler.promotion import to_array
+from fjax.lax import shapes, slicing
+from fjax.numpy.logic import where
+from fjax.numpy.selection import take
+from fjax.numpy.shapes import atleast_1d, atleast_2d, atleast_3d, ravel
+from fjax.operands import (
+    ArrayLike,
+    Axes,
+    DTypeLike,
+    is_sequence,
+    known_number,
+    reject,
+    to_axis,
+    to_dim,
+    to_int,
+    to_ints,
+    to_shape,
+)
+
+Arrays = Sequence[ArrayLike] | Array | np.ndarray
+
+
+def _parts(name: str, arrays: Any, dtype: DTypeLike) -> list[Array]:
+    parts = list(arrays)
+    if not parts:
+        raise ShapeError(f"{name} has no array to join.", "Pass at least one.")
+    if dtype is None:
+        return promotion.promote_dtypes(*parts)
+    return [promotion.cast(part, dtypes.canonical(dtype)) for part in parts]
+
+
+def concatenate(arrays: Arrays, axis: int | None = 0, dtype: DTypeLike = None) -> Array:
+    """Joins arrays along one of their axes or, if that is None, flattened."""
+    parts = _parts("concatenate", arrays, dtype)
+    return shapes.concatenate([ravel(x) for x in parts], 0) if axis is None else shapes.concatenate(parts, axis)
+
+
+def concat(arrays: Arrays, /, *, axis: int | None = 0) -> Array:
+    """`concatenate`, as the array API names it."""
+    return concatenate(arrays, axis)
+
+
+def append(arr: ArrayLike, values: ArrayLike, axis: int | None = None) -> Array:
+    """Joins two arrays, by default flattened."""
+    return concatenate([arr, values], axis)
+
+
+def stack(arrays: Arrays, axis: int = 0, out: Any = None, dtype: DTypeLike = None) -> Array:
+    """Joins arrays of one shape along a new axis."""
+    reject("stack", out=out)
+    parts = _parts("stack", arrays, dtype)
+    if len({part.shape for part in parts}) > 1:
+        shown = ", ".join(dict.fromkeys(str(part.type) for part in parts))
+        raise ShapeError(f"stack cannot join {shown}.", "All arrays must have the same shape.")
+    return shapes.concatenate([shapes.expand_dims(part, (axis,)) for part in parts], axis)
+
+
+def hstack(tup: Arrays, dtype: DTypeLike = None) -> Array:
+    """Joins arrays along their second axis, or vectors end to end."""
+    parts = [atleast_1d(x) for x in _parts("hstack", tup, dtype)]
+    return concatenate(parts, 0 if parts[0].ndim == 1 else 1)
+
+
+def vstack(tup: Arrays, dtype: DTypeLike = None) -> Array:
+    """Joins arrays along their first axis, with vectors as rows."""
+    return concatenate([atleast_2d(x) for x in _parts("vstack", tup, dtype)], 0)
+
+
+def dstack(tup: Arrays, dtype: DTypeLike = None) -> Array:
+    """Joins arrays along their third axis."""
+    return concatenate([atleast_3d(x) for x in _parts("dstack", tup, dtype)], 2)
+
+
+def column_stack(tup: Arrays) -> Array:
+    """Joins arrays along their second axis, with vectors as columns."""
+    parts = _parts("column_stack", tup, None)
+    return concatenate([x if x.ndim > 1 else views.reshape(x, (x.size, 1)) for x in parts], 1)
+
+
+def unstack(x: ArrayLike, /, *, axis: int = 0) -> tuple[Array, ...]:
+    """The inverse of `stack`."""
+    array = to_array(x)
+    count = to_int(array.shape[to_axis(axis, array.ndim)], "the length of the axis")
+    return tuple(slicing.index_in_dim(array, index, axis, keepdims=False) for index in range(count))
+
+
+def _split(ary: ArrayLike, cuts: Any, axis: int, evenly: bool) -> list[Array]:
+    x = to_array(ary)
+    extent = x.shape[to_axis(axis, x.ndim)]
+    if is_sequence(cuts):
+        bounds = [0, *(cut + extent if cut < 0 else cut for cut in to_shape(cuts)), extent]
+        return slicing.split(x, [end - start for start, end in itertools.pairwise(bounds)], axis)
+    count = to_int(cuts, "the number of sections")
+    if count < 1 or (evenly and extent % count != 0):
+        raise ShapeError(
+            f"axis {axis} of {x.type} cannot be split into {count} equal sections.",
+            "Pass a positive number that divides it, or use `array_split`.",
+        )
+    return slicing.split(x, [extent // count + (index < extent % count) for index in range(count)], axis)
+
+
+def split(ary: ArrayLike, indices_or_sections: int | Sequence[int] | ArrayLike, axis: int = 0) -> list[Array]:
+    """Cuts an axis into a number of equal sections, or at given positions."""
+    return _split(ary, indices_or_sections, axis, evenly=True)
+
+
+def array_split(ary: ArrayLike, indices_or_sections: int | Sequence[int] | ArrayLike, axis: int = 0) -> list[Array]:
+    """`split`, where the first sections are one longer if the axis does not divide."""
+    return _split(ary, indices_or_sections, axis, evenly=False)
+
+
+def _rotated(x: Array, shift: Any, axis: int) -> Array:
+    extent, known = x.shape[axis], known_number(shift)
+    if extent == 0:
+        return x
+    if known is None:
+        return slicing.dynamic_slice_in_dim(views.Concatenate(axis)(x, x), extent - shift % extent, extent, axis)
+    moved = to_int(known, "a shift") % to_int(extent, "the length of the axis")
+    return views.Concatenate(axis)(*slicing.split(x, (extent - moved, moved), axis)[::-1]) if moved else x
+
+
+def roll(a: ArrayLike, shift: ArrayLike | Sequence[int], axis: Axes = None) -> Array:
+    """Moves elements `shift` places along axes, or along the flattened array; those that fall off come round."""
+    x = to_array(a)
+    if axis is None:
+        return views.reshape(roll(ravel(x), shift, 0), x.shape)
+    amounts: Any = shift if is_sequence(shift) else [shift]
+    axes = to_ints(axis, "an axis")
+    (count,) = promotion.broadcast_shapes((len(amounts),), (len(axes),))
+    for step in range(to_int(count, "the number of shifts")):
+        x = _rotated(x, amounts[step % len(amounts)], to_axis(axes[step % len(axes)], x.ndim))
+    return x
+
+
+def _pairs(value: Any, ndim: int, role: str) -> Any:
+    """(before, after) for each axis, from one value, one pair, or a pair for each."""
+    rows = value if is_sequence(value) and len(value) and is_sequence(value[0]) else [value]
+    rows = [list(row) if is_sequence(row) else [row] for row in rows]
+    if len(rows) not in (1, ndim) or any(len(row) not in (1, 2) for row in rows):
+        raise ShapeError(f"pad cannot use {value} as its {role}.", f"Give one, a pair, or {ndim} pairs.")
+    return [(row[0], row[-1]) for row in (rows * ndim)[:ndim]]
+
+
+def _border(x: Array, axis: int, start: Dim, width: Dim, mode: str) -> Array:
+    """The elements from position `start`, which lies outside the array, as a mode continues it."""
+    extent, positions = to_int(x.shape[axis], "the length of a padded axis"), views.iota((width,), 0) + start
+    if mode == "edge" or extent == 1:
+        edge = views.slice_along(x, axis, 0 if start < 0 else extent - 1, 1)
+        return views.broadcast_to(edge, replaced(x.shape, [axis], [width]))
+    if mode == "wrap":
+        return take(x, positions % extent, axis, mode="clip")
+    period = 2 * extent - 2 * (mode == "reflect")
+    positions %= period
+    return take(x, where(positions < extent, positions, period - positions - (mode == "symmetric")), axis, mode="clip")
+
+
+def pad(array: ArrayLike, pad_width: Any, mode: str = "constant", **kwargs: Any) -> Array:
+    """Extends each axis by (before, after), with `constant_values` or by "edge", "wrap", "reflect" or "symmetric"."""
+    x = to_array(array)
+    if mode not in ("constant", "empty", "edge", "wrap", "reflect", "symmetric"):
+        raise UnsupportedError(
+            f"pad does not support the mode {mode!r}.", 'Use "constant", "edge", "wrap" or "reflect".'
+        )
+    fills = _pairs(kwargs.pop("constant_values", 0) if mode == "constant" else 0, x.ndim, "constant values")
+    if mode in ("reflect", "symmetric") and kwargs.get("reflect_type") == "even":
+        del kwargs["reflect_type"]
+    reject(f"pad in the mode {mode!r}", **kwargs)
+    widths = [(to_dim(low, "a width"), to_dim(high, "a width")) for low, high in _pairs(pad_width, x.ndim, "widths")]
+    if any(width < 0 for pair in widths for width in pair):
+        raise ArgumentError(f"pad cannot use the negative widths in {widths}.", "Slice the array, or use `lax.pad`.")
+    as_fill = lambda value: promotion.cast(value, x.dtype, x.weak_type)
+    if mode in ("constant", "empty") and len({id(fill) for pair in fills for fill in pair}) == 1:
+        return views.pad(x, [(low, high, 0) for low, high in widths], as_fill(fills[0][0]))
+    for axis, ((low, high), sides) in enumerate(zip(widths, fills)):
+        if low == high == 0:
+            continue
+        if mode == "constant":
+            before, after = (
+                views.broadcast_to(as_fill(fill), replaced(x.shape, [axis], [width]))
+                for fill, width in zip(sides, (low, high))
+            )
+        elif x.shape[axis] == 0:
+            raise ShapeError(f"the empty axis {axis} of {x.type} has nothing to repeat.", "Pad it with a constant.")
+        else:
+            before, after = _border(x, axis, -low, low, mode), _border(x, axis, x.shape[axis], high, mode)
+        x = views.Concatenate(axis)(before, x, after)
+    return x
+
+
+def diff(
+    a: ArrayLike, n: int = 1, axis: int = -1, prepend: ArrayLike | None = None, append: ArrayLike | None = None
+) -> Array:
+    """The differences between neighbours along an axis, taken n times, after joining `prepend` and `append`."""
+    x = to_array(a)
+    axis = to_axis(axis, x.ndim)
+    if n < 0:
+        raise ArgumentError(f"differences cannot be taken {n} times.", "Pass an n of 0 or more.")
+    if n:
+        parts = [to_array(part) for part in (prepend, x, append) if part is not None]
+        row = replaced(x.shape, [axis], [1])
+        x = concatenate([part if part.ndim else views.broadcast_to(part, row) for part in parts], axis)
+    for _ in range(min(n, x.shape[axis])):  # type: ignore[arg-type]
+        later, earlier = (views.slice_along(x, axis, start, x.shape[axis] - 1) for start in (1, 0))
+        x = later != earlier if x.dtype == dtypes.BOOL else later - earlier
+    return x

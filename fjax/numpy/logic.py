@@ -1,0 +1,144 @@
+"""Comparisons, truth values, and choosing between arrays."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import ml_dtypes
+
+from fjax.compiler import dtypes, operators, promotion
+from fjax.compiler.array import Array
+from fjax.compiler.errors import ArgumentError
+from fjax.compiler.primitives import elementwise, reductions, views
+from fjax.compiler.promotion import to_array
+from fjax.numpy.arithmetic import Binary
+from fjax.numpy.selection import nonzero
+from fjax.operands import ArrayLike, named
+
+equal: Binary = named(operators.equal, "equal", "`x == y`.")
+not_equal: Binary = named(operators.not_equal, "not_equal", "`x != y`.")
+less: Binary = named(operators.less, "less", "`x < y`.")
+less_equal: Binary = named(operators.less_equal, "less_equal", "`x <= y`.")
+greater: Binary = named(operators.greater, "greater", "`x > y`.")
+greater_equal: Binary = named(operators.greater_equal, "greater_equal", "`x >= y`.")
+
+
+def truth(x: ArrayLike) -> Array:
+    """Whether each element is not zero."""
+    array = to_array(x)
+    return array if array.dtype == dtypes.BOOL else array != 0
+
+
+def logical_not(x: ArrayLike, /) -> Array:
+    """Whether x is zero."""
+    return ~truth(x)
+
+
+def logical_and(x: ArrayLike, y: ArrayLike, /) -> Array:
+    """Whether neither is zero."""
+    return truth(x) & truth(y)
+
+
+def logical_or(x: ArrayLike, y: ArrayLike, /) -> Array:
+    """Whether either is not zero."""
+    return truth(x) | truth(y)
+
+
+def logical_xor(x: ArrayLike, y: ArrayLike, /) -> Array:
+    """Whether exactly one is zero."""
+    return truth(x) ^ truth(y)
+
+
+def isnan(x: ArrayLike, /) -> Array:
+    """Whether each element is NaN."""
+    return not_equal(x, x)
+
+
+def isinf(x: ArrayLike, /) -> Array:
+    """Whether each element is infinite."""
+    return abs(to_array(x)) == math.inf
+
+
+def isposinf(x: ArrayLike, /) -> Array:
+    """Whether each element is positive infinity."""
+    return equal(x, math.inf)
+
+
+def isneginf(x: ArrayLike, /) -> Array:
+    """Whether each element is negative infinity."""
+    return equal(x, -math.inf)
+
+
+def isfinite(x: ArrayLike, /) -> Array:
+    """Whether each element is neither infinite nor NaN."""
+    return abs(to_array(x)) < math.inf
+
+
+def where(
+    condition: ArrayLike,
+    x: ArrayLike | None = None,
+    y: ArrayLike | None = None,
+    /,
+    *,
+    size: int | None = None,
+    fill_value: Any = None,
+) -> Any:
+    """x where the condition holds and y elsewhere. With only a condition, it is `nonzero`."""
+    if x is None and y is None:
+        return nonzero(condition, size=size, fill_value=fill_value)
+    if x is None or y is None or size is not None or fill_value is not None:
+        raise ArgumentError("where got a mixture of its two forms.", "Pass both x and y, or neither and maybe `size`.")
+    return elementwise.select(*promotion.promote_shapes([truth(condition), *promotion.promote_dtypes(x, y)]))
+
+
+def select(condlist: Sequence[ArrayLike], choicelist: Sequence[ArrayLike], default: ArrayLike = 0) -> Array:
+    """At each position, the choice of the first condition that holds, or `default`."""
+    if len(condlist) != len(choicelist) or not len(condlist):
+        raise ArgumentError(
+            f"select got {len(condlist)} conditions and {len(choicelist)} choices.", "Pass equally many, at least one."
+        )
+    result, *choices = promotion.promote_dtypes(default, *choicelist)
+    for condition, choice in reversed(list(zip(condlist, choices))):
+        result = where(condition, choice, result)
+    return result
+
+
+def nan_to_num(
+    x: ArrayLike,
+    copy: bool = True,
+    nan: ArrayLike = 0.0,
+    posinf: ArrayLike | None = None,
+    neginf: ArrayLike | None = None,
+) -> Array:
+    """Replaces NaN, and the infinities, by default with the greatest finite values. `copy` changes nothing."""
+    array = result = to_array(x)
+    if dtypes.is_inexact(array.dtype):
+        greatest = float(ml_dtypes.finfo(array.dtype).max)
+        for found, given, default in ((isnan, nan, 0.0), (isposinf, posinf, greatest), (isneginf, neginf, -greatest)):
+            result = where(found(array), promotion.cast(default if given is None else given, array.dtype), result)
+    return result
+
+
+def isclose(
+    a: ArrayLike, b: ArrayLike, rtol: ArrayLike = 1e-05, atol: ArrayLike = 1e-08, equal_nan: bool = False
+) -> Array:
+    """Whether `|a - b| <= atol + rtol * |b|`. An infinity is close only to itself."""
+    x, y = promotion.promote(a, b, inexact=True)
+    close = (x == y) | (isfinite(y) & (abs(x - y) <= abs(y) * rtol + atol))
+    return close | (isnan(x) & isnan(y)) if equal_nan else close
+
+
+def allclose(
+    a: ArrayLike, b: ArrayLike, rtol: ArrayLike = 1e-05, atol: ArrayLike = 1e-08, equal_nan: bool = False
+) -> Array:
+    """Whether `isclose` holds everywhere."""
+    close = isclose(a, b, rtol, atol, equal_nan)
+    return reductions.reduce("min", close, range(close.ndim))
+
+
+def array_equal(a1: ArrayLike, a2: ArrayLike, equal_nan: bool = False) -> Array:
+    """Whether two arrays have the same shape and equal elements."""
+    x, y = to_array(a1), to_array(a2)
+    if x.shape != y.shape:
+        return views.full((), False, dtypes.BOOL)
+    return reductions.reduce("min", (x == y) | (isnan(x) & isnan(y)) if equal_nan else x == y, range(x.ndim))

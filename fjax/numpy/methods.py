@@ -1,0 +1,144 @@
+"""Attaches the NumPy-style methods and properties to `Array`. Most are the functions of the same name."""
+
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+from fjax.compiler import dtypes, operators
+from fjax.compiler.array import Array, Concrete
+from fjax.compiler.dims import Dim
+from fjax.compiler.errors import IndexingError, ShapeError
+from fjax.compiler.tracing import concrete
+from fjax.lax.elementwise import bitcast_convert_type
+from fjax.lax.slicing import index_in_dim
+from fjax.numpy import arithmetic, conversion, indexing, products, reductions, selection, shapes, updates
+from fjax.operands import DTypeLike, reject
+
+
+def _reshape(self: Array, *shape: Any, order: str = "C", out_sharding: Any = None) -> Array:
+    """`reshape`, with the sizes as one argument or as several."""
+    return shapes.reshape(self, shape[0] if len(shape) == 1 else shape, order, out_sharding=out_sharding)
+
+
+def _transpose(self: Array, *axes: Any) -> Array:
+    """`transpose`, with the axes as one argument or as several."""
+    return shapes.transpose(self, axes[0] if len(axes) == 1 else axes or None)
+
+
+def _astype(self: Array, dtype: DTypeLike, copy: bool = False, device: Any = None) -> Array:
+    """The values as another dtype."""
+    return conversion.astype(self, dtype, copy=copy, device=device)
+
+
+def _view(self: Array, dtype: DTypeLike = None, type: Any = None) -> Array:
+    """The same bits as another dtype. If its size differs, so does the last axis."""
+    reject("view", type=type)
+    dtype = self.dtype if dtype is None else dtypes.canonical(dtype)
+    if dtype == dtypes.BOOL:
+        return _view(self, dtypes.UINT8) != 0
+    x = _astype(self, dtypes.UINT8) if self.dtype == dtypes.BOOL else self
+    if dtype.itemsize == x.dtype.itemsize:
+        return bitcast_convert_type(x, dtype)
+    if not x.ndim or x.shape[-1] * x.dtype.itemsize % dtype.itemsize != 0:
+        raise ShapeError(f"{self.type} cannot be viewed as {dtype}.", "Its last axis must hold whole new elements.")
+    shape = (*x.shape[:-1], x.shape[-1] * x.dtype.itemsize // dtype.itemsize)
+    if dtype.itemsize > x.dtype.itemsize:
+        x = shapes.reshape(x, (*shape, dtype.itemsize // x.dtype.itemsize))
+    return shapes.reshape(bitcast_convert_type(x, dtype), shape)
+
+
+def _item(self: Array, *position: int) -> Any:
+    """The only element, or the one at a position, as a Python number."""
+    if not position and self.size != 1:
+        raise ShapeError(f"an array of type {self.type} is not one item.", "Pick an element, or use `tolist()`.")
+    self.known_value("number")
+    return self.__array__().item(*position)
+
+
+def _tolist(self: Array) -> Any:
+    """The elements as nested lists of Python numbers."""
+    return self.__array__().tolist()
+
+
+def _tobytes(self: Array, order: Any = "C") -> bytes:
+    """The elements' bytes."""
+    return self.__array__().tobytes(order)
+
+
+def _block_until_ready(self: Array) -> Array:
+    """The array, once it has been computed."""
+    self.known_value("array")
+    return self
+
+
+def _delete(self: Array) -> None:
+    """Gives up the array's memory. Any later use is an error."""
+    concrete(self).data = None
+
+
+def _is_deleted(self: Array) -> bool:
+    """Whether the array was donated or deleted."""
+    return isinstance(self, Concrete) and self.data is None
+
+
+def _iterate(self: Array) -> Iterator[Array]:
+    return (index_in_dim(self, index, keepdims=False) for index in range(len(self)))
+
+
+def _refuse_assignment(self: Array, index: Any, value: Any) -> NoReturn:
+    raise IndexingError(
+        "arrays are immutable, so their items cannot be assigned.",
+        "Write `x = x.at[index].set(value)`, or `.add(value)` for `+=`. Under `jit` this updates in place.",
+    )
+
+
+def _round(self: Array, ndigits: int | None = None) -> Array:
+    return _astype(arithmetic.round(self), int) if ndigits is None else arithmetic.round(self, ndigits)
+
+
+def _nbytes(self: Array) -> Dim:
+    """The size of all elements, in bytes."""
+    return self.size * self.dtype.itemsize
+
+
+_FUNCTIONS = (
+    arithmetic.clip, arithmetic.conjugate, arithmetic.round, conversion.copy, products.dot, products.trace,
+    reductions.all, reductions.any, reductions.argmax, reductions.argmin, reductions.max, reductions.mean,
+    reductions.min, reductions.prod, reductions.ptp, reductions.std, reductions.sum, reductions.var,
+    selection.nonzero, selection.repeat, selection.take, shapes.diagonal, shapes.ravel, shapes.squeeze, shapes.swapaxes,
+)  # fmt: skip
+_MEMBERS: dict[str, Any] = {
+    **{function.__name__: function for function in _FUNCTIONS},
+    "astype": _astype,
+    "block_until_ready": _block_until_ready,
+    "conj": arithmetic.conjugate,
+    "delete": _delete,
+    "flatten": shapes.ravel,
+    "is_deleted": _is_deleted,
+    "item": _item,
+    "reshape": _reshape,
+    "tobytes": _tobytes,
+    "tolist": _tolist,
+    "transpose": _transpose,
+    "view": _view,
+    "T": property(shapes.transpose),
+    "at": property(updates.Indexer),
+    "imag": property(arithmetic.imag),
+    "itemsize": property(lambda self: self.dtype.itemsize, doc="The size of one element, in bytes."),
+    "mT": property(shapes.matrix_transpose),
+    "nbytes": property(_nbytes),
+    "real": property(arithmetic.real),
+    "__copy__": conversion.copy,
+    "__deepcopy__": lambda self, memo: conversion.copy(self),
+    "__divmod__": arithmetic.divmod,
+    "__getitem__": indexing.getitem,
+    "__iter__": _iterate,
+    "__rdivmod__": lambda self, other: arithmetic.divmod(other, self),
+    "__round__": _round,
+    "__setitem__": _refuse_assignment,
+}
+
+
+def attach() -> None:
+    for name, member in _MEMBERS.items():
+        setattr(Array, name, member)
+    operators.attach("matmul", products.matmul)

@@ -1,0 +1,268 @@
+"""Sums, extremes and statistics over axes."""
+
+import builtins
+from typing import Any
+
+from fjax.compiler import dtypes, expr, promotion
+from fjax.compiler.array import Array, scalar
+from fjax.compiler.dims import Dim, product
+from fjax.compiler.dtypes import DType
+from fjax.compiler.errors import ArgumentError, DTypeError, ShapeError
+from fjax.compiler.primitive import replaced
+from fjax.compiler.primitives import elementwise, maths, reductions, views
+from fjax.compiler.primitives.elementwise import convert
+from fjax.compiler.promotion import to_array
+from fjax.lax.shapes import broadcast_in_dim
+from fjax.numpy import logic
+from fjax.operands import ArrayLike, Axes, DTypeLike, reject, to_axes, to_axis
+
+_COMBINE = {"add": elementwise.add, "mul": elementwise.mul, "max": elementwise.maximum, "min": elementwise.minimum}
+
+
+def _keeping(result: Array, x: Array, axes: tuple[int, ...]) -> Array:
+    return views.reshape(result, replaced(x.shape, axes, [1] * len(axes)))
+
+
+def _mask(where: ArrayLike, x: Array) -> Array:
+    mask = to_array(where)
+    if mask.dtype != dtypes.BOOL:
+        raise DTypeError(f"`where` must be boolean, and is {mask.type}.", "Compare it, as in `mask != 0`.")
+    return views.broadcast_to(mask, x.shape)
+
+
+def _reduce(
+    operation: str, x: Array, axis: Axes, keepdims: bool, initial: ArrayLike | None, where: ArrayLike | None
+) -> Array:
+    """A reduction in x's own dtype."""
+    axes = to_axes(axis, x.ndim)
+    if where is not None:
+        x = elementwise.select(_mask(where, x), x, scalar(expr.identity(operation, x.dtype), x.dtype))
+    result = reductions.reduce(operation, x, axes)
+    if initial is not None:
+        start = promotion.cast(initial, x.dtype)
+        if start.ndim:
+            raise ShapeError(f"a reduction cannot start from {start.type}.", "`initial` must be a scalar.")
+        result = _COMBINE[operation](start, result)
+    return convert(_keeping(result, x, axes) if keepdims else result, x.dtype)
+
+
+def _accumulator(dtype: DType) -> DType:
+    """16-bit floats are too coarse to hold a running total."""
+    return dtypes.FLOAT32 if dtype.itemsize == 2 and dtypes.is_inexact(dtype) else dtype
+
+
+def _accumulate(operation: str, a: ArrayLike, dtype: DTypeLike, promote_integers: bool, *options: Any) -> Array:
+    x = to_array(a)
+    if dtype is not None:
+        dtype = dtypes.canonical(dtype)
+    elif (kind := dtypes.kind(x.dtype)) == "b" or (kind in "iu" and promote_integers):
+        dtype = dtypes.default("u" if kind == "u" else "i")
+    else:
+        dtype = x.dtype
+    return convert(_reduce(operation, convert(x, _accumulator(dtype)), *options), dtype)
+
+
+def sum(
+    a: ArrayLike,
+    axis: Axes = None,
+    dtype: DTypeLike = None,
+    out: Any = None,
+    keepdims: bool = False,
+    initial: ArrayLike | None = None,
+    where: ArrayLike | None = None,
+    promote_integers: bool = True,
+) -> Array:
+    """The sum over some axes, by default all. Booleans and narrow integers widen to the default integer."""
+    reject("sum", out=out)
+    return _accumulate("add", a, dtype, promote_integers, axis, keepdims, initial, where)
+
+
+def prod(
+    a: ArrayLike,
+    axis: Axes = None,
+    dtype: DTypeLike = None,
+    out: Any = None,
+    keepdims: bool = False,
+    initial: ArrayLike | None = None,
+    where: ArrayLike | None = None,
+    promote_integers: bool = True,
+) -> Array:
+    """The product over some axes, by default all. Booleans and narrow integers widen to the default integer."""
+    reject("prod", out=out)
+    return _accumulate("mul", a, dtype, promote_integers, axis, keepdims, initial, where)
+
+
+def _extreme(name: str, a: ArrayLike, axis: Axes, keepdims: bool, initial: Any, where: ArrayLike | None) -> Array:
+    x = to_array(a)
+    if initial is None and where is not None:
+        raise ArgumentError(f"{name} with `where` may have nothing to choose from.", "Pass `initial` too.")
+    if initial is None and x.size == 0 and builtins.any(x.shape[i] == 0 for i in to_axes(axis, x.ndim)):
+        raise ShapeError(f"{name} of {x.type} has nothing to choose from.", "Pass `initial`, for an empty axis.")
+    return _reduce(name, x, axis, keepdims, initial, where)
+
+
+def max(
+    a: ArrayLike,
+    axis: Axes = None,
+    out: Any = None,
+    keepdims: bool = False,
+    initial: ArrayLike | None = None,
+    where: ArrayLike | None = None,
+) -> Array:
+    """The greatest element, or NaN if there is one. Tied elements share the gradient."""
+    reject("max", out=out)
+    return _extreme("max", a, axis, keepdims, initial, where)
+
+
+def min(
+    a: ArrayLike,
+    axis: Axes = None,
+    out: Any = None,
+    keepdims: bool = False,
+    initial: ArrayLike | None = None,
+    where: ArrayLike | None = None,
+) -> Array:
+    """The least element, or NaN if there is one. Tied elements share the gradient."""
+    reject("min", out=out)
+    return _extreme("min", a, axis, keepdims, initial, where)
+
+
+amax, amin = max, min
+
+
+def ptp(a: ArrayLike, axis: Axes = None, out: Any = None, keepdims: bool = False) -> Array:
+    """The distance from the least element to the greatest."""
+    return max(a, axis, out, keepdims) - min(a, axis, out, keepdims)
+
+
+def any(
+    a: ArrayLike, axis: Axes = None, out: Any = None, keepdims: bool = False, *, where: ArrayLike | None = None
+) -> Array:
+    """Whether some element is not zero."""
+    reject("any", out=out)
+    return _reduce("max", logic.truth(a), axis, keepdims, None, where)
+
+
+def all(
+    a: ArrayLike, axis: Axes = None, out: Any = None, keepdims: bool = False, *, where: ArrayLike | None = None
+) -> Array:
+    """Whether no element is zero."""
+    reject("all", out=out)
+    return _reduce("min", logic.truth(a), axis, keepdims, None, where)
+
+
+def count_nonzero(a: ArrayLike, axis: Axes = None, keepdims: bool = False) -> Array:
+    """How many elements are not zero."""
+    return sum(logic.truth(a), axis, keepdims=keepdims)
+
+
+def _position(operation: str, a: ArrayLike, axis: int | None, keepdims: bool | None) -> Array:
+    x = to_array(a)
+    axes = tuple(range(x.ndim)) if axis is None else (to_axis(axis, x.ndim),)
+    dtype = dtypes.default("i")
+    result = reductions.ArgReduce(operation, axes, dtype)(x) if axes else scalar(0, dtype)
+    return _keeping(result, x, axes) if keepdims else result
+
+
+def argmax(a: ArrayLike, axis: int | None = None, out: Any = None, keepdims: bool | None = None) -> Array:
+    """The position of the first maximum or NaN, along an axis or in the flattened array."""
+    reject("argmax", out=out)
+    return _position("max", a, axis, keepdims)
+
+
+def argmin(a: ArrayLike, axis: int | None = None, out: Any = None, keepdims: bool | None = None) -> Array:
+    """The position of the first minimum or NaN, along an axis or in the flattened array."""
+    reject("argmin", out=out)
+    return _position("min", a, axis, keepdims)
+
+
+def _count(x: Array, axis: Axes, keepdims: bool, where: ArrayLike | None) -> Array | Dim:
+    """How many elements each result stands for."""
+    if where is None:
+        return product(x.shape[i] for i in to_axes(axis, x.ndim))
+    return sum(_mask(where, x), axis, x.dtype, keepdims=keepdims)
+
+
+def _mean(x: Array, axis: Axes, keepdims: bool, where: ArrayLike | None) -> Array:
+    return _reduce("add", x, axis, keepdims, None, where) / _count(x, axis, keepdims, where)
+
+
+def mean(
+    a: ArrayLike,
+    axis: Axes = None,
+    dtype: DTypeLike = None,
+    out: Any = None,
+    keepdims: bool = False,
+    *,
+    where: ArrayLike | None = None,
+) -> Array:
+    """The arithmetic mean, by default in floating point."""
+    reject("mean", out=out)
+    x = to_array(a)
+    dtype = dtypes.to_inexact(x.dtype) if dtype is None else dtypes.canonical(dtype)
+    return convert(_mean(convert(x, _accumulator(dtype)), axis, keepdims, where), dtype)
+
+
+def var(
+    a: ArrayLike,
+    axis: Axes = None,
+    dtype: DTypeLike = None,
+    out: Any = None,
+    ddof: int = 0,
+    keepdims: bool = False,
+    *,
+    where: ArrayLike | None = None,
+    mean: ArrayLike | None = None,
+    correction: float | None = None,
+) -> Array:
+    """The sum of squared distances from the mean, over the count less `ddof`, which `correction` also names."""
+    reject("var", out=out)
+    if correction is not None and not (isinstance(ddof, int) and ddof == 0):
+        raise ArgumentError("`ddof` and `correction` are two names for one argument.", "Pass only one of them.")
+    x = to_array(a)
+    dtype = dtypes.to_inexact(x.dtype) if dtype is None else dtypes.canonical(dtype)
+    x = convert(x, _accumulator(dtypes.to_inexact(dtype)))
+    centre = _mean(x, axis, True, where) if mean is None else promotion.cast(mean, x.dtype)
+    total = _reduce("add", maths.integer_pow(x - centre, 2), axis, keepdims, None, where)
+    freedom: Any = _count(x, axis, keepdims, where)
+    freedom -= ddof if correction is None else correction
+    if isinstance(freedom, Array):
+        return convert(logic.where(freedom > 0, total / freedom, float("nan")), dtype)
+    return convert(total / (freedom if freedom > 0 else float("nan")), dtype)
+
+
+def std(
+    a: ArrayLike,
+    axis: Axes = None,
+    dtype: DTypeLike = None,
+    out: Any = None,
+    ddof: int = 0,
+    keepdims: bool = False,
+    *,
+    where: ArrayLike | None = None,
+    mean: ArrayLike | None = None,
+    correction: float | None = None,
+) -> Array:
+    """The standard deviation: the square root of `var`."""
+    return maths.sqrt(var(a, axis, dtype, out, ddof, keepdims, where=where, mean=mean, correction=correction))
+
+
+def average(
+    a: ArrayLike, axis: Axes = None, weights: ArrayLike | None = None, returned: bool = False, keepdims: bool = False
+) -> Any:
+    """The weighted mean; if `returned`, also the sum of the weights. These have the shape of `a` or of its `axis`."""
+    x = to_array(a)
+    x, shares = promotion.promote_dtypes(
+        x, views.full(x.shape, True, dtypes.BOOL) if weights is None else weights, inexact=True
+    )
+    if shares.shape != x.shape:
+        axes = to_axes(axis, x.ndim)
+        if axis is None or shares.shape != tuple(x.shape[i] for i in axes):
+            raise ShapeError(
+                f"the weights {shares.type} do not fit {x.type} along the axis {axis}.",
+                "Give them the array's shape, or name the axes that they run along.",
+            )
+        shares = broadcast_in_dim(shares, x.shape, axes)
+    total = sum(shares, axis, keepdims=keepdims)
+    result = sum(x * shares, axis, keepdims=keepdims) / total
+    return (result, total) if returned else result

@@ -1,0 +1,106 @@
+"""Scalar types such as `float32`, and questions about dtypes."""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from fjax.compiler import dtypes, promotion
+from fjax.compiler.array import Array
+from fjax.compiler.dtypes import DType
+from fjax.compiler.errors import ArgumentError, DTypeError
+from fjax.numpy.conversion import asarray
+from fjax.operands import DTypeLike
+
+
+class ScalarType(type):
+    """Stands for a dtype wherever NumPy takes one, and makes an array of that dtype when called."""
+
+    dtype: DType
+
+    def __call__(cls, x: Any) -> Array:
+        return asarray(x, cls.dtype)
+
+    def __eq__(cls, other: object) -> bool:
+        return cls is other or cls.dtype.type == other
+
+    def __ne__(cls, other: object) -> bool:
+        return not cls == other
+
+    def __hash__(cls) -> int:
+        return hash(cls.dtype.type)
+
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, cls.dtype.type)
+
+
+def _scalar_type(dtype: DType) -> ScalarType:
+    return ScalarType(dtype.name, (), {"dtype": dtype, "__module__": "fjax.numpy", "__doc__": f"The dtype {dtype}."})
+
+
+bool_ = _scalar_type(dtypes.BOOL)
+int8, int16, int32, int64 = map(_scalar_type, (dtypes.INT8, dtypes.INT16, dtypes.INT32, dtypes.INT64))
+uint8, uint16, uint32, uint64 = map(_scalar_type, (dtypes.UINT8, dtypes.UINT16, dtypes.UINT32, dtypes.UINT64))
+bfloat16, float16 = map(_scalar_type, (dtypes.BFLOAT16, dtypes.FLOAT16))
+float32, float64 = map(_scalar_type, (dtypes.FLOAT32, dtypes.FLOAT64))
+complex64, complex128 = map(_scalar_type, (dtypes.COMPLEX64, dtypes.COMPLEX128))
+
+
+def _dtype_of(value: Any) -> DType:
+    try:
+        return np.dtype(value.dtype if isinstance(value, Array | np.ndarray | np.generic) else value)
+    except TypeError:
+        raise DTypeError(f"{value!r:.80} is not a dtype.", "Pass one such as `fjax.numpy.float32`.") from None
+
+
+def finfo(dtype: DTypeLike) -> Any:
+    """The range and precision of a floating-point dtype."""
+    if not issubdtype(_dtype_of(dtype), np.inexact):
+        raise DTypeError(f"finfo does not describe {_dtype_of(dtype)}.", "Use `iinfo` for integers.")
+    return ml_dtypes.finfo(_dtype_of(dtype))
+
+
+def iinfo(int_type: DTypeLike) -> Any:
+    """The range of an integer dtype."""
+    if not issubdtype(_dtype_of(int_type), np.integer):
+        raise DTypeError(f"iinfo does not describe {_dtype_of(int_type)}.", "Use `finfo` for floating-point dtypes.")
+    return np.iinfo(_dtype_of(int_type))
+
+
+def issubdtype(arg1: DTypeLike, arg2: DTypeLike) -> bool:
+    """Whether a dtype is another, or belongs to a family such as `floating`. Unlike NumPy, it knows bfloat16."""
+    first, second = (
+        arg if isinstance(arg, type) and issubclass(arg, np.generic) else _dtype_of(arg).type for arg in (arg1, arg2)
+    )
+    return issubclass(first, second) or (first is ml_dtypes.bfloat16 and issubclass(np.floating, second))
+
+
+def _dtype_and_weakness(value: Any) -> tuple[DType, bool]:
+    if isinstance(value, type) and value in dtypes.PYTHON_KINDS:
+        value = value()
+    if isinstance(value, Array | int | float | complex):
+        return promotion.dtype_and_weakness(value)
+    return dtypes.canonical(_dtype_of(value)), False
+
+
+def result_type(*args: Any) -> DType:
+    """The dtype in which these arrays, numbers and dtypes would be combined."""
+    if not args:
+        raise ArgumentError("result_type has nothing to combine.", "Pass at least one array or dtype.")
+    return dtypes.promote(*map(_dtype_and_weakness, args))[0]
+
+
+def promote_types(a: DTypeLike, b: DTypeLike) -> DType:
+    """The dtype in which two dtypes are combined, before the x64 switch narrows it."""
+    weak = [isinstance(x, type) and x in (int, float, complex) for x in (a, b)]
+    return dtypes.promote_wide(*zip((_dtype_of(a), _dtype_of(b)), weak))[0]
+
+
+def isscalar(element: Any) -> bool:
+    """Whether a value is a number, or an array with no axes."""
+    return element.ndim == 0 if isinstance(element, Array | np.ndarray) else np.isscalar(element)
+
+
+def iscomplexobj(x: Any) -> bool:
+    """Whether a value has a complex dtype."""
+    return x is not None and dtypes.kind(asarray(x).dtype) == "c"

@@ -1,0 +1,193 @@
+"""Views of one array: its elements in another shape or order."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from fjax.compiler import promotion
+from fjax.compiler.array import Array
+from fjax.compiler.dims import Dim, Shape, divide_exactly, product
+from fjax.compiler.errors import ShapeError, UnsupportedError
+from fjax.compiler.primitive import inserted, without
+from fjax.compiler.primitives import views
+from fjax.compiler.promotion import to_array
+from fjax.lax import shapes
+from fjax.operands import ArrayLike, Axes, ShapeLike, check_choice, reject, to_axes, to_axis, to_int, to_ints, to_shape
+
+
+def shape(a: Any) -> Shape:
+    """The size of each axis."""
+    return tuple(a.shape if hasattr(a, "shape") else to_array(a).shape)
+
+
+def ndim(a: Any) -> int:
+    """The number of axes."""
+    return len(shape(a))
+
+
+def size(a: Any, axis: Axes = None) -> Dim:
+    """The number of elements, in all or along some axes."""
+    return product(shape(a)[i] for i in to_axes(axis, ndim(a)))
+
+
+def _completed(x: Array, sizes: Shape) -> Shape:
+    """A new shape for x, with the size that is -1 worked out."""
+    if -1 not in sizes:
+        return sizes
+    missing = divide_exactly(x.size, -product(sizes)) if sizes.count(-1) == 1 else None
+    if missing is None:
+        raise ShapeError(
+            f"reshape cannot turn {x.type} ({x.size} elements) into the shape {sizes}.",
+            "At most one size may be -1, and the others must divide the number of elements.",
+        )
+    return tuple(missing if dim == -1 else dim for dim in sizes)
+
+
+def reshape(
+    a: ArrayLike, shape: ShapeLike, order: str = "C", *, copy: bool | None = None, out_sharding: Any = None
+) -> Array:
+    """The elements in a new shape, in which one size may be -1. Arrays are immutable, so `copy` changes nothing."""
+    reject("reshape", out_sharding=out_sharding)
+    x = to_array(a)
+    sizes = _completed(x, to_shape(shape))
+    if order == "C":
+        return views.reshape(x, sizes)
+    if order in ("A", "K"):
+        raise UnsupportedError(f"the order {order!r} depends on memory layout, which is hidden.", 'Use "C" or "F".')
+    check_choice("the order", order, ("C", "F"))
+    return transpose(views.reshape(transpose(x), sizes[::-1]))
+
+
+def ravel(a: ArrayLike, order: str = "C", *, out_sharding: Any = None) -> Array:
+    """The elements as a vector."""
+    return reshape(a, (-1,), order, out_sharding=out_sharding)
+
+
+def transpose(a: ArrayLike, axes: Sequence[int] | None = None) -> Array:
+    """Reorders the axes; by default, reverses them."""
+    x = to_array(a)
+    return views.transpose(x, range(x.ndim)[::-1] if axes is None else to_axes(axes, x.ndim))
+
+
+permute_dims = transpose
+
+
+def swapaxes(a: ArrayLike, axis1: int, axis2: int) -> Array:
+    """Exchanges two axes."""
+    x = to_array(a)
+    order, first, second = list(range(x.ndim)), to_axis(axis1, x.ndim), to_axis(axis2, x.ndim)
+    order[first], order[second] = second, first
+    return views.transpose(x, order)
+
+
+def matrix_transpose(x: ArrayLike, /) -> Array:
+    """Exchanges the last two axes."""
+    return swapaxes(x, -2, -1)
+
+
+def moveaxis(a: ArrayLike, source: int | Sequence[int], destination: int | Sequence[int]) -> Array:
+    """Moves some axes to new positions, and keeps the order of the others."""
+    x = to_array(a)
+    sources, destinations = to_axes(source, x.ndim), to_axes(destination, x.ndim)
+    if len(sources) != len(destinations):
+        raise ShapeError(f"the axes {sources} cannot move to {destinations}.", "Give one destination for each.")
+    return views.transpose(x, inserted(without(range(x.ndim), sources), destinations, sources))
+
+
+def squeeze(a: ArrayLike, axis: Axes = None) -> Array:
+    """Removes axes of size 1; by default, all of them."""
+    x = to_array(a)
+    return shapes.squeeze(
+        x, [i for i, dim in enumerate(x.shape) if dim == 1] if axis is None else to_ints(axis, "an axis")
+    )
+
+
+def expand_dims(a: ArrayLike, axis: int | Sequence[int]) -> Array:
+    """Adds axes of size 1, at these positions of the result."""
+    return shapes.expand_dims(a, to_ints(axis, "an axis"))
+
+
+def _at_least(rank: int, arrays: Sequence[ArrayLike]) -> Any:
+    def widened(x: Array) -> Array:
+        sizes = (1,) * (min(rank, 2) - x.ndim) + x.shape
+        return views.reshape(x, sizes + (1,) * (rank - len(sizes)))
+
+    results = [widened(to_array(x)) for x in arrays]
+    return results[0] if len(results) == 1 else results
+
+
+def atleast_1d(*arys: ArrayLike) -> Any:
+    """Each array with at least one axis. Several come back as a list."""
+    return _at_least(1, arys)
+
+
+def atleast_2d(*arys: ArrayLike) -> Any:
+    """Each array with at least two axes: a vector becomes a row."""
+    return _at_least(2, arys)
+
+
+def atleast_3d(*arys: ArrayLike) -> Any:
+    """Each array with at least three axes: `atleast_2d`, and then a last one."""
+    return _at_least(3, arys)
+
+
+def broadcast_to(array: ArrayLike, shape: ShapeLike, *, out_sharding: Any = None) -> Array:
+    """Repeats an array along new leading axes and along its axes of size 1."""
+    reject("broadcast_to", out_sharding=out_sharding)
+    return views.broadcast_to(to_array(array), to_shape(shape))
+
+
+def broadcast_arrays(*args: ArrayLike) -> list[Array]:
+    """The arrays, broadcast to one shape."""
+    arrays = [to_array(x) for x in args]
+    common = promotion.broadcast_shapes(*(x.shape for x in arrays))
+    return [views.broadcast_to(x, common) for x in arrays]
+
+
+def flip(m: ArrayLike, axis: Axes = None) -> Array:
+    """Reverses the order of elements along some axes, by default all."""
+    x = to_array(m)
+    return shapes.rev(x, to_axes(axis, x.ndim))
+
+
+def flipud(m: ArrayLike) -> Array:
+    """Reverses the first axis."""
+    return flip(m, 0)
+
+
+def fliplr(m: ArrayLike) -> Array:
+    """Reverses the second axis."""
+    return flip(m, 1)
+
+
+def tile(A: ArrayLike, reps: ShapeLike) -> Array:
+    """The whole array, repeated `reps` times along each of the last axes."""
+    x, counts = to_array(A), to_shape(reps)
+    pairs = list(zip((1,) * (x.ndim - len(counts)) + counts, (1,) * (len(counts) - x.ndim) + x.shape))
+    spaced = views.reshape(x, tuple(dim for _, extent in pairs for dim in (1, extent)))
+    return views.reshape(views.broadcast_to(spaced, sum(pairs, ())), tuple(map(product, pairs)))
+
+
+def diagonal(a: ArrayLike, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Array:
+    """The elements whose position on `axis2` is that on `axis1` plus `offset`, along a new last axis."""
+    x, offset = moveaxis(a, (axis1, axis2), (-2, -1)), to_int(offset, "the offset")
+    *others, rows, columns = x.shape
+    row, column = max(-offset, 0), max(offset, 0)
+    length = max(min(rows - row, columns - column), 0)
+    start = row * columns + column if length != 0 else 0
+    flat = views.reshape(x, (*others, rows * columns))
+    return views.slice_along(flat, len(others), start, length, to_int(columns, "the width of a matrix") + 1)
+
+
+def diag(v: ArrayLike, k: int = 0) -> Array:
+    """Diagonal k of a matrix, or the square matrix that has a vector on diagonal k."""
+    x, k = to_array(v), to_int(k, "the offset")
+    if x.ndim == 2:
+        return diagonal(x, k)
+    if x.ndim != 1:
+        raise ShapeError(f"diag needs a vector or a matrix, and got {x.type}.", "Use `diagonal` for more axes.")
+    side = len(x) + abs(k)
+    if not len(x):
+        return views.zeros(x.type.with_shape((side, side)))
+    before = k if k >= 0 else -k * side
+    after = side * side - before - (len(x) - 1) * (side + 1) - 1
+    return views.reshape(views.pad(x, [(before, after, side)]), (side, side))

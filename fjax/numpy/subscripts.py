@@ -1,0 +1,157 @@
+"""`einsum`: contractions that are described by a label on each axis."""
+
+import itertools
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+from fjax.compiler.array import Array
+from fjax.compiler.dims import Dim, estimate
+from fjax.compiler.errors import ArgumentError, ShapeError
+from fjax.compiler.primitive import without
+from fjax.compiler.primitives import reductions, views
+from fjax.compiler.primitives.contractions import Dot
+from fjax.lax.products import PrecisionLike, as_preferred, factors
+from fjax.numpy.shapes import diagonal
+from fjax.operands import DTypeLike, reject, to_int
+
+Labels = tuple[Hashable, ...]
+
+
+class Term(NamedTuple):
+    array: Array
+    labels: Labels
+
+
+def _sizes(terms: Sequence[Term]) -> dict[Hashable, Dim]:
+    sizes: dict[Hashable, Dim] = {}
+    for array, labels in terms:
+        for label, size in zip(labels, array.shape):
+            if sizes.get(label, 1) == 1:
+                sizes[label] = size
+            elif size not in (1, sizes[label]):
+                raise ShapeError(
+                    f"einsum cannot combine {', '.join(str(term.array.type) for term in terms)}: "
+                    f"the axis {label!r} has the sizes {sizes[label]} and {size}.",
+                    "Axes with one label must have one size, or the size 1.",
+                )
+    return sizes
+
+
+def _distinct(term: Term, sizes: dict[Hashable, Dim]) -> Term:
+    """The term without the axes that would only be stretched, and with a diagonal for each repeated label."""
+    stretched = [axis for axis, label in enumerate(term.labels) if term.array.shape[axis] != sizes[label]]
+    array, labels = views.reshape(term.array, without(term.array.shape, stretched)), without(term.labels, stretched)
+    while len(set(labels)) < len(labels):
+        pair = next(
+            pair for pair in itertools.combinations(range(len(labels)), 2) if len({labels[i] for i in pair}) == 1
+        )
+        array, labels = diagonal(array, 0, *pair), (*without(labels, pair), labels[pair[0]])
+    return Term(array, labels)
+
+
+def _summed(term: Term, needed: set[Hashable]) -> Term:
+    axes = [axis for axis, label in enumerate(term.labels) if label not in needed]
+    return Term(reductions.reduce("add", term.array, axes), without(term.labels, axes))
+
+
+def _product(left: Term, right: Term, needed: set[Hashable], output: Labels) -> Term:
+    left, right = _summed(left, needed | set(right.labels)), _summed(right, needed | set(left.labels))
+    shared = [label for label in left.labels if label in right.labels]
+    rank = lambda label: output.index(label) if label in output else len(output)
+    batch = sorted((label for label in shared if label in needed), key=rank)
+    free = lambda term: [label for label in term.labels if label not in shared]
+    if (*batch, *free(right), *free(left)) == output != (*batch, *free(left), *free(right)):  # Saves a transpose.
+        left, right = right, left
+    axes = lambda labels: (tuple(map(left.labels.index, labels)), tuple(map(right.labels.index, labels)))
+    dot = Dot(axes([label for label in shared if label not in needed]), axes(batch))
+    return Term(dot(left.array, right.array), (*batch, *free(left), *free(right)))
+
+
+def _plan(terms: Sequence[Term], output: Labels, sizes: dict[Hashable, Dim], optimize: Any) -> Sequence[Sequence[int]]:
+    """At each step, the positions of the terms to take out and multiply. Their product goes at the end."""
+    if len(terms) <= 2 or optimize is False:
+        return [range(len(terms))]
+    import opt_einsum  # Few programs have three operands, and the others should not pay for the import.
+
+    letters = {label: opt_einsum.get_symbol(number) for number, label in enumerate(sizes)}
+    spell = lambda labels: "".join(letters[label] for label in labels)
+    equation = ",".join(spell(term.labels) for term in terms) + "->" + spell(output)
+    shapes = [tuple(map(estimate, term.array.shape)) for term in terms]
+    path: Sequence[Sequence[int]]
+    path, _ = opt_einsum.contract_path(equation, *shapes, shapes=True, optimize=optimize)
+    return path
+
+
+def contract(terms: Sequence[Term], output: Labels, optimize: Any = "auto") -> Array:
+    """The product of terms of one dtype, summed over each label that is not in `output`."""
+    sizes = _sizes(terms)
+    pending = [_distinct(term, sizes) for term in terms]
+    for step in _plan(pending, output, sizes, optimize):
+        result, *chosen = [pending[position] for position in sorted(step)]
+        pending = list(without(pending, step))
+        while chosen:
+            other = chosen.pop(0)
+            needed = set(output).union(*(term.labels for term in pending + chosen))
+            result = _product(result, other, needed, output)
+        pending.append(result)
+    array, labels = _summed(pending[0], set(output))
+    return views.transpose(array, [labels.index(label) for label in output])
+
+
+def _read_text(text: str) -> list[Any]:
+    before, dots, after = text.partition("...")
+    if set(before + after) & set(".->,"):
+        raise ArgumentError(f"einsum cannot read the subscripts {text!r}.", 'Write them as in "...ij,jk->...ik".')
+    return [*before, *[...] * bool(dots), *after]
+
+
+def _read(arguments: Sequence[Any]) -> tuple[Sequence[Any], list[list[Any]], list[Any] | None]:
+    """The operands, their labels, and the output's if given, from either way to call `einsum`."""
+    if isinstance(arguments[0], str):
+        inputs, arrow, output = arguments[0].replace(" ", "").partition("->")
+        return arguments[1:], [_read_text(text) for text in inputs.split(",")], _read_text(output) if arrow else None
+    numbers = lambda labels: [label if label is ... else to_int(label, "a label") for label in labels]
+    paired = len(arguments) // 2 * 2
+    last = numbers(arguments[-1]) if paired < len(arguments) else None
+    return arguments[:paired:2], [numbers(labels) for labels in arguments[1::2]], last
+
+
+def _spelled_out(labels: list[Any], count: int) -> Labels:
+    """Labels with the ellipsis as `count` of its own. They count from its end, where broadcasting aligns axes."""
+    hidden = [f"...[{position}]" for position in range(-count, 0)]
+    return tuple(each for label in labels for each in (hidden if label is ... else [label]))
+
+
+def einsum(
+    subscripts: Any,
+    /,
+    *operands: Any,
+    out: Any = None,
+    optimize: Any = "auto",
+    precision: PrecisionLike = None,
+    preferred_element_type: DTypeLike = None,
+    out_sharding: Any = None,
+) -> Array:
+    """Sums products over labelled axes, as in `einsum("ij,jk->ik", a, b)` or `einsum(a, [0, 1], b, [1, 2])`.
+
+    `optimize` is opt_einsum's strategy for the order of three operands or more. `precision` is a hint.
+    """
+    reject("einsum", out=out, out_sharding=out_sharding)
+    values, inputs, output = _read((subscripts, *operands))
+    if len(values) != len(inputs) or not values:
+        raise ArgumentError(
+            f"einsum got subscripts for {len(inputs)} operands, and {len(values)} operands.", "Match them."
+        )
+    arrays, dtype = factors(values, preferred_element_type)
+    hidden = [max(x.ndim - len(labels) + 1, 0) if ... in labels else 0 for x, labels in zip(arrays, inputs)]
+    terms = [Term(x, _spelled_out(labels, count)) for x, labels, count in zip(arrays, inputs, hidden)]
+    for array, labels in terms:
+        if len(labels) != array.ndim:
+            raise ShapeError(f"einsum cannot label the axes of {array.type} as {labels}.", "Give each axis one label.")
+    counts = Counter(label for labels in inputs for label in labels if label is not ...)
+    if output is None:
+        output = [..., *sorted(label for label, count in counts.items() if count == 1)]
+    if len(set(output)) < len(output) or not set(output) <= {..., *counts}:
+        raise ArgumentError(f"einsum cannot give the output {output}.", "Use labels of the inputs, each at most once.")
+    return as_preferred(contract(terms, _spelled_out(output, max(hidden)), optimize), dtype)

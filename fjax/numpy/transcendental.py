@@ -1,0 +1,141 @@
+"""Roots, exponentials, logarithms and trigonometry. Integers and booleans are taken as floats."""
+
+import math
+from collections.abc import Callable
+
+from fjax.compiler import dtypes
+from fjax.compiler.array import Array, scalar
+from fjax.compiler.primitives import elementwise, maths
+from fjax.compiler.promotion import promote
+from fjax.derivatives import with_derivatives
+from fjax.numpy.arithmetic import Unary, copysign, maximum, minimum
+from fjax.numpy.logic import isinf, where
+from fjax.operands import ArrayLike, named
+
+_LOG_2 = math.log(2)
+_LARGE = 2.0**28  # From here on, 1 is lost beside x * x even in float64, and so is exp(-x) beside exp(x).
+
+
+def _inexact(name: str, function: Callable[[Array], Array], doc: str) -> Unary:
+    return named(lambda x, /: function(*promote(x, inexact=True)), name, doc)
+
+
+def _in_float32(function: Callable[..., Array]) -> Callable[..., Array]:
+    """Makes a formula of several steps round only once for 16-bit floats."""
+
+    def widened(*operands: Array) -> Array:
+        if operands[0].dtype.itemsize > 2:
+            return function(*operands)
+        result = function(*(elementwise.convert(x, dtypes.FLOAT32) for x in operands))
+        return elementwise.convert(result, operands[0].dtype, all(x.weak_type for x in operands))
+
+    return widened
+
+
+def _formula(name: str, value: Callable[[Array], Array], slope: Callable[[Array, Array], Array], doc: str) -> Unary:
+    """A function that is computed piecewise, and has the derivative `slope(x, result)` throughout."""
+    return _inexact(name, with_derivatives(_in_float32(value), lambda t, result, x: t * slope(x, result)), doc)
+
+
+sqrt = _inexact("sqrt", maths.sqrt, "The square root.")
+exp = _inexact("exp", maths.exp, "`e ** x`.")
+expm1 = _inexact("expm1", maths.Expm1(), "`exp(x) - 1`, accurate near 0.")
+exp2 = _inexact("exp2", lambda x: maths.Pow()(scalar(2, x.dtype, weak=True), x), "`2 ** x`.")
+log = _inexact("log", maths.log, "The natural logarithm.")
+log1p = _inexact("log1p", maths.Log1p(), "`log(1 + x)`, accurate near 0.")
+log2 = _inexact("log2", _in_float32(lambda x: log(x) / _LOG_2), "The logarithm to base 2.")
+log10 = _inexact("log10", _in_float32(lambda x: log(x) / math.log(10)), "The logarithm to base 10.")
+sin = _inexact("sin", maths.sin, "The sine of radians.")
+cos = _inexact("cos", maths.cos, "The cosine of radians.")
+tan = _inexact("tan", maths.Tan(), "The tangent of radians.")
+tanh = _inexact("tanh", maths.Tanh(), "The hyperbolic tangent.")
+
+
+def arctan2(x1: ArrayLike, x2: ArrayLike, /) -> Array:
+    """The angle of the point (x2, x1), from -pi to pi."""
+    return maths.Atan2()(*promote(x1, x2, inexact=True))
+
+
+def _other_leg(x: Array) -> Array:
+    """`sqrt(1 - x * x)`, accurate near 1."""
+    return sqrt((1 - x) * (1 + x))
+
+
+def _half_exp(x: Array) -> Array:
+    """`exp(x) / 2`, which is finite a little further than `exp(x)`."""
+    root = exp(0.5 * x)
+    return 0.5 * root * root
+
+
+def _sinh(x: Array) -> Array:
+    size = abs(x)
+    grown = expm1(size)
+    return copysign(where(size < 20, 0.5 * (grown + grown / (grown + 1)), _half_exp(size)), x)
+
+
+def _cosh(x: Array) -> Array:
+    half = _half_exp(abs(x))
+    return maximum(half + 0.25 / half, 1)
+
+
+def _arcsinh(x: Array) -> Array:
+    size = abs(x)
+    return copysign(where(size < _LARGE, log1p(size + x * x / (1 + sqrt(1 + x * x))), log(size) + _LOG_2), x)
+
+
+def _arccosh(x: Array) -> Array:
+    return where(x < _LARGE, log1p(x - 1 + sqrt(x - 1) * sqrt(x + 1)), log(x) + _LOG_2)
+
+
+def _cbrt(x: Array) -> Array:
+    root = copysign(abs(x) ** (1 / 3), x)
+    # 1/3 is rounded, and the error that this leaves grows with log(x). One Newton step removes it.
+    return where((root == 0) | isinf(root), root, root + (x / (root * root) - root) / 3)
+
+
+arctan = _inexact("arctan", lambda x: arctan2(x, 1), "The inverse tangent.")
+arcsin = _formula("arcsin", lambda x: arctan2(x, _other_leg(x)), lambda x, _: 1 / _other_leg(x), "The inverse sine.")
+arccos = _formula("arccos", lambda x: arctan2(_other_leg(x), x), lambda x, _: -1 / _other_leg(x), "The inverse cosine.")
+sinh: Unary = _formula("sinh", _sinh, lambda x, _: cosh(x), "The hyperbolic sine.")
+cosh: Unary = _formula("cosh", _cosh, lambda x, _: sinh(x), "The hyperbolic cosine.")
+arcsinh = _formula("arcsinh", _arcsinh, lambda x, _: maths.rsqrt(x * x + 1), "The inverse of `sinh`.")
+arccosh = _formula("arccosh", _arccosh, lambda x, _: maths.rsqrt((x - 1) * (x + 1)), "The inverse of `cosh`.")
+arctanh = _inexact("arctanh", _in_float32(lambda x: 0.5 * (log1p(x) - log1p(-x))), "The inverse of `tanh`.")
+cbrt = _formula("cbrt", _cbrt, lambda _, root: 1 / (3 * root * root), "The real cube root.")
+
+asin, acos, atan, atan2, asinh, acosh, atanh = arcsin, arccos, arctan, arctan2, arcsinh, arccosh, arctanh
+
+
+def hypot(x1: ArrayLike, x2: ArrayLike, /) -> Array:
+    """`sqrt(x1 ** 2 + x2 ** 2)`, without overflow in between."""
+    x, y = map(abs, promote(x1, x2, inexact=True))
+    long, short = maximum(x, y), minimum(x, y)
+    length = where(long == 0, long, long * sqrt(1 + (short / where(long == 0, 1, long)) ** 2))
+    return where(isinf(x) | isinf(y), math.inf, length)
+
+
+def _log_of_sum(x: Array, y: Array) -> Array:
+    gap = abs(x - y)  # NaN for equal infinities, whose sum is the answer.
+    return where(gap != gap, x + y, maximum(x, y) + log1p(exp(-gap)))
+
+
+def _share(x: Array, total: Array) -> Array:
+    """`exp(x) / exp(total)`, where an infinite x is the whole."""
+    finite = lambda value: where(value == math.inf, 0, value)
+    return exp(finite(x) - finite(total))
+
+
+_logaddexp = with_derivatives(
+    _log_of_sum, lambda t, total, x, _: t * _share(x, total), lambda t, total, _, y: t * _share(y, total)
+)
+
+
+def logaddexp(x1: ArrayLike, x2: ArrayLike, /) -> Array:
+    """`log(exp(x1) + exp(x2))`, without overflow in between."""
+    return _logaddexp(*promote(x1, x2, inexact=True))
+
+
+def logaddexp2(x1: ArrayLike, x2: ArrayLike, /) -> Array:
+    """`log2(2 ** x1 + 2 ** x2)`, without overflow in between."""
+    x, y = promote(x1, x2, inexact=True)
+    return logaddexp(x * _LOG_2, y * _LOG_2) / _LOG_2

@@ -1,0 +1,136 @@
+"""Samplers of real numbers. Each transforms uniform values, and for one key gives the values that JAX gives."""
+
+import math
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from fjax import numpy as fnp
+from fjax.compiler import dtypes, promotion
+from fjax.compiler.array import Array, scalar
+from fjax.compiler.dims import Shape
+from fjax.compiler.dtypes import DType
+from fjax.compiler.errors import DTypeError, ShapeError
+from fjax.compiler.primitives import elementwise, maths
+from fjax.operands import ArrayLike, DTypeLike, ShapeLike, check_choice, known_number, reject, to_shape
+from fjax.random.keys import random_bits
+
+
+def _float_dtype(name: str, dtype: DTypeLike) -> DType:
+    found = dtypes.canonical(dtype)
+    if dtypes.kind(found) != "f":
+        raise DTypeError(f"{name} cannot give the dtype {found}.", "Pass a floating-point one.")
+    return found
+
+
+def sample_shape(name: str, shape: ShapeLike | None, *parameters: Shape) -> Shape:
+    """The shape to draw, which the parameters' shapes must broadcast to. By default it is the least such."""
+    sizes = promotion.broadcast_shapes(*parameters) if shape is None else to_shape(shape)
+    if promotion.broadcast_shapes(sizes, *parameters) != sizes:
+        raise ShapeError(
+            f"{name} cannot draw the shape {sizes} from parameters of shapes {', '.join(map(str, parameters))}.",
+            "The parameters must broadcast to the shape.",
+        )
+    return sizes
+
+
+def _unit_interval(key: ArrayLike, shape: Shape, dtype: DType) -> Array:
+    """Random bits as the fraction of a float between 1 and 2, less 1."""
+    fraction, word = int(ml_dtypes.finfo(dtype).nmant), dtypes.unsigned(dtype)
+    drawn = dtypes.UINT8 if fraction < 8 else word
+    bits = elementwise.convert(random_bits(key, shape, drawn), word)
+    bits = elementwise.ShiftRightLogical()(bits, scalar(8 * drawn.itemsize - fraction, word))
+    return elementwise.Bitcast(dtype)(elementwise.Or()(bits, scalar(np.ones((), dtype).view(word), word))) - 1
+
+
+def uniform(
+    key: ArrayLike,
+    shape: ShapeLike = (),
+    dtype: DTypeLike = None,
+    minval: ArrayLike = 0.0,
+    maxval: ArrayLike = 1.0,
+    *,
+    out_sharding: Any = None,
+) -> Array:
+    """Values spread evenly from `minval` up to `maxval`."""
+    reject("uniform", out_sharding=out_sharding)
+    dtype = _float_dtype("uniform", dtype)
+    low, high = promotion.cast(minval, dtype), promotion.cast(maxval, dtype)
+    unit = _unit_interval(key, sample_shape("uniform", shape, low.shape, high.shape), dtype)
+    if known_number(low) == 0 and known_number(high) == 1:
+        return unit
+    return fnp.maximum(low, unit * (high - low) + low)
+
+
+def _open_interval(key: ArrayLike, shape: ShapeLike, dtype: DType, low: int) -> Array:
+    """Uniform values between -1 or 0 and 1, without either end."""
+    limits = ml_dtypes.finfo(dtype)
+    return uniform(key, shape, dtype, float(limits.epsneg) - 1 if low else float(limits.tiny), 1.0)
+
+
+def normal(key: ArrayLike, shape: ShapeLike = (), dtype: DTypeLike = None, *, out_sharding: Any = None) -> Array:
+    """Normal values with mean 0 and deviation 1."""
+    reject("normal", out_sharding=out_sharding)
+    return math.sqrt(2) * maths.ErfInv()(_open_interval(key, shape, _float_dtype("normal", dtype), -1))
+
+
+def truncated_normal(
+    key: ArrayLike,
+    lower: ArrayLike,
+    upper: ArrayLike,
+    shape: ShapeLike | None = None,
+    dtype: DTypeLike = None,
+    *,
+    out_sharding: Any = None,
+) -> Array:
+    """Standard normal values, given that they lie strictly between `lower` and `upper`."""
+    reject("truncated_normal", out_sharding=out_sharding)
+    dtype = _float_dtype("truncated_normal", dtype)
+    low, high = promotion.cast(lower, dtype), promotion.cast(upper, dtype)
+    shape = sample_shape("truncated_normal", shape, low.shape, high.shape)
+    shares = uniform(key, shape, dtype, maths.Erf()(low / math.sqrt(2)), maths.Erf()(high / math.sqrt(2)))
+    inward = lambda bound, side: fnp.nextafter(elementwise.stop_gradient(bound), side)  # Rounding can reach a bound.
+    return fnp.clip(math.sqrt(2) * maths.ErfInv()(shares), inward(low, math.inf), inward(high, -math.inf))
+
+
+def gumbel(
+    key: ArrayLike, shape: ShapeLike = (), dtype: DTypeLike = None, mode: str | None = None, *, out_sharding: Any = None
+) -> Array:
+    """Standard Gumbel values. The mode "high" draws twice the bits, to reach further into the upper tail."""
+    reject("gumbel", out_sharding=out_sharding)
+    check_choice("the mode", mode, (None, "low", "high"))
+    dtype = _float_dtype("gumbel", dtype)
+    if mode != "high":
+        return -fnp.log(-fnp.log(_open_interval(key, shape, dtype, 0)))
+    coarse, fine = uniform(key, (2, *to_shape(shape)), dtype)
+    limits = ml_dtypes.finfo(dtype)
+    share = fnp.where(coarse >= 0.5, coarse, coarse + float(limits.eps) * fine + float(limits.tiny))
+    return -fnp.log(-fnp.log1p(-share))
+
+
+def exponential(key: ArrayLike, shape: ShapeLike = (), dtype: DTypeLike = None, *, out_sharding: Any = None) -> Array:
+    """Exponential values with mean 1."""
+    reject("exponential", out_sharding=out_sharding)
+    return -fnp.log1p(-uniform(key, shape, _float_dtype("exponential", dtype)))
+
+
+def laplace(key: ArrayLike, shape: ShapeLike = (), dtype: DTypeLike = None, *, out_sharding: Any = None) -> Array:
+    """Values with the density `exp(-|x|) / 2`."""
+    reject("laplace", out_sharding=out_sharding)
+    share = _open_interval(key, shape, _float_dtype("laplace", dtype), -1)
+    return fnp.sign(share) * fnp.log1p(-abs(share))
+
+
+def logistic(key: ArrayLike, shape: ShapeLike = (), dtype: DTypeLike = None, *, out_sharding: Any = None) -> Array:
+    """Values whose distribution function is the sigmoid."""
+    reject("logistic", out_sharding=out_sharding)
+    share = _open_interval(key, shape, _float_dtype("logistic", dtype), 0)
+    return fnp.log(share) - fnp.log1p(-share)
+
+
+def cauchy(key: ArrayLike, shape: ShapeLike = (), dtype: DTypeLike = None, *, out_sharding: Any = None) -> Array:
+    """Values with the density `1 / (pi * (1 + x * x))`."""
+    reject("cauchy", out_sharding=out_sharding)
+    dtype = _float_dtype("cauchy", dtype)
+    return fnp.tan(math.pi * (uniform(key, shape, dtype, float(ml_dtypes.finfo(dtype).eps), 1.0) - 0.5))

@@ -1,0 +1,146 @@
+"""Keys, and the random bits that they give.
+
+A key is typed (one element of `dtypes.KEY`) or raw (two uint32 words along a last axis). The bits for a position are
+the encryption of that position, so any element can be computed alone, and they are the bits that JAX gives.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from fjax.compiler import dtypes, promotion
+from fjax.compiler.array import Array, Concrete, scalar
+from fjax.compiler.config import settings
+from fjax.compiler.dims import Shape, at_most, product
+from fjax.compiler.dtypes import KEY, UINT32, UINT64, DType
+from fjax.compiler.errors import DTypeError, ShapeError, UnsupportedError
+from fjax.compiler.ir import ArrayType
+from fjax.compiler.primitives import elementwise, views
+from fjax.compiler.primitives.elementwise import Bitcast, convert
+from fjax.compiler.primitives.threefry import Threefry
+from fjax.compiler.promotion import to_array
+from fjax.lax.slicing import index_in_dim
+from fjax.operands import ArrayLike, DTypeLike, ShapeLike, reject, to_shape
+
+Words = tuple[Array, Array]
+
+
+def _join(low: Array, high: Array) -> Array:
+    """Two uint32 words as one uint64. Primitives are applied directly, since promotion would narrow it again."""
+    return elementwise.Or()(convert(low, UINT64), elementwise.ShiftLeft()(convert(high, UINT64), scalar(32, UINT64)))
+
+
+def _halves(bits: Array) -> Words:
+    """The inverse of `_join`."""
+    return convert(bits, UINT32), convert(elementwise.ShiftRightLogical()(bits, scalar(32, UINT64)), UINT32)
+
+
+def _words(keys: ArrayLike) -> Words:
+    array = to_array(keys)
+    if array.dtype == KEY:
+        return _halves(Bitcast(UINT64)(array))
+    if array.dtype != UINT32 or array.shape[-1:] != (2,):
+        raise DTypeError(f"{array.type} is not a random key.", "Make one from a seed with `random.key(seed)`.")
+    return index_in_dim(array, 0, -1, keepdims=False), index_in_dim(array, 1, -1, keepdims=False)
+
+
+def _typed(words: Words) -> Array:
+    return Bitcast(KEY)(_join(*words))
+
+
+def _raw(words: Words) -> Array:
+    return views.Concatenate(words[0].ndim)(*(views.reshape(word, (*word.shape, 1)) for word in words))
+
+
+def _one_key(key: ArrayLike) -> Words:
+    words = _words(key)
+    if words[0].ndim:
+        raise ShapeError(
+            f"one random key is needed, and {to_array(key).type} holds several.",
+            "Pick one, as in `keys[0]`, or map over them with `vmap`.",
+        )
+    return words
+
+
+def _check_generator(impl: Any, dtype: DTypeLike = None) -> None:
+    if impl not in (None, "threefry2x32") or (dtype is not None and dtype != KEY):
+        raise UnsupportedError(f"there is no generator called {impl or dtype!r}.", 'Use the default, "threefry2x32".')
+
+
+def key(seed: ArrayLike, *, impl: str | None = None, dtype: DTypeLike = None) -> Array:
+    """A typed key from an integer. Unless x64 is on, only its low 32 bits count."""
+    _check_generator(impl, dtype)
+    if type(seed) is int:
+        words = np.array([(seed >> 32) % 2**32 if settings.x64 else 0, seed % 2**32], UINT32)
+        return Concrete(words.view(KEY).reshape(()), ArrayType((), KEY))
+    number = to_array(seed)
+    if number.ndim or dtypes.kind(number.dtype) not in "iu":
+        raise DTypeError(f"{number.type} is not a seed.", "Pass one integer; for several, map with `vmap`.")
+    if number.dtype.itemsize == 8:
+        return _typed(_halves(convert(number, UINT64))[::-1])
+    return _typed((scalar(0, UINT32), convert(number, UINT32)))
+
+
+def PRNGKey(seed: ArrayLike, *, impl: str | None = None) -> Array:
+    """A raw key from an integer: the `key_data` of `key(seed)`."""
+    return key_data(key(seed, impl=impl))
+
+
+def key_data(keys: ArrayLike) -> Array:
+    """The two uint32 words of each key, along a new last axis."""
+    return _raw(_words(keys))
+
+
+def wrap_key_data(key_bits_array: ArrayLike, *, impl: str | None = None, dtype: DTypeLike = None) -> Array:
+    """The inverse of `key_data`."""
+    _check_generator(impl, dtype)
+    return _typed(_words(key_bits_array))
+
+
+def _positions(shape: Shape) -> Array:
+    views.check_shape("a random array", shape)
+    if at_most(2**32 + 1, product(shape)):
+        raise UnsupportedError(
+            f"the shape {shape} needs over 2**32 random values.", "Split the key, and draw in parts."
+        )
+    return views.reshape(views.Iota(product(shape), UINT32)(), shape)
+
+
+def _encrypt(key: ArrayLike, counters: Array) -> Words:
+    operands = (*_one_key(key), scalar(0, UINT32), counters)
+    return Threefry("first")(*operands), Threefry("second")(*operands)
+
+
+def _derived(key: ArrayLike, counters: Array) -> Array:
+    """A new key for each counter, typed or raw as `key` is."""
+    words = _encrypt(key, counters)
+    return _typed(words) if to_array(key).dtype == KEY else _raw(words)
+
+
+def split(key: ArrayLike, num: ShapeLike = 2) -> Array:
+    """Independent new keys: a number of them, or an array of some shape."""
+    return _derived(key, _positions(to_shape(num)))
+
+
+def fold_in(key: ArrayLike, data: ArrayLike) -> Array:
+    """A new key that depends on an integer, such as the number of a step."""
+    counter = scalar(data % 2**32, UINT32) if type(data) is int else promotion.cast(data, UINT32)
+    if counter.ndim:
+        raise ShapeError(f"fold_in takes one integer, and got {counter.type}.", "For several, map with `vmap`.")
+    return _derived(key, counter)
+
+
+def random_bits(key: ArrayLike, shape: Shape, dtype: DType) -> Array:
+    """Uniform values of an unsigned dtype, whatever the x64 switch says."""
+    if dtype == UINT64:
+        return _join(*_encrypt(key, _positions(shape))[::-1])
+    return convert(Threefry("both")(*_one_key(key), scalar(0, UINT32), _positions(shape)), dtype)
+
+
+def bits(key: ArrayLike, shape: ShapeLike = (), dtype: DTypeLike = None, *, out_sharding: Any = None) -> Array:
+    """Unsigned integers whose every bit is random."""
+    reject("bits", out_sharding=out_sharding)
+    dtype = dtypes.default("u") if dtype is None else dtypes.canonical(dtype)
+    if dtypes.kind(dtype) != "u":
+        raise DTypeError(f"bits cannot give the dtype {dtype}.", "Pass an unsigned one, or use `randint`.")
+    return random_bits(key, to_shape(shape), dtype)
