@@ -1,0 +1,110 @@
+"""Every primitive on the reference back end, the compiled one and JAX, with its gradient and its batching rule."""
+
+import random
+import zlib
+from functools import partial
+
+import ml_dtypes
+import numpy as np
+import pytest
+from primitive_cases import CASES
+
+import fjax
+from agreement import (
+    assert_agree,
+    assert_gradient_matches_differences,
+    assert_vmap_matches_loop,
+    float_positions,
+    gradient,
+    on_target,
+    x64,
+)
+from fjax.backends.cpu.target import runnable_targets
+from fjax.compiler.primitive import PRIMITIVES
+
+# Around one register of 8 or 16 lanes, around tiles of 6 and 14 rows, and around panels of 32 and 64 columns.
+SIZES = (1, 2, 7, 8, 9, 13, 15, 16, 17, 31, 33, 63, 64, 65, 130)
+
+
+def sweep(names, options, quick=1):
+    """Each name with `quick` of the options, drawn by a seed, and with the others in the slow run."""
+    for name in names:
+        sample = random.Random(name).sample(options, quick)
+        for option in options:
+            yield pytest.param(name, option, marks=() if option in sample else pytest.mark.slow)
+
+
+def build(name, size):
+    function, *draws = CASES[name](size)
+    rng = np.random.default_rng([zlib.crc32(name.encode()), size])
+    return function, lambda: [draw(rng) for draw in draws], rng
+
+
+DIFFERENTIABLE = [name for name in CASES if float_positions(build(name, 1)[1]()) and name != "convert_float"]
+
+
+@pytest.mark.parametrize(("name", "size"), list(sweep(CASES, SIZES, quick=2)))
+def test_all_back_ends_and_jax_give_the_same_values(name, size):
+    function, draw, _ = build(name, size)
+    assert_agree(function, *draw())
+
+
+@pytest.mark.parametrize(("name", "size"), list(sweep(DIFFERENTIABLE, (1, 9, 16, 33, 65))))
+def test_gradients_match_jax_and_finite_differences(name, size):
+    function, draw, rng = build(name, size)
+    arguments = draw()
+    if name != "dilated_sum_pool":  # JAX has no reverse mode for it.
+        assert_agree(gradient(function, arguments), *arguments, tolerance=1e-4)
+    assert_gradient_matches_differences(function, arguments, rng)
+
+
+@pytest.mark.parametrize(("name", "size"), list(sweep(CASES, (1, 7, 17, 64))))
+def test_vmap_matches_a_loop_whichever_arguments_are_mapped(name, size):
+    function, draw, _ = build(name, size)
+    examples = [draw() for _ in range(3)]
+    count = len(examples[0])
+    for mapped in {(True,) * count, *(tuple(i == only for i in range(count)) for only in range(count))}:
+        assert_vmap_matches_loop(function, examples, mapped)
+
+
+TYPED = ["add", "max", "transpose", "slice", "pad", "sum", "extremes", "max_pool", "matmul", "conv", "gather", "scatter_set"]
+DTYPES = ("float64", "float16", "bfloat16", "int8", "uint16", "int64")
+
+
+@pytest.mark.parametrize(("name", "dtype"), list(sweep(TYPED, DTYPES, quick=2)))
+def test_other_dtypes(name, dtype):
+    function, draw, _ = build(name, 17)
+    if name == "max_pool" and "int" in dtype:
+        function = lambda m, x: m.lax.reduce_window(x, np.array(np.iinfo(dtype).min, dtype), m.lax.max, (1, 2, 2), (1, 2, 2), "SAME")
+    # Small whole numbers are exact in every dtype, so only a result that outgrows 16 bits can round.
+    cast = lambda x: np.abs(np.round(x)).astype(ml_dtypes.bfloat16 if dtype == "bfloat16" else dtype)
+    with x64():
+        assert_agree(function, *(cast(x) if x.dtype.kind == "f" else x for x in draw()), tolerance=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CASES)
+def test_narrow_vectors_without_masks(name):
+    function, draw, _ = build(name, 13)
+    assert_agree(function, *draw(), with_jax=False, targets=runnable_targets()[-1:])
+
+
+@pytest.mark.parametrize(("name", "size"), list(sweep(CASES, (17, 64))))
+def test_compiles_for_neon(name, size):
+    function, draw, _ = build(name, size)
+    with on_target("neon"):
+        assembly = fjax.jit(partial(function, fjax)).lower(*draw()).as_text("asm")
+    assert "fjax_main" in assembly and "%r" not in assembly
+
+
+def test_every_primitive_has_a_case():
+    texts = []
+    for name in CASES:
+        function, draw, _ = build(name, 17)
+        arguments = draw()
+        for each in [function, gradient(function, arguments)] if name in DIFFERENTIABLE else [function]:
+            lowered = fjax.jit(partial(each, fjax)).lower(*arguments)
+            texts += [lowered.as_text("ir"), lowered.as_text("optimized")]
+    text = "\n".join(texts)
+    missing = [p.name for p in PRIMITIVES if f"= {p.name}(" not in text and f"= {p.name}[" not in text]
+    assert missing == []
