@@ -68,7 +68,7 @@ class Polynomial:
 
     def __repr__(self) -> str:
         products = ["*".join([str(c)] * (c != 1 or not m) + list(m)) for m, c in reversed(self.terms)]
-        return "+".join(products).replace("+-", "-")
+        return "+".join(products).replace("+-", "-").replace("-1*", "-")
 
 
 Dim: TypeAlias = int | Polynomial

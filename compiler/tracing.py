@@ -36,9 +36,9 @@ class Trace:
         """Calls a function that brings its own derivative."""
         return list(custom.function(*operands))  # No trace wants the rule. One may own what the function closes over.
 
-    def revives(self, tracer: Tracer) -> bool:
-        """Whether a tracer whose trace has ended still has a meaning here. See `stage`."""
-        return self is not EAGER and self.parent.revives(tracer)
+    def reaches(self, tracer: Tracer) -> bool:
+        """Whether a tracer has a meaning here: its trace encloses this one, or it is an alias (see `stage`)."""
+        return self is tracer.trace or (self is not EAGER and self.parent.reaches(tracer))
 
     def __enter__(self) -> Trace:
         self.parent, state.trace = state.trace, self
@@ -133,14 +133,14 @@ def concrete(value: Array) -> Concrete:
 
 
 class StagedTracer(Tracer):
-    __slots__ = ("source", "var")
+    __slots__ = ("source", "variable")  # `var` would hide the method of that name.
     trace: Staging
 
     def __init__(self, trace: Staging, var: Var, source: Source | None) -> None:
-        self.trace, self.var, self.type, self.source = trace, var, var.type, source
+        self.trace, self.variable, self.type, self.source = trace, var, var.type, source
 
     def origin(self) -> str:
-        names = self.trace.arguments_behind(self.var)
+        names = self.trace.arguments_behind(self.variable)
         listed = ", ".join(names[:4]) + ", ..." * (len(names) > 4)
         if self.source is None:
             return f" It is the argument {listed}." if names else " It is an argument of the function."
@@ -171,17 +171,17 @@ class Staging(Trace):
     def owns(self, value: Array) -> bool:
         return type(value) is StagedTracer and value.trace is self
 
-    def revives(self, tracer: Tracer) -> bool:
-        return id(tracer) in self.aliases or super().revives(tracer)
+    def reaches(self, tracer: Tracer) -> bool:
+        return id(tracer) in self.aliases or super().reaches(tracer)
 
     def atom(self, value: Array) -> Atom:
         if type(value) is StagedTracer and value.trace is self:
-            return value.var
+            return value.variable
         if id(value) in self.aliases:
             return self.aliases[id(value)]
         if isinstance(value, Concrete) and not value.type.shape:
             return Literal(np.array(value.known_value()), value.type)
-        if isinstance(value, Tracer) and not value.trace.active and not self.revives(value):
+        if isinstance(value, Tracer) and not self.reaches(value):
             raise value.escaped()
         if id(value) not in self.captured:
             self.captured[id(value)] = value, Var(value.type)
@@ -200,14 +200,15 @@ class Staging(Trace):
         return self.record(primitive, operands)
 
     def process_custom(self, custom: CustomFunction, operands: Sequence[Array]) -> list[Array]:
-        if self.selective and not any(map(self.owns, operands)):
+        # An outer differentiation would run the rule outside this trace, whose tracers the rule may close over.
+        if self.selective and not any(isinstance(operand, Tracer) for operand in operands):
             return self.parent.process_custom(custom, operands)
         primitive, captured = custom.stage([operand.type for operand in operands])
         return primitive.bind(*captured, *operands)  # From the innermost trace, which may own what was captured.
 
     def finish(self, inputs: Sequence[StagedTracer], outputs: Sequence[Array]) -> Closure:
         atoms = [self.atom(output) for output in outputs]
-        variables = [var for _, var in self.captured.values()] + [tracer.var for tracer in inputs]
+        variables = [var for _, var in self.captured.values()] + [tracer.variable for tracer in inputs]
         return Closure(Program(variables, self.equations, atoms), [value for value, _ in self.captured.values()])
 
 
@@ -230,8 +231,8 @@ def stage(
     """Traces a function of arrays. Wherever it uses one of `aliases`, it reads the input at that position instead."""
     trace = Staging(name, selective)
     inputs = [trace.new_input(type) for type in types]
-    trace.aliases = {id(value): tracer.var for value, tracer in zip(aliases, inputs)}
-    trace.input_names = lambda: {tracer.var: name for tracer, name in zip(inputs, input_names())}
+    trace.aliases = {id(value): tracer.variable for value, tracer in zip(aliases, inputs)}
+    trace.input_names = lambda: {tracer.variable: name for tracer, name in zip(inputs, input_names())}
     try:
         with trace:
             return trace.finish(inputs, function(*inputs))

@@ -1,6 +1,6 @@
 """fjax: a JAX-style array compiler."""
 
-from fjax import errors, tree, tree_util
+from fjax import errors, lax, nn, numpy, random, tree, tree_util
 from fjax._api.autodiff import grad, jvp, value_and_grad, vjp
 from fjax._api.config import config, enable_x64
 from fjax._api.custom_jvp import custom_jvp
@@ -25,6 +25,10 @@ __all__ = [
     "grad",
     "jit",
     "jvp",
+    "lax",
+    "nn",
+    "numpy",
+    "random",
     "tree",
     "tree_util",
     "value_and_grad",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import field, replace
+from functools import partial
 
 import numpy as np
 
@@ -81,6 +82,10 @@ def _call_forwarding(program: Program, operands: Sequence[Array]) -> list[Array]
     return merge(
         computed, results, [given[atom] for atom in program.outputs if isinstance(atom, Var) and atom in given]
     )
+
+
+def _for_each_element(per_example: Array, mapped: Array) -> Array:
+    return views.broadcast_mapped(per_example, mapped.shape[1:])
 
 
 @primitive
@@ -167,7 +172,7 @@ class Cond(Primitive):
         index = elementwise.minimum(elementwise.maximum(index, index * 0), index * 0 + (len(self.branches) - 1))
         everywhere, results = (True,) * len(rest), list[Array]()
         for number, branch in enumerate(self.branches):
-            is_taken = lambda x, number=number: views.broadcast_mapped(index == number, x.shape[1:])
+            is_taken = partial(_for_each_element, index == number)
             inputs = force_mapped(rest, mapped[1:], [dtypes.is_inexact(x.dtype) for x in rest], size)
             flags = tuple(is_mapped or dtypes.is_inexact(x.dtype) for x, is_mapped in zip(rest, mapped[1:]))
             # An untaken branch may have infinite slopes, which must not reach the gradient as 0 * inf.

@@ -49,12 +49,12 @@ class CustomFunction(NamedTuple):
         def rule(primals: Sequence[Array], tangents: Tangents) -> tuple[Sequence[Array], Tangents]:
             if any(present(tangents[:count])):
                 raise DifferentiationError(
-                    "a custom_jvp function closes over a value that is being differentiated, which its rule cannot see.",
+                    "a custom_jvp function closes over a value that is being differentiated, unseen by its rule.",
                     "Pass that value to the function as an argument.",
                 )
             if not any(isinstance(value, Tracer) for value in captured):
                 return self.rule(primals[count:], tangents[count:])
-            # The tracers that the rule closes over belong to a trace that has ended. The first operands are their heirs.
+            # The tracers that the rule closes over may have outlived their trace. The first operands replace them.
             found: list[bool] = []
             flat, inputs = _rule_on_arrays(self.rule, present(tangents[count:]), found), [*primals, *nonzero(tangents)]
             staged = stage(lambda *x: flat(*x[count:]), [x.type for x in inputs], "a custom_jvp rule", aliases=captured)
@@ -69,7 +69,8 @@ class CustomJvp(Primitive):
     """A call whose derivative is `rule`. Batching wraps the rule, and the optimiser drops it."""
 
     program: Program = field(repr=False)
-    rule: Rule = field(repr=False)
+    # Equal programs compute equal values, and share an executable. Derivatives are memoised by identity instead.
+    rule: Rule = field(repr=False, compare=False)
 
     def programs(self) -> Iterator[tuple[str, Program]]:
         yield "program", self.program

@@ -21,8 +21,8 @@ from fjax.compiler.primitives.indexing import Gather, Scatter
 from fjax.compiler.tracing import evaluate, stage_closed
 from fjax.compiler.transforms.batch import batch_program, force_mapped
 from fjax.compiler.transforms.forward import jvp_program
-from fjax.compiler.transforms.linear import known_operands, linear_flags, pull_back, split_linear
-from fjax.compiler.transforms.prune import prune
+from fjax.compiler.transforms.linear import Split, known_operands, linear_flags, pull_back, split_linear
+from fjax.compiler.transforms.prune import drop_dead_code, prune
 
 _Item = TypeVar("_Item")
 
@@ -86,12 +86,11 @@ class While(Primitive):
         # The trip count is not known, so nothing can be saved: the second loop repeats the first.
         fixed, moving = unknown[: self.constant_count], unknown[self.constant_count :]
         moving = fixpoint(moving, lambda flags: split_linear(self.body, fixed + flags, flags).unknown)
-        if split_linear(self.condition, fixed + moving).unknown[0]:
+        condition, body = split_linear(self.condition, fixed + moving), split_linear(self.body, fixed + moving, moving)
+        if condition.unknown[0]:
             return record(self, operands)
-        known_loop, needed, kept = self.prune(tuple(not flag for flag in moving), len(operands))
-        assert not any(chosen(fixed + moving, needed))
-        known = others(spread(known_loop.bind(*chosen(operands, needed)), kept), moving)
-        return merge(moving, chosen(record(self, operands), moving), known)  # type: ignore[arg-type]
+        known = While(_without_residuals(condition), _without_residuals(body)).bind(*others(operands, fixed + moving))
+        return merge(moving, chosen(record(self, operands), moving), known)
 
     def pull_back(self, cotangents: Tangents, operands: Sequence[Array | Unknown]) -> Tangents:
         raise DifferentiationError(
@@ -117,6 +116,11 @@ class While(Primitive):
         return While(prune(self.condition, (True,), needed)[0], prune(self.body, live, needed)[0]), needed, live
 
 
+def _without_residuals(split: Split) -> Program:
+    known = split.known
+    return drop_dead_code(Program(known.inputs, known.equations, known.outputs[: split.known_count]))
+
+
 def _until_all_stop(condition: Program, body: Program) -> While:
     """A loop over examples with a condition each. One that has stopped keeps its carry."""
 
@@ -134,9 +138,9 @@ class Scan(Primitive):
     """(*constants, *carry, *xs) gives (*carry, *ys). `body` sees one row of each x, and gives one of each y."""
 
     body: Program = field(repr=False)
-    length: Dim
-    constant_count: int
-    carry_count: int
+    length: Dim = field()
+    constant_count: int = field()
+    carry_count: int = field()
     reverse: bool = False
 
     def programs(self) -> Iterator[tuple[str, Program]]:
@@ -250,7 +254,7 @@ class Scan(Primitive):
         if self.length == 0:
             return [*carry, *ys]
         counter = dtypes.INT32 if at_most(self.length, 2**31 - 1) else dtypes.INT64
-        length = lambda: views.DimValue(self.length, counter)()
+        length = views.DimValue(self.length, counter)
 
         def step(*inputs: Array) -> list[Array]:
             constants_, xs_, (done,), carry_, ys_ = cut(inputs, len(constants), len(xs), 1, len(carry))
@@ -286,8 +290,8 @@ def _transposed_body(
 
     def step(*inputs: Array) -> list[Array]:
         known, totals, d_carry, known_xs, d_ys = cut(inputs, *map(len, groups))
-        arguments: list[Array | Unknown] = [*merge(linear_constants, groups[1], known), *carry]  # type: ignore[misc]
-        arguments += merge(linear_xs, chosen(xs, linear_xs), known_xs)  # type: ignore[misc]
+        linear = linear_constants + (True,) * carry_count + linear_xs
+        arguments: list[Array | Unknown] = merge(linear, chosen([*constants, *carry, *xs], linear), known + known_xs)
         shares = pull_back(body, arguments, [*d_carry, *spread(d_ys, given)])
         of_constants, of_carry, of_xs = cut(shares, len(constants), carry_count)
         sums = list(map(elementwise.add_tangents, totals, chosen(of_constants, linear_constants)))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -30,6 +30,18 @@ class Dual(Tracer):
     def known_value(self, use: str) -> np.ndarray:
         # A branch may look at the value. A number or a NumPy array would silently lose its derivative.
         return self.primal.known_value(use) if use == "bool" and self.trace.active else super().known_value(use)
+
+    def _live_primal(self) -> Array:
+        if not self.trace.active:
+            raise self.escaped()
+        return self.primal
+
+    def __int__(self) -> int:
+        return int(self._live_primal())  # An integer has no derivative to lose.
+
+    def item(self, *index: Any) -> Any:
+        """An element as a Python number. As in JAX, this is the explicit way to leave the derivative behind."""
+        return self._live_primal().item(*index)
 
 
 class Differentiation(Trace):

@@ -113,8 +113,10 @@ def _redo_views(split: Split) -> Split:
 def pull_back(program: Program, arguments: Sequence[Array | Unknown], cotangents: Tangents) -> list[Tangent]:
     """Runs a program backwards that is linear in its `Unknown` arguments. Returns a cotangent for each argument."""
     values = Environment((var, x) for var, x in zip(program.inputs, arguments) if isinstance(x, Array))
-    is_linear = lambda atom: isinstance(atom, Var) and atom not in values
     totals: dict[Atom, Tangent] = {}
+
+    def is_linear(atom: Atom) -> bool:
+        return isinstance(atom, Var) and atom not in values
 
     def accumulate(atoms: Sequence[Atom], shares: Tangents) -> None:
         for atom, share in zip(atoms, shares, strict=True):

@@ -52,14 +52,15 @@ def import_tangents(tree: Any, structure: PyTreeDef, primals: Sequence[ArrayType
         advice = f"In {where}, each value needs one {root}, in the same place."
         check_same_structure(structure.unflatten(primals), tree, "the value", f"its {root}", advice)
     for position, (tangent, primal) in enumerate(zip(tangents, primals)):
-        if not tangent.type.matches(tangent_type(primal)):
+        is_unread = root == "cotangent" and not dtypes.is_inexact(primal.dtype)  # So `ones_like(result)` will do.
+        if not is_unread and not tangent.type.matches(tangent_type(primal)):
             raise DifferentiationError(
                 f"in {where}, {leaf_names(tree, root)[position]} is {tangent.type}, and belongs to a {primal}.",
                 "Give it the shape and dtype of its value."
                 if dtypes.is_inexact(primal.dtype)
                 else "Only floats have derivatives: use `np.zeros(shape, fjax.float0)`, or make the value a float.",
             )
-    return [None if tangent.dtype == dtypes.FLOAT0 else tangent for tangent in tangents]
+    return [tangent if dtypes.is_inexact(primal.dtype) else None for tangent, primal in zip(tangents, primals)]
 
 
 class _Differentiated:

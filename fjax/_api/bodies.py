@@ -25,7 +25,7 @@ def _check_types(
 
 
 class Body(NamedTuple):
-    """A loop's body, from (captured, carry, further inputs) to (carry, further results), and the carry to start with."""
+    """A loop's body, from (captured, carry, further inputs) to (carry, further results), and the first carry."""
 
     closure: Closure
     carry: list[Array]
@@ -55,7 +55,7 @@ def stage_body(
         input_names = lambda: [*leaf_names(init, "carry"), *names()]
         closure = stage(flat, [*(x.type for x in carry), *types], where, input_names=input_names)
         found = closure.program.output_types[:count]
-        # A Python number such as 0 takes the dtype that the body gives it. Each round widens a dtype, so this ends.
+        # A Python number such as 0 takes the dtype that the body gives it. It is then no longer weak, so this ends.
         promoted = [_promoted(x, type) for x, type in zip(carry, found)]
         if all(new is old for new, old in zip(promoted, carry)):
             break
@@ -69,8 +69,8 @@ def stage_body(
 def _promoted(initial: Array, returned: ArrayType) -> Array:
     if not initial.weak_type or initial.dtype == returned.dtype or dtypes.kind(returned.dtype) in "k0":
         return initial
-    dtype, weak = dtypes.promote((initial.dtype, True), (returned.dtype, returned.weak))
-    return initial if dtype == initial.dtype else convert(initial, dtype, weak)
+    dtype, _ = dtypes.promote((initial.dtype, True), (returned.dtype, returned.weak))
+    return initial if dtype == initial.dtype else convert(initial, dtype)
 
 
 def stage_branches(

@@ -1,6 +1,7 @@
 """`jit`, and the cache of traces behind it."""
 
 import functools
+import inspect
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, Protocol, cast
 from weakref import WeakKeyDictionary
@@ -9,6 +10,7 @@ from fjax._api import shortcut, statics
 from fjax._api.arguments import (
     Flattened,
     Function,
+    Names,
     argument_names,
     check_callable,
     name_of,
@@ -104,7 +106,7 @@ class _Dispatcher:
         if traced is not None:
             return traced
         flat = Flattened(self.function, structure, self.where)
-        names = lambda: argument_names(self.function, *arguments)
+        names: Names = lambda: argument_names(self.function, *arguments)
         traced = Traced(*stage(flat, types, self.where, input_names=names), flat.result_structure)
         owners = {value.trace for value in traced.captured if isinstance(value, Tracer)}
         if all(owner.active for owner in owners):
@@ -121,7 +123,7 @@ class _Dispatcher:
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         arguments = self.mark_statics(args, kwargs)
         leaves, structure = tree_flatten(arguments)
-        names = lambda: argument_names(self.function, *arguments)
+        names: Names = lambda: argument_names(self.function, *arguments)
         advice = "List the argument in `static_argnums` or `static_argnames`, or close over it."
         arrays = to_arrays(leaves, names, self.where, advice)
         for position, array in enumerate(arrays):
@@ -193,7 +195,7 @@ def jit(
 def _wrap(dispatcher: _Dispatcher) -> Jitted:
     """A plain function, which Python calls faster than an object, and which binds as a method."""
 
-    @functools.wraps(dispatcher.function, updated=())
+    @functools.wraps(dispatcher.function, updated=["__dict__"] * inspect.isfunction(dispatcher.function))
     def jitted(*args: Any, **kwargs: Any) -> Any:
         result = dispatcher.recent(args, kwargs)
         return dispatcher.call(args, kwargs) if result is MISS else result

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from fjax._api.arguments import leaf_names, to_arrays
+from fjax._api.arguments import Names, leaf_names, to_arrays
 from fjax._api.shapes import describe
 from fjax.backends import executable
 from fjax.compiler.array import Array
@@ -64,7 +64,7 @@ class Compiled:
         if structure != self.in_tree:
             expected = self.in_tree.unflatten(self._types)
             check_same_structure(expected, (args, kwargs), "the compiled (args, kwargs)", "this call", advice)
-        names = lambda: leaf_names(args, "args") + leaf_names(kwargs, "kwargs")
+        names: Names = lambda: leaf_names(args, "args") + leaf_names(kwargs, "kwargs")
         arrays = to_arrays(leaves, names, "a compiled function")
         for position, (array, type) in enumerate(zip(arrays, self._types)):
             if not array.type.matches(type):

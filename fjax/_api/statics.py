@@ -10,7 +10,7 @@ from fjax.tree_util import register_pytree_node
 
 
 def _typed(value: Any) -> Hashable:
-    cls = type(value)
+    cls: type = type(value)
     if cls is tuple:
         return tuple([_typed(item) for item in value])
     # The hash is kept so that an object that was changed in place differs from its earlier self.
@@ -56,7 +56,7 @@ class Selection(NamedTuple):
 def select(
     function: Function, option: str, argnums: int | Iterable[int] | None, argnames: str | Iterable[str] | None
 ) -> Selection:
-    """Reads a pair of options such as `static_argnums` and `static_argnames`. One that is left out follows the other."""
+    """Reads options such as `static_argnums` and `static_argnames`. One that is left out follows the other."""
     numbers = set(() if argnums is None else positions(argnums, f"{option}_argnums"))
     names = set(() if argnames is None else [argnames] if isinstance(argnames, str) else argnames)
     signature = signature_of(function) if numbers or names else None

@@ -4,11 +4,11 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-from fjax._api.arguments import Function, check_callable, flatten_arrays, leaf_names, to_arrays
+from fjax._api.arguments import Function, check_callable, flatten_arrays, leaf_names, parameter_name, to_arrays
 from fjax._api.bodies import share_captured, stage_body, stage_branches
 from fjax._api.vmap import vmap
 from fjax.compiler import dtypes
-from fjax.compiler.array import Array, Concrete, scalar
+from fjax.compiler.array import Array, Concrete, as_array, scalar
 from fjax.compiler.dims import Dim, Polynomial
 from fjax.compiler.errors import ArgumentError, DTypeError, ShapeError
 from fjax.compiler.lists import cut
@@ -104,16 +104,17 @@ def fori_loop(lower: Any, upper: Any, body_fun: Function, init_val: Any, *, unro
     With bounds that are not traced it is a `scan`, and has reverse-mode derivatives; otherwise it is a `while_loop`.
     """
     check_callable(body_fun, "fori_loop")
-    first = _scalar(lower, "`lower`", "fori_loop", "iu", "an integer")
-    last = _scalar(upper, "`upper`", "fori_loop", "iu", "an integer")
-    if first.dtype != last.dtype and not (first.weak_type or last.weak_type):
+    first = _scalar(lower, "`lower`", "fori_loop", "iuf", "an integer")
+    last = _scalar(upper, "`upper`", "fori_loop", "iuf", "an integer")
+    dtype = dtypes.promote((first.dtype, first.weak_type), (last.dtype, last.weak_type))[0]
+    if any(bound.dtype != dtype and not bound.weak_type for bound in (first, last)):
         raise DTypeError(f"fori_loop has bounds of two dtypes: {first.type} and {last.type}.", "Convert one of them.")
-    dtype = last.dtype if first.weak_type else first.dtype
-    counter = cast(lower, dtype, first.weak_type and first.dtype == last.dtype)
+    is_counted = isinstance(first, Concrete) and isinstance(last, Concrete)
+    counter = as_array(int(first)) if is_counted else cast(lower, dtype, first.weak_type and first.dtype == last.dtype)
     step = lambda carry, i: (body_fun(i, carry), [i + 1])
-    body = stage_body(step, init_val, [counter.type], lambda: ["the loop's index"], "fori_loop")
+    body = stage_body(step, init_val, [counter.type], lambda: [f"`{parameter_name(body_fun, 0)}`"], "fori_loop")
     carry = [*body.carry, counter]
-    if isinstance(first, Concrete) and isinstance(last, Concrete):
+    if is_counted:
         program, captured = body.closure
         results = Scan(program, max(int(last) - int(first), 0), len(captured), len(carry)).bind(*captured, *carry)
     else:
@@ -135,7 +136,10 @@ def _choose(
         check_callable(branch, operation)
     closures, arrays, structure = stage_branches(branches, operands, operation)
     programs, captured = share_captured(closures)
-    return structure.unflatten(Cond(tuple(programs)).bind(cast(index, dtypes.INT32), *captured, *arrays))
+    choice, inputs = Cond(tuple(programs)), [cast(index, dtypes.INT32), *captured, *arrays]
+    # Outside `jit` the results come straight from one branch, and their weakness must not tell which.
+    types = choice.result_types([x.type for x in inputs])
+    return structure.unflatten([cast(x, type.dtype, type.weak) for x, type in zip(choice.bind(*inputs), types)])
 
 
 def cond(pred: Any, true_fun: Function, false_fun: Function, *operands: Any, operand: Any = _NO_OPERAND) -> Any:

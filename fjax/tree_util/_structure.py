@@ -131,7 +131,7 @@ def _text(node: Node) -> str:
     if cls is dict:
         return "{" + ", ".join(f"{key!r}: {part}" for key, part in zip(data, parts)) + "}"
     built_in = {NoneType: "None", list: f"[{joined}]", tuple: f"({joined}{',' * (len(parts) == 1)})"}
-    label = f"{cls.__name__}[{data!r}]" if cls in CONTAINERS else f"namedtuple[{cls.__name__}]"
+    label = f"{cls.__name__}[{data}]" if cls in CONTAINERS else f"namedtuple[{cls.__name__}]"
     return built_in.get(cls) or f"CustomNode({label}, [{joined}])"
 
 
