@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar, NamedTuple, TypeVar, dataclass_transform
 
 import numpy as np
@@ -79,7 +79,7 @@ class Primitive:
         return self
 
     def __repr__(self) -> str:
-        values = ((field.name, getattr(self, field.name)) for field in fields(self) if field.repr)  # type: ignore[arg-type]
+        values = ((each.name, getattr(self, each.name)) for each in fields(self) if each.repr)  # type: ignore[arg-type]
         parameters = ", ".join(f"{name}={value}" for name, value in values)
         return f"{self.name}[{parameters}]" if parameters else self.name
 
@@ -148,7 +148,7 @@ class Linear(Operation):
 _Class = TypeVar("_Class", bound=type[Primitive])
 
 
-@dataclass_transform(frozen_default=True)
+@dataclass_transform(frozen_default=True, field_specifiers=(field,))
 def primitive(cls: _Class) -> _Class:
     """Makes the class's annotated fields its parameters, and names it in snake case."""
     cls.name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", cls.__name__).lower()

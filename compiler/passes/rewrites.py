@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -9,12 +10,12 @@ from typing import Any, NamedTuple, TypeVar
 
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array, Concrete, scalar
-from fjax.compiler.primitive import Primitive, without
+from fjax.compiler.primitive import Primitive, replaced, without
 from fjax.compiler.primitives import elementwise, views
 from fjax.compiler.primitives.elementwise import Add, Convert, Div, Elementwise, Mul, Neg, Select, Sub
 from fjax.compiler.primitives.indexing import Scatter
 from fjax.compiler.primitives.reductions import Reduce
-from fjax.compiler.primitives.views import Broadcast, Flip, Reshape, Slice, Transpose
+from fjax.compiler.primitives.views import Broadcast, Concatenate, Flip, Pad, Reshape, Slice, Transpose
 from fjax.compiler.primitives.windows import Unfold
 from fjax.compiler.promotion import broadcast_shapes
 
@@ -149,4 +150,19 @@ def accumulate_by_scatter(_: Add, operands: Sequence[Array], made: History) -> A
         if isinstance(scatter, Scatter) and scatter.operation == "add" and x.shape == other.shape:
             if _number(_unbroadcast(parts[0], made)) == 0:
                 return scatter(x, *parts[1:])
+    return None
+
+
+@rewrites(Add)
+def join_adjacent_pads(_: Add, operands: Sequence[Array], made: History) -> Array | None:
+    """pad(x) + pad(y) -> pad(concatenate(x, y)) where y starts as x ends, as in the gradient of a split."""
+    pads = [(pad, parts[0]) for pad, parts in map(made, operands) if isinstance(pad, Pad) and _number(parts[1]) == 0]
+    for (first, x), (second, y) in itertools.permutations(pads, 2):
+        axis, *others = [axis for axis in range(x.ndim) if first.widths[axis] != second.widths[axis]] or [0, 0]
+        if others:
+            return None
+        (low, _high, gap), (start, high, other_gap) = first.widths[axis], second.widths[axis]
+        if gap == other_gap == 0 and low + x.shape[axis] == start:
+            parts = [p for a in (x, y) for p in (made(a).operands if made(a).primitive == Concatenate(axis) else [a])]
+            return views.pad(Concatenate(axis)(*parts), replaced(first.widths, [axis], [(low, high, 0)]))
     return None

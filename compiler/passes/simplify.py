@@ -6,6 +6,7 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
+from fjax.compiler import dtypes
 from fjax.compiler.array import Array, Concrete
 from fjax.compiler.ir import Program
 from fjax.compiler.passes.rewrites import RULES, Made
@@ -34,7 +35,7 @@ class _Simplifier(Staging):
     def _simplified(self, primitive: Primitive, operands: Sequence[Array]) -> list[Array]:
         if isinstance(primitive, Operation):
             type = primitive.infer(*(x.type for x in operands))
-            if type.size == 0:
+            if type.size == 0 or type.dtype == dtypes.FLOAT0:
                 return self.record(views.Uninitialized(type), [])
             is_symbolic = isinstance(primitive, views.DimValue) and not isinstance(primitive.dim, int)
             if not type.shape and not is_symbolic and all(isinstance(x, Concrete) for x in operands):

@@ -138,9 +138,9 @@ class Scan(Primitive):
     """(*constants, *carry, *xs) gives (*carry, *ys). `body` sees one row of each x, and gives one of each y."""
 
     body: Program = field(repr=False)
-    length: Dim = field()
-    constant_count: int = field()
-    carry_count: int = field()
+    length: Dim
+    constant_count: int
+    carry_count: int
     reverse: bool = False
 
     def programs(self) -> Iterator[tuple[str, Program]]:

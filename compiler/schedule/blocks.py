@@ -21,6 +21,7 @@ from fjax.compiler.schedule.aliasing import Aliases, elide_copies, place_in
 from fjax.compiler.schedule.fusion import fuse_elementwise
 from fjax.compiler.schedule.graph import Graph, Node
 from fjax.compiler.schedule.kernels import make_kernel
+from fjax.compiler.schedule.layout import natural_orders
 from fjax.compiler.schedule.loops import Choose, Repeat, Step
 from fjax.compiler.schedule.lower import Computed, Constant, Lowering, Stored, allocate
 from fjax.compiler.schedule.machine import Machine
@@ -46,7 +47,11 @@ class Block:
         self.shared, self.graph = shared, Graph()
         self.lowering = Lowering(self.graph, shared.machine)
         self._values: dict[Atom, Operand] = dict(zip(program.inputs, inputs, strict=True))
-        self._outputs, self._stored = set(program.outputs), stored_values(program)
+        self._outputs, self._stored, self._orders = (
+            set(program.outputs),
+            stored_values(program),
+            natural_orders(program),
+        )
         self._given = {value.buffer for value in inputs if isinstance(value, Stored)}
         self._unwritten: set[Buffer] = set()
         for equation in program.equations:
@@ -58,7 +63,7 @@ class Block:
     def _read(self, atom: Atom) -> Operand:
         if not isinstance(atom, Literal):
             return self._values[atom]
-        if atom.type.shape:
+        if atom.type.shape or atom.type.dtype == dtypes.FLOAT0:
             return self.shared.constants.setdefault(atom, allocate(atom.type))
         return Constant(atom.type, Const.intern(atom.value.tobytes(), atom.type.dtype))
 
@@ -92,7 +97,9 @@ class Block:
         if isinstance(primitive, Materialize):
             return [lowering.store(value, row_major=True)]
         return [
-            lowering.contraction(value) if isinstance(primitive, Dot) else lowering.store(value, var in self._outputs)
+            lowering.contraction(value, self._orders.get(var))
+            if isinstance(primitive, Dot)
+            else lowering.store(value, var in self._outputs)
         ]
 
     def _passed(self, values: Sequence[Operand]) -> list[Operand]:

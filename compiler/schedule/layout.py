@@ -7,39 +7,54 @@ from collections.abc import Hashable, Sequence
 from fjax.compiler.dims import Shape, estimate, product
 from fjax.compiler.expr import Buffer, Load, load, whole
 from fjax.compiler.index import Axis, Expr, flatten, unflatten
+from fjax.compiler.ir import Atom, Program
+from fjax.compiler.primitives.elementwise import Elementwise
+from fjax.compiler.primitives.views import Transpose
 from fjax.compiler.schedule.loops import Store
 from fjax.compiler.schedule.machine import Machine
 from fjax.compiler.schedule.stage import Stage, coalesce_axes, spacing, unit_axis, volume
 from fjax.compiler.schedule.tiling import choose_tiling, factors, tilings
 from fjax.compiler.schedule.vectorize import vector_axis
 
-_REORDERED_ELEMENT = 0.5  # Cycles that someone may later pay to bring a result back to its natural order.
+_REORDERED_ELEMENT = 1.5  # Cycles that someone may later pay to bring a result back to its natural order.
 
 
-def memory_order(stage: Stage, shape: Shape, machine: Machine) -> list[int]:
+def natural_orders(program: Program) -> dict[Atom, list[int]]:
+    """For values that are transposed later on, the order of their axes that would make that free."""
+    orders: dict[Atom, list[int]] = {}
+    for primitive, inputs, outputs, _ in reversed(program.equations):
+        order = orders.get(outputs[0]) if outputs else None
+        if isinstance(primitive, Transpose):
+            orders.setdefault(inputs[0], [primitive.order[axis] for axis in order or range(len(primitive.order))])
+        elif order and isinstance(primitive, Elementwise):
+            orders.update({atom: order for atom in inputs if atom.type.shape and atom not in orders})
+    return orders
+
+
+def memory_order(stage: Stage, shape: Shape, machine: Machine, natural: Sequence[int] | None = None) -> list[int]:
     """The best order of a value's axes, outermost first, given a stage that stores it in row-major order."""
-    at, natural = unflatten(stage.stores[0].offset, shape), list(range(len(shape)))
+    at, logical = unflatten(stage.stores[0].offset, shape), list(range(len(shape)))
     if factors(stage):
         # A contraction's result is contiguous along the axis that its tiles hold in vectors: a convolution's features.
-        last = unit_axis(stage.stores[0].offset, stage.axes)
+        last = next((position for position in reversed(natural or logical) if shape[position] != 1), None)
         options = [
-            (tiling.cycles + (column is not last) * volume(stage.spans) * _REORDERED_ELEMENT, position)
-            for position in natural
+            (tiling.cycles + (position != last) * volume(stage.spans) * _REORDERED_ELEMENT, position)
+            for position in logical
             if (column := unit_axis(at[position], stage.axes))
             for tiling in tilings(stage, column, machine)
         ]
         if options and min(options)[0] < vector_axis(stage, machine)[1]:
-            return sorted(natural, key=lambda position: position == min(options)[1])
+            return sorted(logical, key=lambda position: position == min(options)[1])
 
     # Anything else follows its largest operand, and among equals, one whose layout was chosen on purpose.
     def following(read: Load) -> tuple[int, bool, list[int]]:
         gaps = [min(filter(None, (spacing(read.offset, axis) for axis in index.axes)), default=0) for index in at]
-        moved = iter(sorted((position for position in natural if gaps[position]), key=lambda position: -gaps[position]))
-        order = [next(moved) if gaps[position] else position for position in natural]
+        moved = iter(sorted((position for position in logical if gaps[position]), key=lambda position: -gaps[position]))
+        order = [next(moved) if gaps[position] else position for position in logical]
         touched = volume(span for span in stage.spans + stage.reduced if span.axis in read.axes)
-        return min(touched, estimate(read.buffer.size)), order != natural, order
+        return min(touched, estimate(read.buffer.size)), order != logical, order
 
-    return max(map(following, stage.loads), default=(0, False, natural))[2]
+    return max(map(following, stage.loads), default=(0, False, logical))[2]
 
 
 class Rearranger:

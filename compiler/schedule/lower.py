@@ -88,14 +88,14 @@ class Lowering:
         for each in [*copies, *split_reduction(stage, self.machine)]:
             self.graph.append(Node([each]))
 
-    def store(self, value: Operand, row_major: bool = False) -> Stored:
+    def store(self, value: Operand, row_major: bool = False, natural: Sequence[int] | None = None) -> Stored:
         """Computes a value into a new buffer."""
         result = allocate(value.type)
-        if value.type.size == 0:
+        if result.buffer.bytes == 0:
             return result
         stage = self._stage(value.type.shape, lambda at: result.store(at, value[at]))
         if factors(stage) or not row_major:
-            order = memory_order(stage, value.type.shape, self.machine)
+            order = memory_order(stage, value.type.shape, self.machine, natural)
             if order != sorted(order):
                 result, (store,) = allocate(value.type, order), stage.stores
                 stage = replace(stage, stores=(result.store(unflatten(store.offset, value.type.shape), store.value),))
@@ -105,7 +105,7 @@ class Lowering:
     def stored(self, value: Operand) -> Stored:
         return value if isinstance(value, Stored) else self.store(value)
 
-    def contraction(self, product: Computed) -> Stored:
+    def contraction(self, product: Computed, natural: Sequence[int] | None) -> Stored:
         """Copies any operand whose views leave no constant strides, as after reshaping a slice."""
         probe = self._stage(product.type.shape, lambda at: allocate(product.type).store(at, product[at]))
         if not all(read.offset.is_affine for read in probe.loads):
@@ -115,7 +115,7 @@ class Lowering:
             )
             operands = [x if has_strides(x) else self.store(x) for x in product.operands]
             product = Computed(product.operation, operands, product.type)
-        return self.store(product)
+        return self.store(product, natural=natural)
 
     def concatenation(self, equation: Equation, parts: Sequence[Operand]) -> Stored:
         """Computes each part straight into its place, in the layout that the largest would choose."""

@@ -85,6 +85,10 @@ class Stage:
         stage = self.substitute(mapping, respan(self.spans), respan(self.reduced) if changes_reduction else None)
         return replace(stage, ordered=frozenset(new for axis in self.ordered for new in groups.get(axis, [axis])))
 
+    def has_strides(self, offset: Index) -> bool:
+        """Whether an offset has a fixed stride along each of the stage's own axes. Enclosing loops do not count."""
+        return all(offset.stride(span.axis) is not None for span in self.spans + self.reduced)
+
     def whole_axes(self) -> set[Axis]:
         """The axes that run over their whole extent and that no trip count depends on: those that may be reshaped."""
         spans = self.spans + self.reduced

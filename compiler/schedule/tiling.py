@@ -21,7 +21,8 @@ from fjax.compiler.schedule.vectorize import Schedule, is_parallel, schedule_loo
 _MOST_ROWS = 14  # More would gain nothing, and rows 4 KiB apart compete for one set of the first cache.
 _MOST_VECTORS = 8
 _LATENCY = 4  # Of a multiply-add, two of which start each cycle.
-_DEPTH = 512  # Terms summed before moving on to the next tile, so that the panel stays in the private cache.
+_ROW_CYCLES = 4  # An epilogue starts new cache lines on each row, so wide tiles stream better than tall ones.
+_DEPTH = 256  # Terms summed before moving on to the next tile, so that the panel stays in the private cache.
 _ACCUMULATOR_BYTES = 128 * 1024
 _PACKED_FROM_TILES = 4  # A strided panel is copied to scratch if at least this many tiles read it.
 _WANTED_TASKS = 16
@@ -45,7 +46,7 @@ def factors(stage: Stage) -> tuple[Load, Load] | None:
         return None
     match stage.reductions[0].body:
         case Apply(name="mul", children=(Load() as left, Load() as right)):
-            if all(x.offset.is_affine and not x.checked for x in (left, right)):
+            if all(stage.has_strides(x.offset) and not x.checked for x in (left, right)):
                 return left, right
     return None
 
@@ -70,8 +71,8 @@ def tilings(stage: Stage, column: Axis, machine: Machine) -> Iterator[Tiling]:
         tallest = min((machine.vector_registers - count - 1) // count, _MOST_ROWS)
 
         def tile_cycles(height: int, count: int = count) -> float:
-            step = max(height * count / 2, (height + count) * 0.6, _LATENCY, count * lanes / 8) + 0.5
-            return height and depth * step + 2 * height * count + 20
+            step = max(height * count / 2, (height + count) * 0.6, _LATENCY, count * lanes / 8) + 0.03 * height + 0.2
+            return height and depth * step + height * (2 * count + _ROW_CYCLES) + 20
 
         for row in [span.axis for span in reversed(rows)] or [None] if tallest else []:
             extent = estimate(row.extent) if row else 1
@@ -83,7 +84,7 @@ def tilings(stage: Stage, column: Axis, machine: Machine) -> Iterator[Tiling]:
             packs = not is_contiguous or (nearest > 2 * count * lanes and volume(rows) >= _PACKED_FROM_TILES * height)
             if packs:
                 blocks = -(-volume(rows) * count * lanes * 4 // _ACCUMULATOR_BYTES)
-                panel += blocks * depth * count * (3 if is_contiguous else lanes * (0.5 if nearest == 1 else 1.5))
+                panel += blocks * depth * count * (2 if is_contiguous else lanes * (0.5 if nearest == 1 else 1.5))
             yield Tiling(
                 panel * -(-needed // count) * batches, scalars, vectors, column, row, count * lanes, height, packs
             )

@@ -42,7 +42,7 @@ def _instruction_costs() -> dict[str, int]:
 
 
 def register_lanes(stage: Stage, machine: Machine) -> int:
-    values = [node.dtype for node in stage.nodes if isinstance(node, Apply | Load)]
+    values = [node.dtype for node in stage.nodes if isinstance(node, Apply | Load) and node.axes]
     return min(map(machine.lanes, [*values, stage.stores[0].buffer.dtype]))
 
 
@@ -58,7 +58,7 @@ def _access_cycles(offset: Index, axis: Axis, lanes: int, shuffles: bool) -> flo
 def _copy_cycles(stage: Stage, read: Load, axis: Axis, lanes: int) -> float:
     """The cost of copying what a load reads to a buffer that is contiguous along `axis`."""
     spans = [span for span in stage.spans + stage.reduced if span.axis in read.axes]
-    if read.checked or not read.offset.is_affine or any(span.count.terms for span in spans) or is_copy(stage):
+    if read.checked or not stage.has_strides(read.offset) or any(span.count.terms for span in spans) or is_copy(stage):
         return math.inf
     source = unit_axis(read.offset, (span.axis for span in spans))
     each = _TRANSPOSED_ELEMENT if source and _fills_blocks(source, axis, lanes, read) else _GATHERED_LANE
@@ -115,8 +115,8 @@ def _fills_blocks(rows: Axis, columns: Axis, lanes: int, read: Load) -> bool:
 
 def is_copy(stage: Stage) -> bool:
     (store, *others), value = stage.stores, stage.stores[0].value
-    is_plain = not (others or stage.ordered or store.combine or store.guard) and store.offset.is_affine
-    return is_plain and isinstance(value, Load) and value.offset.is_affine and not value.checked
+    is_plain = not (others or stage.ordered or store.combine or store.guard) and stage.has_strides(store.offset)
+    return is_plain and isinstance(value, Load) and stage.has_strides(value.offset) and not value.checked
 
 
 def transposed_axes(stage: Stage, machine: Machine) -> tuple[Axis, Axis] | None:
