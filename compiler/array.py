@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -117,6 +118,7 @@ class Array:
         def __invert__(self) -> Array: ...
         def __abs__(self) -> Array: ...
         def __getitem__(self, index: Any) -> Array: ...
+        def __iter__(self) -> Iterator[Array]: ...
         def __getattr__(self, name: str) -> Any: ...
 
 
@@ -141,8 +143,10 @@ class Concrete(Array):
     def __repr__(self) -> str:
         name = "key<fry>" if self.dtype == dtypes.KEY else self.dtype.name
         details = f"dtype={name}" + ", weak_type=True" * self.weak_type
-        if self.data is None or self.dtype == dtypes.KEY or not self.size:
+        if self.data is None or not self.size:
             return f"Array({'deleted, ' * (self.data is None)}shape={self.shape}, {details})"
+        if self.dtype == dtypes.KEY:
+            return f"Array({self.shape}, {details}) overlaying:\n{self.data[..., None].view(dtypes.UINT32)}"
         return f"Array({np.array2string(self.data, separator=', ', prefix='Array(')}, {details})"
 
     def __str__(self) -> str:

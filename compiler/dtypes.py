@@ -72,6 +72,11 @@ def signed(dtype: DType) -> DType:
     return np.dtype(f"i{dtype.itemsize}")
 
 
+def float_info(dtype: DType) -> Any:
+    """NumPy's `finfo`, which here also knows bfloat16."""
+    return ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
+
+
 def limits(dtype: DType) -> tuple[Any, Any]:
     """The least and the greatest value."""
     if kind(dtype) in "iu":

@@ -57,7 +57,7 @@ def floor_divide(x: Any, y: Any) -> Array:
         return elementwise.div(x, y)
     quotient = elementwise.div(x - rest if dtypes.is_inexact(x.dtype) else x, y)
     quotient = select(_wraps_round(rest, y), quotient - 1, quotient)
-    return elementwise.RoundAway()(quotient) if dtypes.is_inexact(x.dtype) else quotient
+    return select(y == 0, x / y, elementwise.RoundAway()(quotient)) if dtypes.is_inexact(x.dtype) else quotient
 
 
 def remainder(x: Any, y: Any) -> Array:
@@ -77,7 +77,7 @@ def power(x: Any, y: Any) -> Array:
     x, y = numeric(x, y)
     if dtypes.is_inexact(x.dtype):
         return maths.Pow()(x, y)
-    result = scalar(1, x.dtype, weak=True)
+    result: Array = scalar(1, x.dtype, weak=True)
     for bit in range(8 * x.dtype.itemsize - (dtypes.kind(x.dtype) == "i")):
         result, x = select(*promote_shapes([((y >> bit) & 1) != 0, result * x, result])), x * x
     return result

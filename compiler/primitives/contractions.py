@@ -90,7 +90,7 @@ class Dot(Bilinear):
         result = grouped(left, self.batched[0], rows, self.contracted[0])
         result = result @ grouped(right, self.batched[1], self.contracted[1], columns)
         shape = [left.shape[axis] for axis in self.batched[0] + rows] + [right.shape[axis] for axis in columns]
-        return result.reshape(shape).astype(left.dtype, copy=False)
+        return np.asarray(result.reshape(shape), left.dtype)
 
     def transpose(self, cotangent: Array, operands: Sequence[Any]) -> Tangents:
         side = 0 if isinstance(operands[1], Array) else 1  # The operand whose cotangent is wanted.

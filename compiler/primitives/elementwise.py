@@ -62,7 +62,7 @@ class Elementwise(Operation):
 
     def batch(self, operands: Sequence[Array], mapped: Flags, size: Dim) -> Array:
         shape = max((x.shape[m:] for x, m in zip(operands, mapped)), key=len)
-        stretch = lambda x: views.with_batch_axis(x, False, size) if x.shape else x
+        stretch: Callable[[Array], Array] = lambda x: views.with_batch_axis(x, False, size) if x.shape else x
         return self(*(views.broadcast_mapped(x, shape) if m else stretch(x) for x, m in zip(operands, mapped)))
 
     def compute(self, *values: Expr) -> Expr:
@@ -172,7 +172,7 @@ class Rem(Elementwise):
     cost = 10
 
     def reference(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
-        return np.fmod(x, y) if dtypes.is_inexact(x.dtype) else np.where(y == 0, x, np.fmod(x, y))  # type: ignore[no-any-return]
+        return np.fmod(x, y) if dtypes.is_inexact(x.dtype) else np.where(y == 0, x, np.fmod(x, y))
 
     def derivative(self, position: int, tangent: Array, result: Array, *primals: Array) -> Tangent:
         return tangent if position == 0 else tangent * RoundEven()((result - primals[0]) / primals[1])
@@ -240,7 +240,7 @@ class RoundAway(Elementwise):
 
     def reference(self, x: np.ndarray) -> np.ndarray:
         whole = np.trunc(x)
-        return np.where(np.abs(x - whole) >= 0.5, whole + np.sign(x), whole)
+        return np.where(np.abs(x - whole) >= 0.5, whole + np.sign(x), whole)  # type: ignore[no-any-return]
 
 
 @primitive

@@ -1,7 +1,7 @@
 """Reading and writing windows of an array at positions that are computed at run time.
 
 Both primitives take one integer array for each of `axes`, all of one shape S: where each window starts on that axis.
-Windows have `sizes` on those axes and are whole on the others, so gathered or scattered values have the shape S + window.
+Windows have `sizes` on those axes and are whole on the others, so the values read or written have the shape S + window.
 With scalar indices these are a dynamic slice and a dynamic update.
 """
 
@@ -67,7 +67,7 @@ class Indexed(Operation):
 
     def _numpy_index(self, starts: Sequence[np.ndarray]) -> tuple[np.ndarray, ...]:
         """For an array with the indexed axes moved to the front. It selects the shape S + sizes + rest."""
-        taps = np.ix_(*map(np.arange, static(self.sizes)))  # type: ignore[arg-type]
+        taps = np.ix_(*map(np.arange, static(self.sizes)))
         return tuple(start.reshape(start.shape + (1,) * len(taps)) + tap for start, tap in zip(starts, taps))
 
     def _batch_indices(self, indices: Sequence[Array], mapped: Flags, size: Dim) -> list[Array]:
@@ -98,10 +98,10 @@ class Gather(Indexed, Linear):
         if not indices[0].ndim:
             firsts = [min(max(int(index), 0), last) for index, last in zip(indices, lasts)]
             window = [np.s_[first : first + size] for first, size in zip(firsts, static(self.sizes))]
-            return x[replaced([np.s_[:]] * x.ndim, self.axes, window)]
+            return np.asarray(x[replaced([np.s_[:]] * x.ndim, self.axes, window)])
         starts = [np.clip(index, 0, last).astype(np.intp) for index, last in zip(indices, lasts)]
         front, lead = range(len(self.axes)), indices[0].ndim
-        values = np.moveaxis(x, self.axes, front)[self._numpy_index(starts)]
+        values: np.ndarray = np.moveaxis(x, self.axes, front)[self._numpy_index(starts)]
         return np.moveaxis(values, [lead + i for i in front], [lead + axis for axis in self.axes])
 
     def transpose(self, cotangent: Array, operands: Sequence[Any]) -> Tangents:

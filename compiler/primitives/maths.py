@@ -200,7 +200,7 @@ class IntegerPow(Elementwise):
 
     def reference(self, x: np.ndarray) -> np.ndarray:
         power = _multiply_out(x, abs(self.exponent), np.multiply) if self.exponent else np.ones_like(x)
-        return np.reciprocal(power) if self.exponent < 0 else power  # type: ignore[no-any-return]
+        return np.reciprocal(power) if self.exponent < 0 else power
 
     def derivative(self, position: int, tangent: Array, result: Array, *primals: Array) -> Tangent:
         return tangent * (self.exponent * integer_pow(primals[0], self.exponent - 1)) if self.exponent else None

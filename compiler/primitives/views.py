@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -159,7 +159,8 @@ class Slice(Linear):
 
     def reference(self, x: np.ndarray) -> np.ndarray:
         bounds = zip(static(self.starts), static(self.sizes), self.steps)
-        return x[(*(np.s_[start : start + size * step : step] for start, size, step in bounds), ...)]
+        index: list[Any] = [slice(start, start + size * step, step) for start, size, step in bounds]
+        return x[tuple(index)] if index else x
 
     def transpose(self, cotangent: Array, operands: Sequence[Any]) -> Tangents:
         widths = zip(self.starts, self._left_over(operands[0].type.shape), (step - 1 for step in self.steps))
@@ -385,7 +386,7 @@ def slice_along(x: Array, axis: int, start: Dim, size: Dim, step: int = 1) -> Ar
 
 def pad(x: Array, widths: Sequence[tuple[Dim, Dim, int]], fill: Array | None = None) -> Array:
     """Pads with `fill`, by default zero. A negative width before or after removes elements."""
-    grow = lambda width: 0 if at_most(width, 0) else width
+    grow: Callable[[Dim], Dim] = lambda width: 0 if at_most(width, 0) else width
     growth = tuple((grow(low), grow(high), gap) for low, high, gap in widths)
     if len(growth) != x.ndim or any(width != (0, 0, 0) for width in growth):
         x = Pad(growth)(x, zeros(x.type.with_shape(())) if fill is None else fill)

@@ -98,12 +98,13 @@ class Fold(Linear):
 
     def reference(self, x: np.ndarray) -> np.ndarray:
         result = np.zeros(static(self.shape), x.dtype)
+        whole: tuple[Any, ...] = (...,)
         for taps in itertools.product(*map(range, x.shape[result.ndim :])):
             covered = [
                 np.s_[tap * w.dilation : tap * w.dilation + x.shape[w.axis] * w.stride : w.stride]
                 for w, tap in zip(self.windows, taps)
             ]
-            result[replaced([np.s_[:]] * result.ndim, [w.axis for w in self.windows], covered)] += x[(..., *taps)]
+            result[replaced([np.s_[:]] * result.ndim, [w.axis for w in self.windows], covered)] += x[whole + taps]
         return result
 
     def transpose(self, cotangent: Array, operands: Sequence[Any]) -> Tangents:

@@ -148,8 +148,7 @@ def select_n(which: ArrayLike, *cases: ArrayLike) -> Array:
 
 def convert_element_type(operand: ArrayLike, new_dtype: DTypeLike) -> Array:
     """The values as another dtype. Floats saturate to an integer dtype's range, and NaN becomes 0."""
-    weak = isinstance(new_dtype, type) and new_dtype in (int, float, complex)
-    return promotion.cast(operand, dtypes.canonical(new_dtype), weak)
+    return promotion.cast(operand, dtypes.canonical(new_dtype))
 
 
 def bitcast_convert_type(operand: ArrayLike, new_dtype: DTypeLike) -> Array:

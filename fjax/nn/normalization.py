@@ -1,6 +1,7 @@
 """Functions that relate the elements along an axis: softmax and its kin, standardising, and one-hot vectors."""
 
 import math
+from functools import partial
 from typing import Any
 
 from fjax import numpy as fnp
@@ -72,7 +73,7 @@ def standardize(
     """`(x - mean) / sqrt(variance + epsilon)`. The "fast" variance takes one pass; the "stable" one centres first."""
     check_choice("standardize's algorithm", algorithm, ("fast", "stable"))
     x = to_array(x)
-    average = lambda values: fnp.mean(values, axis, keepdims=True, where=where)
+    average = partial(fnp.mean, axis=axis, keepdims=True, where=where)
     centre = average(x) if mean is None else to_array(mean)
     if variance is None:
         variance = fnp.maximum(average(x**2) - centre**2, 0) if algorithm == "fast" else average((x - centre) ** 2)

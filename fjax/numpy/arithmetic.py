@@ -64,7 +64,7 @@ def square(x: ArrayLike, /) -> Array:
 
 def reciprocal(x: ArrayLike, /) -> Array:
     """`1 / x`, in floating point."""
-    return maths.integer_pow(*promote(x, inexact=True), exponent=-1)
+    return maths.integer_pow(promote(x, inexact=True)[0], -1)
 
 
 def fabs(x: ArrayLike, /) -> Array:

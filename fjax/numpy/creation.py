@@ -1,6 +1,7 @@
 """Arrays made from a shape or a range. They are built from scalars and `iota`, so that under `jit` none is stored."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from fjax.compiler import dtypes, promotion
@@ -197,5 +198,7 @@ def meshgrid(*xi: ArrayLike, copy: bool = True, sparse: bool = False, indexing: 
         raise ShapeError(f"meshgrid needs vectors, and got {[x.type for x in vectors]}.", "Flatten them with `ravel`.")
     if indexing == "xy":
         axes[:2] = axes[1::-1]
-    grid = lambda own: [vectors[axis].size if not sparse or axis == own else 1 for axis in axes]
+    grid: Callable[[int], list[Dim]] = lambda own: [
+        vectors[axis].size if not sparse or axis == own else 1 for axis in axes
+    ]
     return [shapes.broadcast_in_dim(x, grid(own), [axes[own]]) for own, x in enumerate(vectors)]

@@ -46,7 +46,10 @@ def _range(part: slice, extent: Dim) -> _Range:
         raise IndexingError(f"a slice cannot have the step {step}.", "Use a fixed step that is not 0.")
     step = step or 1
     low, high = (0, extent) if step > 0 else (-1, extent - 1)
-    inside = lambda bound: max(bound + extent, low) if bound < 0 else min(bound, high)
+
+    def inside(bound: Dim) -> Dim:
+        return max(bound + extent, low) if bound < 0 else min(bound, high)
+
     start = (low if step > 0 else high) if first is None else inside(first)
     stop = (high if step > 0 else low) if last is None else inside(last)
     size = max(((stop - start if step > 0 else start - stop) + abs(step) - 1) // abs(step), 0)

@@ -182,15 +182,14 @@ def pad(array: ArrayLike, pad_width: Any, mode: str = "constant", **kwargs: Any)
     widths = [(to_dim(low, "a width"), to_dim(high, "a width")) for low, high in _pairs(pad_width, x.ndim, "widths")]
     if any(width < 0 for pair in widths for width in pair):
         raise ArgumentError(f"pad cannot use the negative widths in {widths}.", "Slice the array, or use `lax.pad`.")
-    as_fill = lambda value: promotion.cast(value, x.dtype, x.weak_type)
     if mode in ("constant", "empty") and len({id(fill) for pair in fills for fill in pair}) == 1:
-        return views.pad(x, [(low, high, 0) for low, high in widths], as_fill(fills[0][0]))
+        return views.pad(x, [(low, high, 0) for low, high in widths], promotion.cast(fills[0][0], x.dtype, x.weak_type))
     for axis, ((low, high), sides) in enumerate(zip(widths, fills)):
         if low == high == 0:
             continue
         if mode == "constant":
             before, after = (
-                views.broadcast_to(as_fill(fill), replaced(x.shape, [axis], [width]))
+                views.broadcast_to(promotion.cast(fill, x.dtype, x.weak_type), replaced(x.shape, [axis], [width]))
                 for fill, width in zip(sides, (low, high))
             )
         elif x.shape[axis] == 0:

@@ -2,9 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
-
-import ml_dtypes
+from typing import Any, overload
 
 from fjax.compiler import dtypes, operators, promotion
 from fjax.compiler.array import Array
@@ -74,6 +72,10 @@ def isfinite(x: ArrayLike, /) -> Array:
     return abs(to_array(x)) < math.inf
 
 
+@overload
+def where(condition: ArrayLike, x: ArrayLike, y: ArrayLike, /) -> Array: ...
+@overload
+def where(condition: ArrayLike, /, *, size: int | None = None, fill_value: Any = None) -> tuple[Array, ...]: ...
 def where(
     condition: ArrayLike,
     x: ArrayLike | None = None,
@@ -113,7 +115,7 @@ def nan_to_num(
     """Replaces NaN, and the infinities, by default with the greatest finite values. `copy` changes nothing."""
     array = result = to_array(x)
     if dtypes.is_inexact(array.dtype):
-        greatest = float(ml_dtypes.finfo(array.dtype).max)
+        greatest = float(dtypes.float_info(array.dtype).max)
         for found, given, default in ((isnan, nan, 0.0), (isposinf, posinf, greatest), (isneginf, neginf, -greatest)):
             result = where(found(array), promotion.cast(default if given is None else given, array.dtype), result)
     return result

@@ -41,9 +41,9 @@ def _scalar_type(dtype: DType) -> ScalarType:
 bool_ = _scalar_type(dtypes.BOOL)
 int8, int16, int32, int64 = map(_scalar_type, (dtypes.INT8, dtypes.INT16, dtypes.INT32, dtypes.INT64))
 uint8, uint16, uint32, uint64 = map(_scalar_type, (dtypes.UINT8, dtypes.UINT16, dtypes.UINT32, dtypes.UINT64))
-bfloat16, float16 = map(_scalar_type, (dtypes.BFLOAT16, dtypes.FLOAT16))
+bfloat16, float16 = _scalar_type(dtypes.BFLOAT16), _scalar_type(dtypes.FLOAT16)
 float32, float64 = map(_scalar_type, (dtypes.FLOAT32, dtypes.FLOAT64))
-complex64, complex128 = map(_scalar_type, (dtypes.COMPLEX64, dtypes.COMPLEX128))
+complex64, complex128 = _scalar_type(dtypes.COMPLEX64), _scalar_type(dtypes.COMPLEX128)
 
 
 def _dtype_of(value: Any) -> DType:
@@ -57,7 +57,7 @@ def finfo(dtype: DTypeLike) -> Any:
     """The range and precision of a floating-point dtype."""
     if not issubdtype(_dtype_of(dtype), np.inexact):
         raise DTypeError(f"finfo does not describe {_dtype_of(dtype)}.", "Use `iinfo` for integers.")
-    return ml_dtypes.finfo(_dtype_of(dtype))
+    return dtypes.float_info(_dtype_of(dtype))
 
 
 def iinfo(int_type: DTypeLike) -> Any:
@@ -91,9 +91,10 @@ def result_type(*args: Any) -> DType:
 
 
 def promote_types(a: DTypeLike, b: DTypeLike) -> DType:
-    """The dtype in which two dtypes are combined, before the x64 switch narrows it."""
-    weak = [isinstance(x, type) and x in (int, float, complex) for x in (a, b)]
-    return dtypes.promote_wide(*zip((_dtype_of(a), _dtype_of(b)), weak))[0]
+    """The dtype in which two dtypes are combined. A 64-bit one stays so, even with x64 off."""
+    pairs = [(_dtype_of(x), isinstance(x, type) and x in (int, float, complex)) for x in (a, b)]
+    is_wide = any(dtype != dtypes.canonical(dtype) for dtype, _ in pairs)
+    return (dtypes.promote_wide if is_wide else dtypes.promote)(*pairs)[0]
 
 
 def isscalar(element: Any) -> bool:

@@ -133,6 +133,9 @@ def nonzero(a: ArrayLike, *, size: int | None = None, fill_value: Any = None) ->
     found = np.nonzero(x.known_value("index"))
     if size is not None:
         size, fills = to_int(size, "the size"), fill_value if isinstance(fill_value, tuple) else (fill_value,) * x.ndim
-        filled = lambda row, fill: np.append(row, np.full(size, 0 if fill is None else fill))[:size]
-        found = tuple(filled(row, fill) for row, fill in zip(found, fills, strict=True))
+        if len(fills) != x.ndim:
+            raise ArgumentError(
+                f"nonzero cannot fill with {fills} for {x.type}.", "Give one value, or one for each axis."
+            )
+        found = tuple(np.append(row, np.full(size, fill or 0))[:size] for row, fill in zip(found, fills))
     return tuple(asarray(row, dtypes.default("i")) for row in found)

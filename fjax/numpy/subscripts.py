@@ -60,12 +60,14 @@ def _product(left: Term, right: Term, needed: set[Hashable], output: Labels) -> 
     shared = [label for label in left.labels if label in right.labels]
     rank = lambda label: output.index(label) if label in output else len(output)
     batch = sorted((label for label in shared if label in needed), key=rank)
-    free = lambda term: [label for label in term.labels if label not in shared]
-    if (*batch, *free(right), *free(left)) == output != (*batch, *free(left), *free(right)):  # Saves a transpose.
-        left, right = right, left
-    axes = lambda labels: (tuple(map(left.labels.index, labels)), tuple(map(right.labels.index, labels)))
-    dot = Dot(axes([label for label in shared if label not in needed]), axes(batch))
-    return Term(dot(left.array, right.array), (*batch, *free(left), *free(right)))
+    rows, columns = ([label for label in term.labels if label not in shared] for term in (left, right))
+    if rows and columns and (*batch, *columns, *rows) == output:  # Saves a transpose.
+        left, right, rows, columns = right, left, columns, rows
+    contracted, batched = (
+        (tuple(map(left.labels.index, labels)), tuple(map(right.labels.index, labels)))
+        for labels in ([label for label in shared if label not in needed], batch)
+    )
+    return Term(Dot(contracted, batched)(left.array, right.array), (*batch, *rows, *columns))
 
 
 def _plan(terms: Sequence[Term], output: Labels, sizes: dict[Hashable, Dim], optimize: Any) -> Sequence[Sequence[int]]:
@@ -75,11 +77,10 @@ def _plan(terms: Sequence[Term], output: Labels, sizes: dict[Hashable, Dim], opt
     import opt_einsum  # Few programs have three operands, and the others should not pay for the import.
 
     letters = {label: opt_einsum.get_symbol(number) for number, label in enumerate(sizes)}
-    spell = lambda labels: "".join(letters[label] for label in labels)
-    equation = ",".join(spell(term.labels) for term in terms) + "->" + spell(output)
+    *inputs, result = ("".join(letters[label] for label in labels) for labels in [*(t.labels for t in terms), output])
     shapes = [tuple(map(estimate, term.array.shape)) for term in terms]
     path: Sequence[Sequence[int]]
-    path, _ = opt_einsum.contract_path(equation, *shapes, shapes=True, optimize=optimize)
+    path, _ = opt_einsum.contract_path(f"{','.join(inputs)}->{result}", *shapes, shapes=True, optimize=optimize)
     return path
 
 
@@ -106,15 +107,18 @@ def _read_text(text: str) -> list[Any]:
     return [*before, *[...] * bool(dots), *after]
 
 
+def _read_numbers(labels: Sequence[Any]) -> list[Any]:
+    return [label if label is ... else to_int(label, "a label") for label in labels]
+
+
 def _read(arguments: Sequence[Any]) -> tuple[Sequence[Any], list[list[Any]], list[Any] | None]:
     """The operands, their labels, and the output's if given, from either way to call `einsum`."""
     if isinstance(arguments[0], str):
         inputs, arrow, output = arguments[0].replace(" ", "").partition("->")
         return arguments[1:], [_read_text(text) for text in inputs.split(",")], _read_text(output) if arrow else None
-    numbers = lambda labels: [label if label is ... else to_int(label, "a label") for label in labels]
     paired = len(arguments) // 2 * 2
-    last = numbers(arguments[-1]) if paired < len(arguments) else None
-    return arguments[:paired:2], [numbers(labels) for labels in arguments[1::2]], last
+    last = _read_numbers(arguments[-1]) if paired < len(arguments) else None
+    return arguments[:paired:2], [_read_numbers(labels) for labels in arguments[1::2]], last
 
 
 def _spelled_out(labels: list[Any], count: int) -> Labels:

@@ -37,14 +37,19 @@ def _formula(name: str, value: Callable[[Array], Array], slope: Callable[[Array,
     return _inexact(name, with_derivatives(_in_float32(value), lambda t, result, x: t * slope(x, result)), doc)
 
 
+def _logarithm(base: int) -> Callable[[Array], Array]:
+    divided = _in_float32(lambda x: maths.log(x) / math.log(base))
+    return lambda x: elementwise.convert(divided(x), x.dtype)  # In JAX these two are never weak.
+
+
 sqrt = _inexact("sqrt", maths.sqrt, "The square root.")
 exp = _inexact("exp", maths.exp, "`e ** x`.")
 expm1 = _inexact("expm1", maths.Expm1(), "`exp(x) - 1`, accurate near 0.")
 exp2 = _inexact("exp2", lambda x: maths.Pow()(scalar(2, x.dtype, weak=True), x), "`2 ** x`.")
 log = _inexact("log", maths.log, "The natural logarithm.")
 log1p = _inexact("log1p", maths.Log1p(), "`log(1 + x)`, accurate near 0.")
-log2 = _inexact("log2", _in_float32(lambda x: log(x) / _LOG_2), "The logarithm to base 2.")
-log10 = _inexact("log10", _in_float32(lambda x: log(x) / math.log(10)), "The logarithm to base 10.")
+log2 = _inexact("log2", _logarithm(2), "The logarithm to base 2.")
+log10 = _inexact("log10", _logarithm(10), "The logarithm to base 10.")
 sin = _inexact("sin", maths.sin, "The sine of radians.")
 cos = _inexact("cos", maths.cos, "The cosine of radians.")
 tan = _inexact("tan", maths.Tan(), "The tangent of radians.")
@@ -121,8 +126,7 @@ def _log_of_sum(x: Array, y: Array) -> Array:
 
 def _share(x: Array, total: Array) -> Array:
     """`exp(x) / exp(total)`, where an infinite x is the whole."""
-    finite = lambda value: where(value == math.inf, 0, value)
-    return exp(finite(x) - finite(total))
+    return exp(where(x == math.inf, 0, x) - where(total == math.inf, 0, total))
 
 
 _logaddexp = with_derivatives(

@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from fjax import numpy as fnp
@@ -37,7 +36,7 @@ def sample_shape(name: str, shape: ShapeLike | None, *parameters: Shape) -> Shap
 
 def _unit_interval(key: ArrayLike, shape: Shape, dtype: DType) -> Array:
     """Random bits as the fraction of a float between 1 and 2, less 1."""
-    fraction, word = int(ml_dtypes.finfo(dtype).nmant), dtypes.unsigned(dtype)
+    fraction, word = int(dtypes.float_info(dtype).nmant), dtypes.unsigned(dtype)
     drawn = dtypes.UINT8 if fraction < 8 else word
     bits = elementwise.convert(random_bits(key, shape, drawn), word)
     bits = elementwise.ShiftRightLogical()(bits, scalar(8 * drawn.itemsize - fraction, word))
@@ -65,7 +64,7 @@ def uniform(
 
 def _open_interval(key: ArrayLike, shape: ShapeLike, dtype: DType, low: int) -> Array:
     """Uniform values between -1 or 0 and 1, without either end."""
-    limits = ml_dtypes.finfo(dtype)
+    limits = dtypes.float_info(dtype)
     return uniform(key, shape, dtype, float(limits.epsneg) - 1 if low else float(limits.tiny), 1.0)
 
 
@@ -90,8 +89,9 @@ def truncated_normal(
     low, high = promotion.cast(lower, dtype), promotion.cast(upper, dtype)
     shape = sample_shape("truncated_normal", shape, low.shape, high.shape)
     shares = uniform(key, shape, dtype, maths.Erf()(low / math.sqrt(2)), maths.Erf()(high / math.sqrt(2)))
-    inward = lambda bound, side: fnp.nextafter(elementwise.stop_gradient(bound), side)  # Rounding can reach a bound.
-    return fnp.clip(math.sqrt(2) * maths.ErfInv()(shares), inward(low, math.inf), inward(high, -math.inf))
+    least = fnp.nextafter(elementwise.stop_gradient(low), math.inf)
+    greatest = fnp.nextafter(elementwise.stop_gradient(high), -math.inf)
+    return fnp.clip(math.sqrt(2) * maths.ErfInv()(shares), least, greatest)  # Rounding could reach a bound.
 
 
 def gumbel(
@@ -104,7 +104,7 @@ def gumbel(
     if mode != "high":
         return -fnp.log(-fnp.log(_open_interval(key, shape, dtype, 0)))
     coarse, fine = uniform(key, (2, *to_shape(shape)), dtype)
-    limits = ml_dtypes.finfo(dtype)
+    limits = dtypes.float_info(dtype)
     share = fnp.where(coarse >= 0.5, coarse, coarse + float(limits.eps) * fine + float(limits.tiny))
     return -fnp.log(-fnp.log1p(-share))
 
@@ -133,4 +133,4 @@ def cauchy(key: ArrayLike, shape: ShapeLike = (), dtype: DTypeLike = None, *, ou
     """Values with the density `1 / (pi * (1 + x * x))`."""
     reject("cauchy", out_sharding=out_sharding)
     dtype = _float_dtype("cauchy", dtype)
-    return fnp.tan(math.pi * (uniform(key, shape, dtype, float(ml_dtypes.finfo(dtype).eps), 1.0) - 0.5))
+    return fnp.tan(math.pi * (uniform(key, shape, dtype, float(dtypes.float_info(dtype).eps), 1.0) - 0.5))

@@ -1,8 +1,7 @@
 """Samplers of booleans and integers. For one key, each gives the values that JAX gives."""
 
+from collections.abc import Callable
 from typing import Any
-
-import ml_dtypes
 
 from fjax import numpy as fnp
 from fjax.compiler import dtypes, promotion
@@ -30,7 +29,7 @@ def bernoulli(
     if mode == "low":
         return uniform(key, shape, chance.dtype) < chance
     coarse, fine = uniform(key, (2, *shape), chance.dtype)
-    return fine * float(ml_dtypes.finfo(chance.dtype).eps) < chance - coarse
+    return fine * float(dtypes.float_info(chance.dtype).eps) < chance - coarse
 
 
 def rademacher(key: ArrayLike, shape: ShapeLike = (), dtype: DTypeLike = None, *, out_sharding: Any = None) -> Array:
@@ -70,7 +69,7 @@ def randint(
     shape, word = sample_shape("randint", shape, low.shape, high.shape), dtypes.unsigned(wide)
     # A span that wraps round to 0 is the dtype's whole range, and a remainder by 0 leaves the bits as they are.
     span = fnp.where(high <= low, 1, convert(high - low, word) + (beyond if wide == dtype else False))
-    modulo = lambda value: rem(*promotion.promote(value, span))
+    modulo: Callable[[ArrayLike], Array] = lambda value: rem(*promotion.promote(value, span))
     # Two words are one number of twice the width, which makes the bias of the remainder negligible.
     upper, lower = (random_bits(each, shape, word) for each in split(key))
     weight = modulo(modulo(2 ** (4 * word.itemsize)) ** 2)

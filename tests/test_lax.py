@@ -1,0 +1,149 @@
+"""The array operations of `fjax.lax`, against JAX."""
+
+import pytest
+from oracle import cases, check, check_refused, lines, mistakes
+
+from fjax import errors
+
+UNARY = lines("""
+neg; abs; sign; floor; ceil; round; square; reciprocal; sqrt; rsqrt; exp; expm1; log; log1p; tanh; logistic; sin; cos
+tan; erf; erfc; erf_inv; is_finite
+""")
+BINARY = ["add", "sub", "mul", "div", "rem", "max", "min", "pow", "atan2", "eq", "ne", "lt", "le", "gt", "ge"]
+BITWISE = ["bitwise_and", "bitwise_or", "bitwise_xor", "shift_left", "shift_right_logical", "shift_right_arithmetic"]
+
+ELEMENTWISE = [
+    *(f"lax.{name}(unit)" for name in UNARY),
+    *(f"lax.{name}(unit, column), lax.{name}(s, 2.0)" for name in BINARY),
+    *(f"lax.{name}(ints, counts[None])" for name in BITWISE),
+    *lines("""
+    lax.div(ints, 3), lax.rem(ints, -3), lax.bitwise_not(ints); lax.integer_pow(m, 3); lax.pow(m, 2)
+    lax.clamp(0.0, tied, 2.0)
+    lax.clamp(-unit, m, unit), lax.clamp(-s, m, s); lax.clamp(0, ints, 5); lax.select(mask, m, unit)
+    lax.select(i > 0, v, w)
+    lax.select_n(counts % 3, v, w, v * w), lax.select_n(mask, m, unit)
+    lax.round(tied / 2, lax.RoundingMethod.TO_NEAREST_EVEN)
+    lax.convert_element_type(m, jnp.bfloat16), lax.convert_element_type(1, float), lax.convert_element_type(ints, float)
+    lax.bitcast_convert_type(ints, jnp.uint32), lax.bitcast_convert_type(ints, jnp.int8)
+    lax.bitcast_convert_type(octets, int)
+    lax.stop_gradient((v, w))[0] * w
+    """),
+]
+SHAPES = """
+lax.full((2,), 1.0), lax.full((2,), s, int), lax.full_like(ints, 3)
+lax.iota(float, 3), lax.broadcasted_iota(int, (2, 3), 0)
+lax.broadcast(v, (2, 3)); lax.broadcast_in_dim(column, (3, 2, 4), (0, 2)); lax.reshape(t, (4, 6), (2, 0, 1))
+lax.collapse(q, 1, 3)
+lax.squeeze(column, (1,)), lax.expand_dims(m, (0, -1)), lax.transpose(t, (1, 2, 0)), lax.rev(t, (2, 0))
+lax.pad(m, s, [(1, 2, 1), (0, 1, 0)]); lax.pad(m, 0.0, [(-1, 2, 2), (1, -2, 0)])
+lax.pad(hollow, s, [(0, 0, 1), (1, 1, 1)])
+lax.concatenate([m, column], 1); lax.split(n, (2, 0, 3), 1); lax.slice(n, (1, 0), (3, 5), (1, 2))
+lax.slice_in_dim(n, -3, None, 2, 1), lax.index_in_dim(t, -1, 1), lax.index_in_dim(t, 0, keepdims=False)
+lax.dynamic_slice(n, (i, i + 7), (2, 3)); lax.dynamic_slice(n, rows[:2], (4, 2)); lax.dynamic_slice_in_dim(t, -i, 1, 2)
+lax.dynamic_slice(v, (-i,), (2,), allow_negative_indices=False); lax.dynamic_index_in_dim(t, i, 1, keepdims=False)
+lax.dynamic_update_slice(n, column, (i + 4, -2)); lax.dynamic_update_slice(v, w, (i,))
+lax.dynamic_update_slice_in_dim(m, column, i, 1)
+lax.dynamic_update_index_in_dim(m, v, i, 0)
+"""
+INDEXED = [
+    *lines("""
+    lax.gather(n, counts[:, None], lax.GatherDimensionNumbers((1,), (0,), (0,)), (1, 3))
+    lax.gather(t, ints.reshape(3, 2, 2), lax.GatherDimensionNumbers((0, 3), (1,), (2, 1)), (2, 1, 2), mode="clip")
+    lax.gather(n, wild[:, None], lax.GatherDimensionNumbers((0, 2), (), (1,)), (2, 2), mode="fill", fill_value=7)
+    lax.gather(n, counts[:, None], lax.GatherDimensionNumbers((1,), (), (1,), (0,), (0,)), (1, 2))
+    lax.scatter(n, counts[:, None], square, lax.ScatterDimensionNumbers((0,), (1,), (1,)))
+    lax.scatter_mul(n, counts[:, None], square, lax.ScatterDimensionNumbers((1,), (0,), (0,)), unique_indices=True)
+    lax.scatter_add(n, counts[:, None], m.T, lax.ScatterDimensionNumbers((1,), (), (1,), (0,), (0,)))
+    """),
+    *(
+        f"lax.scatter_{name}(n, wild[:, None], u, lax.ScatterDimensionNumbers((0, 2), (), (1,)), mode={mode!r})"
+        for name, mode in [("add", "clip"), ("add", None), ("sub", "drop"), ("min", None), ("max", None)]
+    ),
+]
+PRODUCTS = """
+lax.dot(m, n), lax.dot(v, n), lax.dot(v, w, precision="highest"); lax.dot_general(t, u, (((2,), (1,)), ((0,), (0,))))
+lax.dot_general(t, u, (((0, 1), (0, 2)), ((2,), (1,))))
+lax.dot_general(m, v, (((), ()), ((1,), (0,))), lax.Precision.HIGH)
+lax.dot_general(brain, brain, (((1,), (1,)), ((), ())), preferred_element_type=jnp.float32)
+"""
+CONVOLUTIONS = """
+lax.conv(image, kernel, (1, 1), "VALID"); lax.conv(image, kernel, (2, 3), "SAME")
+lax.conv(image, kernel, (1, 2), "SAME_LOWER")
+lax.conv_general_dilated(image, kernel, (2, 1), [(2, 0), (-1, 3)], rhs_dilation=(2, 3))
+lax.conv_general_dilated(image, kernel, (1, 1), [(2, 1), (0, -1)], lhs_dilation=(2, 3))
+lax.conv_with_general_padding(image, kernel, (3, 2), [(1, 1), (1, 2)], (2, 2), (1, 2))
+lax.conv_general_dilated(image, kernel, (1, 1), "SAME", rhs_dilation=(2, 1))
+lax.conv_general_dilated(image, kernel[:, :3], (2, 1), "SAME", feature_group_count=2)
+lax.conv_general_dilated(image[:, :4], kernel[:, :1], (1, 1), "SAME", feature_group_count=4)
+lax.conv_general_dilated(image, kernel, (1, 2), "VALID", batch_group_count=2)
+lax.conv_general_dilated(image[..., :3], kernel, (1, 2), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"))
+lax.conv_general_dilated(image, kernel, (1, 2), "SAME", dimension_numbers=("CWNH", "IOWH", "HCNW"))
+lax.conv(t, u.mT, (1,), "SAME"); lax.conv(q[None], q[None, :, :2, :2, :2], (1, 2, 1), "SAME")
+lax.conv(m, unit, (), "VALID")
+lax.conv(ints[None], ints[None, :, :2], (1,), "SAME"); lax.conv(half[None], half[None], (1,), "SAME")
+"""
+WINDOWS = """
+lax.reduce_window(image, -jnp.inf, lax.max, (1, 1, 2, 2), (1, 1, 2, 2), "SAME")
+lax.reduce_window(tied, -jnp.inf, lax.max, (2, 2)); lax.reduce_window(tied, jnp.inf, lax.min, (1, 3), (2, 1), "SAME")
+lax.reduce_window(image, 0.0, lax.add, (1, 3, 3, 1), (1, 2, 2, 1), [(0, 0), (1, 2), (0, 1), (0, 0)])
+lax.reduce_window(n, 0.0, lax.add, (2, 2), (1, 2), [(1, 0), (0, 1)], (2, 1), (1, 2))
+lax.reduce_window(m, 0.0, lax.add, (1, 1))
+lax.reduce(t, 0.0, lax.add, (0, 2)); lax.reduce(m, 1.0, lambda a, b: a * b, (1,))
+lax.reduce(mask, False, lax.bitwise_or, (0,))
+lax.reduce_sum(t, (1,)), lax.reduce_prod(t, (0, 2)), lax.reduce_max(t, (0,)), lax.reduce_min(small, (0,))
+lax.argmax(t, 1, jnp.int8), lax.argmin(tied, 0, int)
+"""
+# JAX has no gradient for these, or one that disagrees with finite differences.
+VALUES = """
+lax.reduce_window(n, -jnp.inf, lax.max, (2, 2), (1, 2), "SAME", (2, 1), (1, 2))
+lax.reduce_window(m, 0.0, lax.max, (2, 2))
+lax.reduce_window(m, 1.0, lax.mul, (2, 3), (1, 1), "SAME")
+lax.reduce_window(m, -jnp.inf, jnp.logaddexp, (3, 2), (1, 1), "SAME")
+lax.reduce_window(ints, 0, lax.add, (2, 2)); lax.reduce_window(v, 0.0, lax.add, (5,))
+lax.reduce_window(m, s, lax.max, (1, 2))
+lax.nextafter(v, w) > v; lax.reduce(m, 0.5, lambda a, b: a * b, (1,))
+lax.scatter_max(n, wild[:, None], u, lax.ScatterDimensionNumbers((0, 2), (), (1,)), mode="clip")
+"""
+
+
+@pytest.mark.parametrize(
+    ("expression", "mode"),
+    [
+        *cases(ELEMENTWISE),
+        *cases(SHAPES),
+        *cases(INDEXED),
+        *cases(PRODUCTS),
+        *cases(CONVOLUTIONS),
+        *cases(WINDOWS),
+        *cases(VALUES, gradients=False),
+    ],
+)
+def test_matches_jax(expression, mode):
+    check(expression, mode)
+
+
+MISTAKES = {
+    errors.DTypeError: """
+        lax.add(m, ints); lax.add(m, half); lax.exp(ints); lax.select(ints, m, m); lax.argmax(v, 0, float)
+    """,
+    errors.ShapeError: """
+        lax.add(m, v); lax.slice(v, (1,), (5,)); lax.dynamic_slice(m, (0,), (1, 1)); lax.dynamic_slice(v, (i,), (5,))
+        lax.dot(t, u); lax.broadcast_in_dim(m, (3, 4), (0,)); lax.pad(m, s, [(1, 1, 0)])
+        lax.bitcast_convert_type(rows.astype("i1"), int)
+        lax.conv(image, q, (1, 1), "SAME"); lax.conv(image, t, (1, 1), "SAME"); lax.conv(image, kernel, (1,), "SAME")
+        lax.conv(image, kernel, (0, 1), "SAME"); lax.conv(image, kernel, (1, 1), (1, 1))
+        lax.reduce_window(m, 0.0, lax.add, (2,))
+        lax.gather(n, ints, lax.GatherDimensionNumbers((1,), (0,), (0,)), (1, 5))
+        lax.scatter(n, counts[:, None], m, lax.ScatterDimensionNumbers((1,), (0,), (0,)))
+    """,
+    errors.ArgumentError: """
+        lax.conv(image, kernel, (1, 1), "FULL"); lax.conv_general_dilated(image, kernel, (1, 1), "SAME", (2, 2))
+        lax.conv_general_dilated(image, kernel, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWX"))
+    """,
+    errors.UnsupportedError: "lax.reduce((v, w), (0.0, 0.0), lambda a, b: a, (0,))",
+}
+
+
+@pytest.mark.parametrize(("expression", "error"), mistakes(MISTAKES))
+def test_a_mistake_is_named(expression, error):
+    check_refused(expression, error)
