@@ -1,0 +1,37 @@
+"""Finds the workloads. To add a suite, add a package here with these files:
+
+- `__init__.py` lists its `WORKLOADS`, and imports no framework.
+- `in_jax.py` has a function for each, written in JAX's API. JAX and fjax both run this text.
+- `in_torch.py` has the same functions for PyTorch.
+
+Each function sets its workload up and returns a step: a callable without arguments that does the work once and
+returns an array that shows the result.
+"""
+
+import importlib
+import pkgutil
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str  # Unique among all suites.
+    compiled: bool = True  # Only compiled workloads count towards the means.
+    absent_from: tuple[str, ...] = ()  # Peers that it is not written for.
+    unchecked_on: tuple[str, ...] = ()  # Peers whose result cannot be JAX's.
+    suite: str = ""  # Filled in when it is found.
+
+
+def select(names: Sequence[str]) -> list[Workload]:
+    """The workloads with these names or in suites with these names; all of them if there are no names."""
+    workloads = [
+        replace(workload, suite=suite.name)
+        for suite in pkgutil.iter_modules(__path__)
+        for workload in importlib.import_module(f"{__name__}.{suite.name}").WORKLOADS
+    ]
+    known = list(dict.fromkeys(name for workload in workloads for name in (workload.suite, workload.name)))
+    for name in names:
+        if name not in known:
+            raise LookupError(f"no workload or suite is called {name!r}; choose from {', '.join(known)}")
+    return [workload for workload in workloads if not names or workload.name in names or workload.suite in names]
