@@ -35,7 +35,7 @@ class Polynomial:
         return self * -1
 
     def __sub__(self, other: Dim) -> Dim:
-        return self + -other
+        return self + other * -1
 
     def __rsub__(self, other: Dim) -> Dim:
         return -self + other

@@ -102,7 +102,7 @@ class Span(NamedTuple):
     """How an axis is run through: `count` positions, `lanes` at a time."""
 
     axis: Axis
-    count: Index
+    count: Index  # type: ignore[assignment]  # It hides `tuple.count`.
     lanes: int = 1
 
 

@@ -30,11 +30,11 @@ class Expr:
     @classmethod
     def intern(cls, *fields: Any) -> Self:
         """The node with these fields, which are those of `__init__`. It simplifies nothing."""
-        key = (cls, *fields)
+        key: Any = (cls, *fields)
         node = _interned.get(key)
         if node is None:
             node = _interned[key] = cls(*fields)
-        return node  # type: ignore[no-any-return]
+        return node
 
     def __init__(self, dtype: DType, children: tuple[Expr, ...] = ()) -> None:
         self.dtype, self.children, self.serial = dtype, children, next(_serials)
@@ -182,8 +182,10 @@ class Index(Expr):
             else:
                 whole.append((term, share))
         base = self.constant
-        both_known = isinstance(base, int) and isinstance(divisor, int)
-        carried = base // divisor if both_known else divide_exactly(base, divisor) or 0
+        if isinstance(base, int) and isinstance(divisor, int):
+            carried: Dim = base // divisor
+        else:
+            carried = divide_exactly(base, divisor) or 0
         return Index.intern(tuple(whole), carried), Index.intern(tuple(rest), base - carried * divisor)
 
     def _divide(self, divisor: Dim) -> tuple[Index, Index]:

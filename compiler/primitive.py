@@ -153,7 +153,8 @@ def primitive(cls: _Class) -> _Class:
     """Makes the class's annotated fields its parameters, and names it in snake case."""
     cls.name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", cls.__name__).lower()
     PRIMITIVES.append(cls)
-    return dataclass(frozen=True, repr=False)(cls)
+    dataclass(frozen=True, repr=False)(cls)
+    return cls
 
 
 def shifted(axes: Sequence[int]) -> tuple[int, ...]:

@@ -75,7 +75,8 @@ unit = lambda *shape: Draw(shape, -0.95, 0.95)
 shifts = lambda *shape: integers(*shape, low=-2, high=40)
 
 CASES = {
-    **{name: lax(name, floats) for name in "neg abs sign floor ceil round exp expm1 tanh logistic sin cos erf erfc".split()},  # noqa: SIM905
+    **{name: lax(name, floats) for name in ("neg", "abs", "sign", "floor", "ceil", "round", "exp", "expm1")},
+    **{name: lax(name, floats) for name in ("tanh", "logistic", "sin", "cos", "erf", "erfc")},
     **{name: lax(name, positive) for name in ("sqrt", "rsqrt", "log", "log1p")},
     **{name: lax(name, unit) for name in ("tan", "erf_inv")},
     **{name: lax(name, floats, floats) for name in ("add", "sub", "mul", "max", "min", "eq", "ne", "lt", "le")},
@@ -84,7 +85,11 @@ CASES = {
     **{name: lax(name, integers, integers) for name in ("bitwise_and", "bitwise_or", "bitwise_xor")},
     **{name: lax(name, integers, shifts) for name in ("shift_left", "shift_right_logical", "shift_right_arithmetic")},
     "bitwise_not": lax("bitwise_not", integers),
-    "nextafter": lambda n: (lambda m, x, y: m.lax.nextafter(x / 7, y / 7) > x / 7, integers(n), integers(n, low=60, high=99)),
+    "nextafter": lambda n: (
+        lambda m, x, y: m.lax.nextafter(x / 7, y / 7) > x / 7,
+        integers(n),
+        integers(n, low=60, high=99),
+    ),
     "pow": lax("pow", positive, floats),
     "integer_pow": lax("integer_pow", positive, y=-3),
     "half_powers": lambda n: (lambda m, x: (x**0.5, x**-1.5, x**2.0), positive(n)),
@@ -116,28 +121,53 @@ CASES = {
     "matmul_deep": lambda n: (lambda m, a, b: a.T @ b.T, floats(1100, 13), floats(n, 1100)),
     "matvec": lambda n: (lambda m, a, x: (a @ x, x @ a.T, x @ x), floats(21, n), floats(n)),
     "outer": lambda n: (lambda m, x, y: m.numpy.einsum("bi,bj->bij", x, y), floats(2, 5), floats(2, n)),
-    "batched_dot": lambda n: (lambda m, a, b: m.numpy.einsum("bqhd,bkhd->bhqk", a, b), floats(2, 7, 3, 9), floats(2, n, 3, 9)),
+    "batched_dot": lambda n: (
+        lambda m, a, b: m.numpy.einsum("bqhd,bkhd->bhqk", a, b),
+        floats(2, 7, 3, 9),
+        floats(2, n, 3, 9),
+    ),
     "integer_matmul": lambda n: (lambda m, a, b: a @ b, integers(7, 11), integers(11, n)),
     "conv": lambda n: conv(n, (2, 3, 7, 6), (n, 3, 3, 2), (1, 1), "SAME"),
     "conv_wide": lambda n: conv(n, (1, 4, n, 2), (3, 3, 2, 5), (1, 1), [(1, 0), (2, 2)], NHWC),
     "conv_strided": lambda n: conv(n, (2, 9, 8, n), (3, 4, n, 5), (2, 3), "SAME", NHWC),
-    "conv_dilated": lambda n: conv(n, (2, 2, 6, 5), (n, 2, 2, 3), (2, 1), [(2, -1), (1, 3)], lhs_dilation=(3, 2), rhs_dilation=(1, 2)),
+    "conv_dilated": lambda n: conv(
+        n, (2, 2, 6, 5), (n, 2, 2, 3), (2, 1), [(2, -1), (1, 3)], lhs_dilation=(3, 2), rhs_dilation=(1, 2)
+    ),
     "conv_transposed": lambda n: conv(n, (2, 2, 4, 5), (n, 2, 3, 4), (1, 1), [(2, 1), (-1, 3)], lhs_dilation=(2, 3)),
     "conv_depthwise": lambda n: conv(n, (2, 5, 6, n), (3, 3, 1, n), (1, 1), "SAME", NHWC, feature_group_count=n),
     "conv_grouped": lambda n: conv(n, (2, 6, 9), (2 * n, 3, 3), (1,), "VALID", None, feature_group_count=2),
     "gather": lambda n: (lambda m, x, i: (x[i], x[:, i], x[i, i]), floats(9, n), integers(n, low=-9, high=9)),
     "gather_clamped": lambda n: (lambda m, x, i: x.at[i].get(mode="clip"), floats(9, 2), integers(n)),
-    "dynamic_slice": lambda n: (lambda m, x, i: m.lax.dynamic_slice(x, (i, i), (2, n)), floats(5, n + 3), integers(low=0, high=6)),
-    "dynamic_update": lambda n: (lambda m, x, u, i: m.lax.dynamic_update_slice(x, u, (i, i)), floats(5, n + 3), floats(2, n), integers(low=0, high=6)),
+    "dynamic_slice": lambda n: (
+        lambda m, x, i: m.lax.dynamic_slice(x, (i, i), (2, n)),
+        floats(5, n + 3),
+        integers(low=0, high=6),
+    ),
+    "dynamic_update": lambda n: (
+        lambda m, x, u, i: m.lax.dynamic_update_slice(x, u, (i, i)),
+        floats(5, n + 3),
+        floats(2, n),
+        integers(low=0, high=6),
+    ),
     **{
-        f"scatter_{name}": lambda n, name=name: (lambda m, x, u, i: getattr(x.at[i], name)(u), floats(5, n), floats(8, n), integers(8, low=-6, high=7))
+        f"scatter_{name}": lambda n, name=name: (
+            lambda m, x, u, i: getattr(x.at[i], name)(u),
+            floats(5, n),
+            floats(8, n),
+            integers(8, low=-6, high=7),
+        )
         for name in ("add", "max", "min")
     },
-    "scatter_set": lambda n: (lambda m, x, u, i: x.at[m.numpy.arange(n), i].set(u), floats(n, 5), floats(n), integers(n, low=-6, high=7)),
+    "scatter_set": lambda n: (
+        lambda m, x, u, i: x.at[m.numpy.arange(n), i].set(u),
+        floats(n, 5),
+        floats(n),
+        integers(n, low=-6, high=7),
+    ),
     "scatter_mul": lambda n: (lambda m, x, u: x.at[:, ::2].multiply(u), floats(3, 2 * n), floats(3, n)),
     "call": lambda n: (lambda m, x: m.jit(lambda y: (y * x, y))(x + 1), floats(n)),
     "custom_jvp": lambda n: (custom, floats(n)),
     "cond": lambda n: (lambda m, p, x: m.lax.cond(p > 0, m.numpy.sin, lambda y: y * y.sum(), x), integers(), floats(n)),
     "scan": lambda n: (scan, floats(2, n), Draw((n, n), -0.2, 0.2), floats(4, 2, n)),
     "while": lambda n: (until_large, integers(n)),
-}  # fmt: skip
+}

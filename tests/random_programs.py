@@ -56,9 +56,12 @@ class Builder:
     def partner(self, shape):
         """A value that broadcasts to `shape`."""
         fitting = [
-            i for i, other in enumerate(self.shapes)
-            if other is not None and len(other) <= len(shape) and all(a in (1, b) for a, b in zip(other[::-1], shape[::-1]))
-        ]  # fmt: skip
+            i
+            for i, other in enumerate(self.shapes)
+            if other is not None
+            and len(other) <= len(shape)
+            and all(a in (1, b) for a, b in zip(other[::-1], shape[::-1]))
+        ]
         if fitting and self.rng.random() < 0.75:
             return self.pick(fitting)
         return self.floats(tuple(self.pick([1, n, n]) for n in shape))
@@ -67,7 +70,12 @@ class Builder:
         x, maker = self.recent(), self.pick(STEPS)
         function, *others = maker(self, self.shapes[x], self.between(0, len(self.shapes[x]) - 1))
         operands = (x, *others)
-        types = [self.arguments[self.steps[i].operands[0]] if self.shapes[i] is None else fjax.ShapeDtypeStruct(self.shapes[i], self.dtype) for i in operands]
+        types = [
+            self.arguments[self.steps[i].operands[0]]
+            if self.shapes[i] is None
+            else fjax.ShapeDtypeStruct(self.shapes[i], self.dtype)
+            for i in operands
+        ]
         shape = fjax.eval_shape(lambda *values: function(fjax, *values), *types).shape
         if 0 < math.prod(shape) <= 4 * self.largest and len(shape) <= 5:
             self.steps.append(Step(maker.__name__, function, operands))
@@ -102,20 +110,34 @@ def step(maker):
 @step
 @step
 def unary(b, shape, axis):
-    return [b.pick([
-        lambda m, x: m.numpy.tanh(x), lambda m, x: m.numpy.sin(x), lambda m, x: m.nn.relu(x + 0.123), lambda m, x: 0.3 - x,
-        lambda m, x: m.nn.gelu(x), lambda m, x: m.numpy.log1p(x * x), lambda m, x: m.lax.rsqrt(x * x + 1),
-    ])]  # fmt: skip
+    return [
+        b.pick(
+            [
+                lambda m, x: m.numpy.tanh(x),
+                lambda m, x: m.numpy.sin(x),
+                lambda m, x: m.nn.relu(x + 0.123),
+                lambda m, x: 0.3 - x,
+                lambda m, x: m.nn.gelu(x),
+                lambda m, x: m.numpy.log1p(x * x),
+                lambda m, x: m.lax.rsqrt(x * x + 1),
+            ]
+        )
+    ]
 
 
 @step
 @step
 @step
 def binary(b, shape, axis):
-    function = b.pick([
-        lambda m, x, y: x + y, lambda m, x, y: y - 0.5 * x, lambda m, x, y: x * m.numpy.cos(y),
-        lambda m, x, y: x / (1 + y * y), lambda m, x, y: m.numpy.maximum(x, 0.71 * y + 0.0137),
-    ])  # fmt: skip
+    function = b.pick(
+        [
+            lambda m, x, y: x + y,
+            lambda m, x, y: y - 0.5 * x,
+            lambda m, x, y: x * m.numpy.cos(y),
+            lambda m, x, y: x / (1 + y * y),
+            lambda m, x, y: m.numpy.maximum(x, 0.71 * y + 0.0137),
+        ]
+    )
     return function, b.partner(shape)
 
 
@@ -138,19 +160,25 @@ def reshape(b, shape, axis):
 @step
 def sliced(b, shape, axis):
     start = b.between(0, shape[axis] // 2)
-    part = b.pick([slice(start, None), slice(None, start + 1), slice(start, None, b.between(2, 5)), slice(None, None, -1)])
+    part = b.pick(
+        [slice(start, None), slice(None, start + 1), slice(start, None, b.between(2, 5)), slice(None, None, -1)]
+    )
     return [lambda m, x: x[(slice(None),) * axis + (part,)]]
 
 
 @step
 def pad(b, shape, axis):
-    widths = [(b.between(0, 3), b.between(0, 2), b.pick([0, 0, 1])) if b.rng.random() < 0.5 else (0, 0, 0) for _ in shape]
+    widths = [
+        (b.between(0, 3), b.between(0, 2), b.pick([0, 0, 1])) if b.rng.random() < 0.5 else (0, 0, 0) for _ in shape
+    ]
     return [lambda m, x: m.lax.pad(x, m.numpy.asarray(0.25, x.dtype), widths)]
 
 
 @step
 def concatenate(b, shape, axis):
-    return lambda m, x, y: m.numpy.concatenate([x, m.numpy.broadcast_to(y, shape), -x][: 2 + axis % 2], axis), b.partner(shape)
+    return lambda m, x, y: m.numpy.concatenate(
+        [x, m.numpy.broadcast_to(y, shape), -x][: 2 + axis % 2], axis
+    ), b.partner(shape)
 
 
 @step
@@ -164,21 +192,30 @@ def reduce(b, shape, axis):
 @step
 def normalize(b, shape, axis):
     axis = b.pick([axis, -1])
-    return [b.pick([
-        lambda m, x: m.nn.softmax(x, axis), lambda m, x: m.nn.log_softmax(x, axis) / 4,
-        lambda m, x: (x - x.mean(axis, keepdims=True)) * m.lax.rsqrt(x.var(axis, keepdims=True) + 0.5),
-    ])]  # fmt: skip
+    return [
+        b.pick(
+            [
+                lambda m, x: m.nn.softmax(x, axis),
+                lambda m, x: m.nn.log_softmax(x, axis) / 4,
+                lambda m, x: (x - x.mean(axis, keepdims=True)) * m.lax.rsqrt(x.var(axis, keepdims=True) + 0.5),
+            ]
+        )
+    ]
 
 
 @step
 @step
 def contract(b, shape, axis):
     size, scale = b.pick(SIZES), shape[axis] ** -0.5
-    return b.pick([
-        lambda: (lambda m, x, w: m.numpy.tensordot(x, w, (axis, 0)), b.floats((shape[axis], size), scale)),
-        lambda: (lambda m, x, w: m.numpy.tensordot(w, x, (1, axis)), b.floats((size, shape[axis]), scale)),
-        lambda: (lambda m, x: m.numpy.tanh(x) @ x.swapaxes(-1, -2) / shape[-1] if x.ndim > 1 else x[None] @ x / shape[0],),
-    ])()  # fmt: skip
+    return b.pick(
+        [
+            lambda: (lambda m, x, w: m.numpy.tensordot(x, w, (axis, 0)), b.floats((shape[axis], size), scale)),
+            lambda: (lambda m, x, w: m.numpy.tensordot(w, x, (1, axis)), b.floats((size, shape[axis]), scale)),
+            lambda: (
+                lambda m, x: m.numpy.tanh(x) @ x.swapaxes(-1, -2) / shape[-1] if x.ndim > 1 else x[None] @ x / shape[0],
+            ),
+        ]
+    )()
 
 
 @step
@@ -189,7 +226,9 @@ def convolve(b, shape, axis):
     layout = b.pick(["NC" + space, "N" + space + "C"])
     channels = shape[layout.index("C")]
     groups = b.pick([1, 1, 1, channels])
-    taps, strides, dilation = ([b.pick(options) for _ in space] for options in ([1, 2, 3, 5], [1, 1, 2, 3], [1, 1, 1, 2]))
+    taps, strides, dilation = (
+        [b.pick(options) for _ in space] for options in ([1, 2, 3, 5], [1, 1, 2, 3], [1, 1, 1, 2])
+    )
     kernel = (groups if groups > 1 else features, channels // groups, *taps)
 
     def function(m, x, w):
@@ -206,7 +245,9 @@ def pool(b, shape, axis):
     if b.rng.random() < 0.5:
         return [lambda m, x: m.lax.reduce_window(x, 0.0, m.lax.add, window, strides, "SAME") / math.prod(window)]
     # The added noise keeps values apart that are equal but for rounding, whose order decides the gradient.
-    return lambda m, x, noise: m.lax.reduce_window(x + noise, -np.inf, m.lax.max, window, strides, "SAME"), b.floats(shape)
+    return lambda m, x, noise: m.lax.reduce_window(x + noise, -np.inf, m.lax.max, window, strides, "SAME"), b.floats(
+        shape
+    )
 
 
 @step
@@ -219,11 +260,21 @@ def gather(b, shape, axis):
 @step
 def scatter(b, shape, axis):
     lead, count = (slice(None),) * axis, b.between(1, shape[axis])
-    return b.pick([
-        lambda: (lambda m, x, i: x.at[(*lead, i)].add(x[(*lead, slice(count))] / 2), b.indices((count,), shape[axis] + 1)),
-        lambda: (lambda m, x: x.at[(*lead, slice(-count, None))].set(x[(*lead, slice(count))]),),
-        lambda: (lambda m, x, i: m.lax.dynamic_update_slice_in_dim(x, -m.lax.dynamic_slice_in_dim(x, i + 1, count, axis), i, axis), b.indices((), shape[axis])),
-    ])()  # fmt: skip
+    return b.pick(
+        [
+            lambda: (
+                lambda m, x, i: x.at[(*lead, i)].add(x[(*lead, slice(count))] / 2),
+                b.indices((count,), shape[axis] + 1),
+            ),
+            lambda: (lambda m, x: x.at[(*lead, slice(-count, None))].set(x[(*lead, slice(count))]),),
+            lambda: (
+                lambda m, x, i: m.lax.dynamic_update_slice_in_dim(
+                    x, -m.lax.dynamic_slice_in_dim(x, i + 1, count, axis), i, axis
+                ),
+                b.indices((), shape[axis]),
+            ),
+        ]
+    )()
 
 
 @step
@@ -252,5 +303,7 @@ def loop(b, shape, axis):
 
 @step
 def branch(b, shape, axis):
-    function = lambda m, x, y, i: m.lax.switch(i, [lambda x: x, lambda x: m.numpy.sin(x) * y, lambda x: x.at[0].mul(0.5)], x)
+    function = lambda m, x, y, i: m.lax.switch(
+        i, [lambda x: x, lambda x: m.numpy.sin(x) * y, lambda x: x.at[0].mul(0.5)], x
+    )
     return function, b.partner(shape), b.indices((), 3)

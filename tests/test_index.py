@@ -27,7 +27,15 @@ def compute(formula, leaves):
     left = compute(left, leaves)
     if name == "+":
         return left + compute(right, leaves)
-    return left * right if name == "*" else left + right if name == "shift" else left // right if name == "//" else left % right
+    return (
+        left * right
+        if name == "*"
+        else left + right
+        if name == "shift"
+        else left // right
+        if name == "//"
+        else left % right
+    )
 
 
 @given(formulas)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -74,7 +75,7 @@ class Native:
 
     def __init__(self, entry: runtime.Entry, signature: runtime.Signature, constants: Sequence[Concrete]) -> None:
         self._signature = signature
-        self.try_call: runtime.Entry = (lambda *arguments: entry(*arguments, *constants)) if constants else entry
+        self.try_call: Callable[..., Any] = (lambda *arguments: entry(*arguments, *constants)) if constants else entry
 
     def call(self, arguments: Sequence[Array]) -> list[Array]:
         results = self.try_call(*arguments)
@@ -84,11 +85,13 @@ class Native:
             for argument, is_donated in zip(arguments, self._signature.donated):
                 if is_donated:
                     concrete(argument).data = None
-        return results  # type: ignore[return-value]
+        return results  # type: ignore[no-any-return]
 
 
 def _as_compiled(argument: Array, type: ArrayType) -> Concrete:
     array = concrete(argument)
     assert array.type.matches(type), (array.type, type)
-    array.data = np.require(array.known_value(), requirements="CA")  # The array keeps the copy, for the next call.
+    array.data = np.require(
+        array.known_value(), requirements=["C", "A"]
+    )  # The array keeps the copy, for the next call.
     return array if array.type is type else Concrete(array.data, type)

@@ -38,7 +38,7 @@ def dim_value(function: Function, dim: Dim, symbols: Mapping[str, Value]) -> Val
 
 
 def _fits_32_bits(node: Index | Term) -> bool:
-    parts = [(node.low, 1), (node.high, 1)]
+    parts: list[tuple[Dim, Dim]] = [(node.low, 1), (node.high, 1)]
     if isinstance(node, Index):
         parts += [
             (node.constant, 1),
@@ -282,7 +282,7 @@ class Emitter:
         self._reductions = [node for node in expr.walk(roots) if isinstance(node, Reduce)]
 
         def assign() -> None:
-            values = [(self.value(store.value), store.guard and self.value(store.guard)) for store in stores]
+            values = [(self.value(store.value), self.value(store.guard) if store.guard else None) for store in stores]
             for term in (term for store in stores for term in store.offset.children if not isinstance(term, Axis)):
                 self.value(term)
             for store, (value, guard) in zip(stores, values):

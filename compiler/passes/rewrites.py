@@ -1,4 +1,4 @@
-"""Algebraic rewrites. Each states its identity, keeps NaN and infinity as they are, and returns None if it does not apply."""
+"""Algebraic rewrites. Each states its identity, keeps NaNs and infinities, and returns None where it does not apply."""
 
 from __future__ import annotations
 
@@ -147,9 +147,9 @@ def accumulate_by_scatter(_: Add, operands: Sequence[Array], made: History) -> A
     """x + scatter_add(zeros, values) -> scatter_add(x, values), which touches only the elements that change."""
     for x, other in (operands, operands[::-1]):
         scatter, parts = made(other)
-        if isinstance(scatter, Scatter) and scatter.operation == "add" and x.shape == other.shape:
-            if _number(_unbroadcast(parts[0], made)) == 0:
-                return scatter(x, *parts[1:])
+        is_sum = isinstance(scatter, Scatter) and scatter.operation == "add" and x.shape == other.shape
+        if scatter and is_sum and _number(_unbroadcast(parts[0], made)) == 0:
+            return scatter.bind(x, *parts[1:])[0]
     return None
 
 

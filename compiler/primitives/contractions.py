@@ -10,7 +10,7 @@ import numpy as np
 
 from fjax.compiler import dtypes, expr
 from fjax.compiler.array import Array
-from fjax.compiler.dims import Dim, Shape, product, static
+from fjax.compiler.dims import Dim, Shape, at_most, product, static
 from fjax.compiler.errors import DTypeError, ShapeError
 from fjax.compiler.expr import Operand
 from fjax.compiler.index import At, Expr
@@ -259,9 +259,10 @@ class Convolve(Bilinear):
         plain = (1,) * len(self.strides)
         if self.image_dilation != plain and self.strides == self.kernel_dilation == plain:
             return [self._by_phases(image, kernel)]
-        if product(kernel.shape[1:-1]) <= product(image.shape[1:-1]):
-            kernel = Materialize()(kernel)  # Weights are small, and are read fastest in the order of the loops.
         windows = Unfold(self._windows(kernel.shape))(views.pad(image, self._widths()))
+        # Weights are read fastest in the order of the loops. In their gradient the kernel is a large image instead.
+        if at_most(product(kernel.shape[1:-2]), product(windows.shape[2 : image.ndim - 1])):
+            kernel = Materialize()(kernel)
         return [self._contract_windows()(windows, kernel)]
 
     def _by_phases(self, image: Array, kernel: Array) -> Array:

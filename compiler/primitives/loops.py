@@ -254,20 +254,22 @@ class Scan(Primitive):
         if self.length == 0:
             return [*carry, *ys]
         counter = dtypes.INT32 if at_most(self.length, 2**31 - 1) else dtypes.INT64
-        length = views.DimValue(self.length, counter)
+        number = lambda value: views.DimValue(value, counter)()  # Operators would narrow it while x64 is off.
 
         def step(*inputs: Array) -> list[Array]:
             constants_, xs_, (done,), carry_, ys_ = cut(inputs, len(constants), len(xs), 1, len(carry))
-            row = length() - 1 - done if self.reverse else done
+            row = elementwise.sub(number(self.length - 1), done) if self.reverse else done
             rows = [views.reshape(Gather((0,), (1,))(x, row), x.shape[1:]) for x in xs_]
             carry_, new_rows = cut(evaluate(self.body, [*constants_, *carry_, *rows]), len(carry))
             write = Scatter("set", (0,), (1,), unique=True, clamps=True)
             ys_ = [write(y, views.reshape(new, (1, *new.shape)), row) for y, new in zip(ys_, new_rows)]
-            return [done + 1, *carry_, *ys_]
+            return [elementwise.add(done, number(1)), *carry_, *ys_]
 
         inputs = [*constants, *xs, scalar(0, counter), *carry, *ys]
         types = [x.type for x in inputs]
-        condition = stage_closed(lambda *inputs: [inputs[len(constants) + len(xs)] < length()], types)
+        condition = stage_closed(
+            lambda *inputs: [elementwise.lt(inputs[len(constants) + len(xs)], number(self.length))], types
+        )
         return While(condition, stage_closed(step, types)).bind(*inputs)[1:]
 
 

@@ -85,7 +85,7 @@ def elide_copies(graph: Graph, aliases: Aliases, protected: Collection[Buffer]) 
 
 
 def place_in(graph: Graph, aliases: Aliases, result: Buffer, target: Buffer) -> bool:
-    """Has a temporary computed straight into `target`, if its readers can come first or read each element as it goes."""
+    """Has a temporary computed straight into `target`, if what reads that can run first, or in step with it."""
     home = aliases.home(result)
     if aliases.is_taken(target):
         return False

@@ -16,7 +16,7 @@ from fjax.compiler.primitives.calls import Cond
 from fjax.compiler.primitives.contractions import Dot, Materialize
 from fjax.compiler.primitives.indexing import Scatter
 from fjax.compiler.primitives.loops import While
-from fjax.compiler.primitives.views import Uninitialized
+from fjax.compiler.primitives.views import Concatenate, Uninitialized
 from fjax.compiler.schedule.aliasing import Aliases, elide_copies, place_in
 from fjax.compiler.schedule.fusion import fuse_elementwise
 from fjax.compiler.schedule.graph import Graph, Node
@@ -58,7 +58,7 @@ class Block:
             self.lowering.source = equation.source
             self._values.update(zip(equation.outputs, self._lower(equation)))
         self.outputs = [self._read(atom) for atom in program.outputs]
-        self._writable = writable
+        self._writable, self._results = writable, set[Buffer]()
 
     def _read(self, atom: Atom) -> Operand:
         if not isinstance(atom, Literal):
@@ -85,15 +85,15 @@ class Block:
             case Scatter():
                 if operands[1].type.size == 0:
                     return operands[:1]
-                result, start = lowering.scatter(primitive, *operands, row_major=var in self._outputs)
+                result, start = lowering.scatter(primitive, operands, row_major=var in self._outputs)
                 self.shared.aliases.join(result.buffer, start)
                 return [result]
         assert isinstance(primitive, Operation), primitive
         value = Computed(primitive, operands, var.type)
         if var not in self._stored:
             return [value]
-        if is_stored_by_parts(equation):
-            return [lowering.concatenation(equation, operands)]
+        if isinstance(primitive, Concatenate) and is_stored_by_parts(equation):
+            return [lowering.concatenation(primitive, operands, var.type)]
         if isinstance(primitive, Materialize):
             return [lowering.store(value, row_major=True)]
         return [

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
-from fjax.compiler.dims import estimate
+from fjax.compiler.dims import Dim, estimate
 from fjax.compiler.expr import Buffer, Load, walk
 from fjax.compiler.index import Axis, Expr, Index, unflatten
 from fjax.compiler.schedule.aliasing import Aliases
@@ -91,7 +91,7 @@ def _align_consumer(first: Stage, second: Stage) -> tuple[Stage, Stage] | None:
     """Both stages over the same axes, if the second reads all of a result of the first, in any order."""
     numbers = {store.buffer: number for number, store in enumerate(first.stores)}
     read = next((read for read in second.loads if read.buffer in numbers), None)
-    digits = read and dense_digits(read.offset, second.axes)
+    digits = dense_digits(read.offset, second.axes) if read else None
     if read is None or digits is None or second.reductions:
         return None
     column = unit_axis(first.stores[0].offset, first.axes) if factors(first) else None
@@ -103,8 +103,7 @@ def _align_consumer(first: Stage, second: Stage) -> tuple[Stage, Stage] | None:
         split = find_split(walk(at), first.whole_axes() - {column})
         if split is None or (factors(first) and estimate(split[2].extent) < 32):
             return None
-        axis, outer, inner = split
-        first = first.replace_axes({axis: (outer, inner)}, {axis: outer.index * inner.extent + inner.index})
+        first = first.split(*split)
 
 
 def _align_sibling(first: Stage, second: Stage) -> tuple[Stage, Stage] | None:
@@ -114,7 +113,7 @@ def _align_sibling(first: Stage, second: Stage) -> tuple[Stage, Stage] | None:
     if not first.spans + first.reduced + second.spans + second.reduced:
         return first, second
 
-    def steps(stage: Stage, read: Load) -> dict[tuple[object, ...], Axis]:
+    def steps(stage: Stage, read: Load) -> dict[tuple[bool, Dim, Dim | None], Axis]:
         axes = stage.whole_axes()
         found = {(axis in stage.axes, axis.extent, read.offset.stride(axis)): axis for axis in axes & read.axes}
         return found if len(found) == len(stage.spans + stage.reduced) and read.offset.is_affine else {}

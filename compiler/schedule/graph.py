@@ -75,7 +75,7 @@ class Graph:
         return self._must_move(earlier, node) is not None
 
     def precede(self, earlier: Iterable[Node], node: Node) -> bool:
-        """Makes nodes run before `node`, by moving them and what they need up to just before it, if that is possible."""
+        """Makes nodes run before `node`, if possible, by moving them and what they need up to just before it."""
         earlier = [other for other in earlier if other is not node]
         moved = self._must_move(earlier, node)
         if moved is None:

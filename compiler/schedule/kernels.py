@@ -10,13 +10,13 @@ from fjax.compiler.schedule.loops import Kernel
 from fjax.compiler.schedule.machine import Machine
 from fjax.compiler.schedule.rows import by_rows
 from fjax.compiler.schedule.stage import Stage, coalesce_axes, volume
-from fjax.compiler.schedule.tiling import choose_tiling, factors, schedule_tiles
+from fjax.compiler.schedule.tiling import choose_tiling, schedule_tiles
 from fjax.compiler.schedule.vectorize import Schedule, schedule_loops
 
 
 def _schedule(stage: Stage, machine: Machine, parallel: bool) -> Schedule:
     stage = coalesce_axes(stage)
-    if factors(stage) and (tiling := choose_tiling(stage, machine)):
+    if tiling := choose_tiling(stage, machine):
         return schedule_tiles(stage, tiling, machine, parallel)
     return schedule_loops(stage, machine, parallel)
 

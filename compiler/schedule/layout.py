@@ -6,13 +6,13 @@ from collections.abc import Hashable, Sequence
 
 from fjax.compiler.dims import Shape, estimate, product
 from fjax.compiler.expr import Buffer, Load, load, whole
-from fjax.compiler.index import Axis, Expr, flatten, unflatten
+from fjax.compiler.index import Axis, Expr, unflatten
 from fjax.compiler.ir import Atom, Program
 from fjax.compiler.primitives.elementwise import Elementwise
 from fjax.compiler.primitives.views import Transpose
 from fjax.compiler.schedule.loops import Store
 from fjax.compiler.schedule.machine import Machine
-from fjax.compiler.schedule.stage import Stage, coalesce_axes, spacing, unit_axis, volume
+from fjax.compiler.schedule.stage import Stage, coalesce_axes, row_major, spacing, unit_axis, volume
 from fjax.compiler.schedule.tiling import choose_tiling, factors, tilings
 from fjax.compiler.schedule.vectorize import vector_axis
 
@@ -66,9 +66,7 @@ class Rearranger:
 
     def __call__(self, stage: Stage) -> list[Stage]:
         """The copies to make, and then the stage that reads them."""
-        if all(_is_contiguous(stage, x) for x in stage.loads) or (
-            factors(stage) and choose_tiling(stage, self._machine)
-        ):
+        if all(_is_contiguous(stage, x) for x in stage.loads) or choose_tiling(stage, self._machine):
             return [stage]
         joined = coalesce_axes(stage)
         axis, _, reads = vector_axis(joined, self._machine)
@@ -76,15 +74,14 @@ class Rearranger:
         for read in reads:
             axes = [span.axis for span in joined.spans + joined.reduced if span.axis in read.axes]
             axes.sort(key=lambda other: (other is axis, -spacing(read.offset, other)))
-            offset = flatten([each.index for each in axes], [each.extent for each in axes])
+            offset = row_major(axes)
             key = self._describe(read, axes)
             if key not in self._copies:
                 self._copies[key] = Buffer(read.dtype, product(each.extent for each in axes))
                 copy = Stage(tuple(map(whole, axes)), (Store(self._copies[key], offset, read),), stage.sources)
-                fresh = {each: Axis(each.extent) for each in axes}  # No two stages share an axis.
-                stages.append(
-                    copy.replace_axes({a: [b] for a, b in fresh.items()}, {a: b.index for a, b in fresh.items()})
-                )
+                for each in axes:  # No two stages share an axis.
+                    copy = copy.split(each, Axis(each.extent))
+                stages.append(copy)
             mapping[read] = load(self._copies[key], offset)
         return [*stages, joined.substitute(mapping)] if reads else [stage]
 

@@ -1,4 +1,4 @@
-"""Turns equations into stages, by following element rules back from each stored value to the stored ones that it needs."""
+"""Turns values into stages, by following element rules back to the stored values that each one needs."""
 
 from __future__ import annotations
 
@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from fjax.compiler import expr
-from fjax.compiler.dims import Shape, row_major_strides
+from fjax.compiler.dims import Dim, Shape, row_major_strides
 from fjax.compiler.errors import Source
 from fjax.compiler.expr import Buffer, Const, Operand, whole
-from fjax.compiler.index import At, Axis, Expr, new_axes, unflatten, weighted_sum
-from fjax.compiler.ir import ArrayType, Equation
+from fjax.compiler.index import At, Expr, new_axes, unflatten, weighted_sum
+from fjax.compiler.ir import ArrayType
 from fjax.compiler.primitive import Operation, replaced
 from fjax.compiler.primitives.indexing import Scatter
 from fjax.compiler.primitives.views import Concatenate
@@ -79,9 +79,17 @@ class Lowering:
         self.graph, self.machine, self._rearrange = graph, machine, Rearranger(machine)
         self.source: Source | None = None
 
-    def _stage(self, shape: Shape, store: Callable[[At], Store]) -> Stage:
-        axes, at = new_axes(shape)
-        return split_axes(Stage(tuple(map(whole, axes)), (store(at),), (self.source,) if self.source else ()))
+    def _stage(self, value: Operand, into: Stored, move: Callable[[At], At] = lambda at: at) -> Stage:
+        axes, at = new_axes(value.type.shape)
+        return split_axes(Stage(tuple(map(whole, axes)), (into.store(move(at), value[at]),), self._sources))
+
+    def _trial(self, value: Operand) -> Stage:
+        """The stage that would store a value, to see what it reads."""
+        return self._stage(value, allocate(value.type))
+
+    @property
+    def _sources(self) -> tuple[Source, ...]:
+        return (self.source,) if self.source else ()
 
     def _append(self, stage: Stage) -> None:
         *copies, stage = self._rearrange(stage)
@@ -89,12 +97,12 @@ class Lowering:
             self.graph.append(Node([each]))
 
     def store(self, value: Operand, row_major: bool = False, natural: Sequence[int] | None = None) -> Stored:
-        """Computes a value into a new buffer."""
+        """Computes a value into a new buffer. `natural` is the order of axes that its readers would like."""
         result = allocate(value.type)
         if result.buffer.bytes == 0:
             return result
-        stage = self._stage(value.type.shape, lambda at: result.store(at, value[at]))
-        if factors(stage) or not row_major:
+        stage = self._stage(value, result)
+        if factors(stage) or not row_major:  # A contraction gains more from its best layout than a copy costs.
             order = memory_order(stage, value.type.shape, self.machine, natural)
             if order != sorted(order):
                 result, (store,) = allocate(value.type, order), stage.stores
@@ -107,59 +115,44 @@ class Lowering:
 
     def contraction(self, product: Computed, natural: Sequence[int] | None) -> Stored:
         """Copies any operand whose views leave no constant strides, as after reshaping a slice."""
-        probe = self._stage(product.type.shape, lambda at: allocate(product.type).store(at, product[at]))
-        if not all(read.offset.is_affine for read in probe.loads):
-            has_strides = lambda x: all(
-                r.offset.is_affine
-                for r in self._stage(x.type.shape, lambda at: allocate(x.type).store(at, x[at])).loads
-            )
+        has_strides = lambda value: all(read.offset.is_affine for read in self._trial(value).loads)
+        if not has_strides(product):
             operands = [x if has_strides(x) else self.store(x) for x in product.operands]
             product = Computed(product.operation, operands, product.type)
         return self.store(product, natural=natural)
 
-    def concatenation(self, equation: Equation, parts: Sequence[Operand]) -> Stored:
-        """Computes each part straight into its place, in the layout that the largest would choose."""
-        operation, type = equation.primitive, equation.outputs[0].type
-        assert isinstance(operation, Concatenate)
-        filled = [
-            pair for pair in zip(parts, operation.starts([part.type for part in parts])) if pair[0].type.size != 0
-        ]
-        first = filled[0][0]
-        probe = self._stage(first.type.shape, lambda at: allocate(first.type).store(at, first[at]))
-        result = allocate(type, memory_order(probe, first.type.shape, self.machine))
+    def concatenation(self, operation: Concatenate, parts: Sequence[Operand], type: ArrayType) -> Stored:
+        """Computes each part straight into its place, in the layout that the first would choose."""
+        starts, axis = operation.starts([part.type for part in parts]), operation.axis
+        filled = [(part, start) for part, start in zip(parts, starts) if part.type.size != 0]
+        result = allocate(type, memory_order(self._trial(filled[0][0]), filled[0][0].type.shape, self.machine))
+
+        def placed(part: Operand, start: Dim) -> Stage:
+            return self._stage(part, result, lambda at: replaced(at, [axis], [at[axis] + start]))
+
         for part, start in filled:
-            shifted = lambda at, start=start: replaced(at, [operation.axis], [at[operation.axis] + start])
-            self._append(
-                self._stage(part.type.shape, lambda at, part=part, shifted=shifted: result.store(shifted(at), part[at]))
-            )
+            self._append(placed(part, start))
         return result
 
-    def scatter(
-        self, operation: Scatter, array: Operand, values: Operand, *indices: Operand, row_major: bool
-    ) -> tuple[Stored, Buffer]:
+    def scatter(self, operation: Scatter, operands: Sequence[Operand], row_major: bool) -> tuple[Stored, Buffer]:
         """Changes a copy of the array, which `elide_copies` may later drop. Returns the result and that copy."""
+        array, *rest = operands
         if isinstance(array, Stored):  # The array cannot be changed in place by a stage that also reads it.
-            reads_array = lambda x: any(
-                isinstance(node, expr.Load) and node.buffer is array.buffer
-                for node in expr.walk([x[new_axes(x.type.shape)[1]]])
-            )
-            values, *rest = (self.store(x) if x.type.size != 0 and reads_array(x) else x for x in (values, *indices))
-            indices = tuple(rest)
-        start = self.store(array, row_major)
+            rest = [self.store(x) if array.buffer in self._trial(x).buffers else x for x in rest]
+        (values, *indices), start = rest, self.store(array, row_major)
         result = replace(start, buffer=Buffer(start.buffer.dtype, start.buffer.size))
         axes, at = new_axes(values.type.shape)
-        position = operation.position(at, array.type.shape, indices)
-        fits = operation.fits(at, array.type.shape, indices)
-        combine = None if operation.operation == "set" else operation.operation
+        position, fits = (
+            operation.position(at, array.type.shape, indices),
+            operation.fits(at, array.type.shape, indices),
+        )
         store = replace(
             result.store(position, values[at]),
-            combine=combine,
+            combine=None if operation.operation == "set" else operation.operation,
             guard=None if fits is expr.const(True, fits.dtype) else fits,
         )
         # Two positions land on different elements if some coordinate is one axis alone, plus what no axis changes.
-        alone: set[Axis] = {
-            axis for index in position if index.is_affine and len(index.axes) == 1 for axis in index.axes
-        }
-        stage = Stage(tuple(map(whole, axes)), (store,), (self.source,) if self.source else (), frozenset(axes) - alone)
+        alone = {axis for index in position if index.is_affine and len(index.axes) == 1 for axis in index.axes}
+        stage = Stage(tuple(map(whole, axes)), (store,), self._sources, frozenset(axes) - alone)
         self.graph.append(Node([split_axes(stage)], overwrites=[start.buffer]))
         return result, start.buffer

@@ -19,12 +19,11 @@ from fjax.compiler.schedule.machine import Machine
 
 def schedule(program: Program, donated: Sequence[bool], machine: Machine) -> Plan:
     shared, inputs = Shared(machine), [allocate(type) for type in program.input_types]
-    spare = {value.buffer: value for value in chosen(inputs, donated) if value.type.size != 0}
-    block = Block(program, inputs, spare, shared)
-    unclaimed = set(spare)  # A donated input that is returned as it is needs no copy, the first time.
-    stays = [isinstance(x, Stored) and x.buffer in unclaimed and not unclaimed.remove(x.buffer) for x in block.outputs]  # type: ignore[func-returns-value]
-    results = block.fuse(stays)
-    _reuse_donated(block, results, {buffer: value for buffer, value in spare.items() if buffer in unclaimed})
+    spare = {value.buffer: value for value in chosen(inputs, donated) if value.buffer.bytes != 0}
+    block = Block(program, inputs, set(spare), shared)
+    # A donated input that is returned as it is needs no copy, the first time.
+    results = block.fuse([isinstance(x, Stored) and spare.pop(x.buffer, None) is not None for x in block.outputs])
+    _reuse_donated(block, results, spare)
     steps, home = block.steps(), shared.aliases.home
 
     given = [value.buffer for value in (*inputs, *shared.constants.values())]
@@ -43,14 +42,14 @@ def schedule(program: Program, donated: Sequence[bool], machine: Machine) -> Pla
 
 def _reuse_donated(block: Block, results: Sequence[Stored], spare: dict[Buffer, Stored]) -> None:
     """Computes results into donated inputs: those that they update if possible, else the first of the same type."""
-    aliases, donated = block.shared.aliases, set(spare)
-    is_homeless = lambda result: aliases.home(result.buffer) not in donated and bool(block.graph.writers[result.buffer])
+    aliases = block.shared.aliases
+    is_homeless = lambda result: aliases.home(result.buffer) not in spare and bool(block.graph.writers[result.buffer])
     by_type: dict[Hashable, list[Buffer]] = defaultdict(list)
     for buffer, value in reversed(spare.items()):
         by_type[value.type.shape, value.type.dtype].append(buffer)
     for result in filter(is_homeless, results):
         for old in sources_in_step(block.graph, result.buffer):
-            if old in donated and old.size == result.buffer.size and place_in(block.graph, aliases, result.buffer, old):
+            if old in spare and old.size == result.buffer.size and place_in(block.graph, aliases, result.buffer, old):
                 break
     for result in filter(is_homeless, results):
         candidates = by_type[result.type.shape, result.type.dtype]

@@ -11,12 +11,13 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from fjax.compiler.dims import Dim, divide_exactly, estimate, product
-from fjax.compiler.expr import Buffer, load, whole
-from fjax.compiler.index import ZERO, Axis, Expr, Index, flatten, unflatten
+from fjax.compiler.expr import Buffer, Load, load, whole
+from fjax.compiler.index import ZERO, Axis, Expr, Index, unflatten
 from fjax.compiler.schedule.aliasing import Aliases
 from fjax.compiler.schedule.graph import Graph, Node
+from fjax.compiler.schedule.loops import Store
 from fjax.compiler.schedule.machine import Machine
-from fjax.compiler.schedule.stage import Stage, coalesce_axes, dense_digits, split_axes, volume
+from fjax.compiler.schedule.stage import Stage, coalesce_axes, dense_digits, row_major, split_axes, volume
 from fjax.compiler.schedule.tiling import choose_tiling, factors
 
 _FEWEST_ROWS = 8  # Rows are the kernel's tasks.
@@ -33,11 +34,9 @@ def _leading_axes(stage: Stage, machine: Machine) -> list[Axis]:
     if stage.ordered or any(store.combine or store.guard or store.buffer.size != stage.size for store in stage.stores):
         return []
     axes = dense_digits(store.offset, stage.axes) or []
-    if factors(stage) and (tiling := choose_tiling(coalesce_axes(stage), machine)):
+    if axes and (operands := factors(stage)) and (tiling := choose_tiling(coalesce_axes(stage), machine)):
         # Batch axes divide freely. Other rows share a panel, which must then need no packing and stay in the cache.
-        scalars, vectors = sorted(
-            factors(stage) or (), key=lambda read: read.buffer is tiling.vectors.buffer and axes[-1] in read.axes
-        )
+        scalars, vectors = sorted(operands, key=lambda read: axes[-1] in read.axes)
         is_shared = not tiling.packs and estimate(vectors.buffer.bytes) <= machine.cache_bytes // 4
         for position, axis in enumerate(axes):
             rest = volume(whole(other) for other in axes[position + 1 :] if other not in vectors.axes)
@@ -54,7 +53,7 @@ def _row_count(offset: Index, buffer: Buffer, axes: Sequence[Axis]) -> Dim:
         extents = [axis.extent for axis in axes[:count]]
         share = divide_exactly(buffer.size, product(extents))
         if share is not None:
-            rest = offset - flatten([axis.index for axis in axes[:count]], extents) * share
+            rest = offset - row_major(axes[:count]) * share
             if rest.axes.isdisjoint(axes[:count]) and rest.within(share):
                 return product(extents)
     return 1
@@ -69,7 +68,7 @@ def _common(a: Dim, b: Dim) -> Dim:
 def _shared_rows(stages: Sequence[Stage], rows: Dim, stage: Stage, machine: Machine) -> Dim:
     """How many rows remain if `stage` joins `stages`, which have `rows`."""
     axes, written = _leading_axes(stage, machine), {store.buffer for other in stages for store in other.stores}
-    accesses = [*stage.stores, *(read for read in stage.loads if read.buffer in written)]
+    accesses: list[Store | Load] = [*stage.stores, *(read for read in stage.loads if read.buffer in written)]
     for access in accesses:
         count = _row_count(access.offset, access.buffer, axes)
         rows = count if rows == 0 else _common(rows, count)
@@ -114,7 +113,7 @@ def by_rows(node: Node, private: Collection[Buffer], machine: Machine) -> tuple[
     rows = _coarsened(node.stages, node.rows)
     assert rows is not None
     row = Axis(rows)
-    scratch = {b: Buffer(b.dtype, b.size // rows) for b in private if isinstance(divide_exactly(b.size, rows), int)}
+    scratch = {b: Buffer(b.dtype, size) for b in private if isinstance(size := divide_exactly(b.size, rows), int)}
     stages = []
     for stage in node.stages:
         axes, count = _leading_axes(stage, machine), 0
@@ -124,7 +123,7 @@ def by_rows(node: Node, private: Collection[Buffer], machine: Machine) -> tuple[
         at = unflatten(
             row.index * share + (within[0].index if within else ZERO), [axis.extent for axis in axes[:count]]
         )
-        groups = {axis: [] for axis in axes[:count]} | {axes[0]: within}
+        groups: dict[Axis, list[Axis]] = {axis: [] for axis in axes[:count]} | {axes[0]: within}
         stage = split_axes(stage.replace_axes(groups, dict(zip(axes, at))))
         local = lambda access: access.offset - row.index * scratch[access.buffer].size
         reads: dict[Expr, Expr] = {

@@ -9,11 +9,11 @@ from dataclasses import replace
 
 from fjax.compiler.dims import estimate, product
 from fjax.compiler.expr import Buffer, Reduce, load, whole
-from fjax.compiler.index import Axis, Expr, flatten
+from fjax.compiler.index import Axis, Expr
 from fjax.compiler.schedule.loops import Store
 from fjax.compiler.schedule.machine import Machine
-from fjax.compiler.schedule.stage import Stage, coalesce_axes, partition, spacing, volume
-from fjax.compiler.schedule.tiling import choose_tiling, factors, task_rows
+from fjax.compiler.schedule.stage import Stage, coalesce_axes, partition, row_major, spacing, volume
+from fjax.compiler.schedule.tiling import choose_tiling, task_rows
 from fjax.compiler.schedule.vectorize import PARALLEL_CYCLES, TASK_CYCLES, register_lanes, vector_axis
 
 _LONGEST_CHAIN = 512  # Additions in a row into one float32 accumulator. This many lose about 4e-6 at worst.
@@ -25,7 +25,7 @@ _SHORTEST_DEPTH = 256  # Of a contraction's block: below it, adding up the parti
 def _block_size(stage: Stage, machine: Machine) -> int | None:
     """How many terms each partial result should take, or None to leave the reduction whole."""
     terms, results = volume(stage.reduced), volume(stage.spans)
-    if factors(stage) and (tiling := choose_tiling(stage, machine)):
+    if tiling := choose_tiling(stage, machine):
         # Blocks of rows can be shared out too, but each reads all of the other operand.
         tasks = results / (tiling.width * min(task_rows(tiling), max(terms // 16, tiling.height)))
         wanted = min(_WANTED_TASKS / max(tasks, 1), tiling.cycles / PARALLEL_CYCLES)
@@ -57,12 +57,11 @@ def split_reduction(stage: Stage, machine: Machine) -> list[Stage]:
     axes = sorted(stage.axes, key=lambda axis: -spacing(stage.stores[0].offset, axis))
     blocks = [span.axis for span in cut.outer]
     block, count = Axis(product(axis.extent for axis in blocks)), product(axis.extent for axis in blocks + axes)
-    offset = lambda axes: flatten([axis.index for axis in axes], [axis.extent for axis in axes])
     buffers = {reduction: Buffer(reduction.dtype, count) for reduction in stage.reductions}
-    stores = tuple(Store(buffer, offset(blocks + axes), reduction) for reduction, buffer in buffers.items())
+    stores = tuple(Store(buffer, row_major(blocks + axes), reduction) for reduction, buffer in buffers.items())
     partial = replace(stage, stores=stores).substitute(cut.mapping, cut.outer + stage.spans, cut.inner)
     totals: dict[Expr, Expr] = {
-        reduction: Reduce.intern(reduction.name, (whole(block),), load(buffer, offset([block, *axes])))
+        reduction: Reduce.intern(reduction.name, (whole(block),), load(buffer, row_major([block, *axes])))
         for reduction, buffer in buffers.items()
     }
     return [partial, *split_reduction(stage.substitute(totals), machine)]

@@ -10,7 +10,7 @@ from typing import Any
 from fjax.compiler.dims import Dim, divide_exactly, estimate, product
 from fjax.compiler.errors import Source
 from fjax.compiler.expr import Buffer, Load, Reduce, Span, Substitution, walk, whole
-from fjax.compiler.index import ZERO, Axis, Expr, Index, Quotient, Remainder
+from fjax.compiler.index import ZERO, Axis, Expr, Index, Quotient, Remainder, flatten
 from fjax.compiler.schedule.loops import Store
 
 
@@ -85,6 +85,10 @@ class Stage:
         stage = self.substitute(mapping, respan(self.spans), respan(self.reduced) if changes_reduction else None)
         return replace(stage, ordered=frozenset(new for axis in self.ordered for new in groups.get(axis, [axis])))
 
+    def split(self, axis: Axis, *parts: Axis) -> Stage:
+        """Runs over nested `parts`, whose volume is the same, in place of an axis."""
+        return self.replace_axes({axis: parts}, {axis: row_major(parts)})
+
     def has_strides(self, offset: Index) -> bool:
         """Whether an offset has a fixed stride along each of the stage's own axes. Enclosing loops do not count."""
         return all(offset.stride(span.axis) is not None for span in self.spans + self.reduced)
@@ -102,6 +106,12 @@ def volume(spans: Iterable[Span]) -> int:
     return total
 
 
+def row_major(axes: Iterable[Axis]) -> Index:
+    """The offset that counts through nested axes, outermost first."""
+    nested = list(axes)
+    return flatten([axis.index for axis in nested], [axis.extent for axis in nested])
+
+
 def find_split(nodes: Iterable[Expr], candidates: set[Axis]) -> tuple[Axis, Axis, Axis] | None:
     """An axis, and an outer and an inner one to replace it, that would take a division out of an index."""
     for node in nodes:
@@ -111,15 +121,14 @@ def find_split(nodes: Iterable[Expr], candidates: set[Axis]) -> tuple[Axis, Axis
                 if inner is not None and isinstance(axis, Axis):
                     inner = -inner if estimate(inner) < 0 else inner
                     if inner != 1 and (outer := divide_exactly(axis.extent, inner)) not in (None, 1):
-                        return axis, Axis(outer), Axis(inner)  # type: ignore[arg-type]
+                        return axis, Axis(outer), Axis(inner)
     return None
 
 
 def split_axes(stage: Stage) -> Stage:
     """Splits axes until reshapes, strides and pooling windows are plain sums of them, where that is possible."""
     while split := find_split(stage.nodes, stage.whole_axes()):
-        axis, outer, inner = split
-        stage = stage.replace_axes({axis: (outer, inner)}, {axis: outer.index * inner.extent + inner.index})
+        stage = stage.split(*split)
     return stage
 
 

@@ -54,7 +54,7 @@ def _needs_storage(equation: Equation) -> bool:
 
 
 def stored_values(program: Program) -> set[Atom]:
-    definitions = {var: equation for equation in program.equations for var in equation.outputs}
+    definitions: dict[Atom, Equation] = {var: equation for equation in program.equations for var in equation.outputs}
     stored: set[Atom] = {*program.inputs}
     stored.update(atom for atom in program.outputs if atom in definitions and not is_view(definitions[atom]))
     for equation in program.equations:
@@ -62,9 +62,7 @@ def stored_values(program: Program) -> set[Atom]:
             stored.update(equation.outputs)
             if isinstance(equation.primitive, Dot):  # Tiles read their operands many times, through strides.
                 for atom in equation.inputs:
-                    while isinstance(atom, Var) and atom in definitions and is_view(definitions[atom]):
-                        if not definitions[atom].inputs:
-                            break
+                    while atom in definitions and is_view(definitions[atom]) and definitions[atom].inputs:
                         atom = definitions[atom].inputs[0]
                     stored.add(atom)
     readings = _count_readings(program, stored)

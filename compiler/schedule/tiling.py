@@ -6,16 +6,19 @@ of columns and a block of rows. It sums them tile by tile into scratch, and then
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from fjax.compiler import dtypes, expr
 from fjax.compiler.dims import estimate, product
-from fjax.compiler.expr import Apply, Buffer, Load, Span, Substitution, load
-from fjax.compiler.index import ZERO, Axis, Index, constant, flatten, weighted_sum
+from fjax.compiler.dtypes import DType
+from fjax.compiler.expr import Apply, Buffer, Load, Span, Substitution, load, whole
+from fjax.compiler.index import ZERO, Axis, Index, constant, weighted_sum
 from fjax.compiler.schedule.loops import Loop, Statement, Store, Tile
 from fjax.compiler.schedule.machine import Machine
-from fjax.compiler.schedule.stage import Stage, coalesce_axes, partition, spacing, unit_axis, volume
+from fjax.compiler.schedule.stage import Stage, coalesce_axes, partition, row_major, spacing, unit_axis, volume
 from fjax.compiler.schedule.vectorize import Schedule, is_parallel, schedule_loops, vector_axis
 
 _MOST_ROWS = 14  # More would gain nothing, and rows 4 KiB apart compete for one set of the first cache.
@@ -23,6 +26,7 @@ _MOST_VECTORS = 8
 _LATENCY = 4  # Of a multiply-add, two of which start each cycle.
 _ROW_CYCLES = 4  # An epilogue starts new cache lines on each row, so wide tiles stream better than tall ones.
 _DEPTH = 256  # Terms summed before moving on to the next tile, so that the panel stays in the private cache.
+_UNSHARED_DEPTH = 4096  # Where only one tile reads the panel, blocks serve accuracy alone.
 _ACCUMULATOR_BYTES = 128 * 1024
 _PACKED_FROM_TILES = 4  # A strided panel is copied to scratch if at least this many tiles read it.
 _WANTED_TASKS = 16
@@ -51,9 +55,15 @@ def factors(stage: Stage) -> tuple[Load, Load] | None:
     return None
 
 
-def _row_axes(stage: Stage, scalars: Load, vectors: Load) -> list[Span]:
+def _row_spans(stage: Stage, scalars: Load, vectors: Load) -> list[Span]:
     rows = [span for span in stage.spans if span.axis in scalars.axes and span.axis not in vectors.axes]
     return sorted(rows, key=lambda span: -spacing(stage.stores[0].offset, span.axis))
+
+
+def _tile_cycles(height: int, registers: int, lanes: int, depth: int) -> float:
+    """Each term is bound by its multiply-adds, its loads, their latency, or the panel's way from the second cache."""
+    term = max(height * registers / 2, (height + registers) * 0.6, _LATENCY, registers * lanes / 8)
+    return height and depth * (term + 0.03 * height + 0.2) + height * (2 * registers + _ROW_CYCLES) + 20
 
 
 def tilings(stage: Stage, column: Axis, machine: Machine) -> Iterator[Tiling]:
@@ -62,36 +72,32 @@ def tilings(stage: Stage, column: Axis, machine: Machine) -> Iterator[Tiling]:
     if operands is None or (column in operands[0].axes) == (column in operands[1].axes):
         return
     scalars, vectors = operands if column in operands[1].axes else operands[::-1]
-    lanes, depth = machine.lanes(vectors.dtype), volume(stage.reduced)
-    rows, needed = _row_axes(stage, scalars, vectors), -(-estimate(column.extent) // lanes)
-    batches = volume(stage.spans) / volume(rows) / estimate(column.extent)
+    lanes, depth, rows = machine.lanes(vectors.dtype), volume(stage.reduced), _row_spans(stage, scalars, vectors)
+    needed, batches = -(-estimate(column.extent) // lanes), volume(stage.spans) / volume(rows) / estimate(column.extent)
     is_contiguous = vectors.offset.stride(column) == 1
     nearest = min(spacing(vectors.offset, span.axis) for span in stage.reduced)
-    for count in range(1, min(needed, _MOST_VECTORS) + 1):
-        tallest = min((machine.vector_registers - count - 1) // count, _MOST_ROWS)
-
-        def tile_cycles(height: int, count: int = count) -> float:
-            step = max(height * count / 2, (height + count) * 0.6, _LATENCY, count * lanes / 8) + 0.03 * height + 0.2
-            return height and depth * step + height * (2 * count + _ROW_CYCLES) + 20
-
-        for row in [span.axis for span in reversed(rows)] or [None] if tallest else []:
-            extent = estimate(row.extent) if row else 1
-            height = -(-extent // -(-extent // tallest))
-            panel = (extent // height * tile_cycles(height) + tile_cycles(extent % height)) * volume(rows) / extent
-            if row and spacing(scalars.offset, row) * scalars.dtype.itemsize % 2048 == 0 and height > 8:
-                panel *= 1.2
-            panel *= 1 + (0.01 if row is not rows[-1].axis else 0) if rows else 1
-            packs = not is_contiguous or (nearest > 2 * count * lanes and volume(rows) >= _PACKED_FROM_TILES * height)
-            if packs:
-                blocks = -(-volume(rows) * count * lanes * 4 // _ACCUMULATOR_BYTES)
-                panel += blocks * depth * count * (2 if is_contiguous else lanes * (0.5 if nearest == 1 else 1.5))
-            yield Tiling(
-                panel * -(-needed // count) * batches, scalars, vectors, column, row, count * lanes, height, packs
-            )
+    packing = 2 if is_contiguous else lanes * (0.5 if nearest == 1 else 1.5)  # By copying, transposing or gathering.
+    row_axes: list[Axis | None] = [span.axis for span in reversed(rows)] or [None]
+    for registers, row in itertools.product(range(1, min(needed, _MOST_VECTORS) + 1), row_axes):
+        tallest = min((machine.vector_registers - registers - 1) // registers, _MOST_ROWS)
+        if tallest == 0:
+            continue
+        extent, width = estimate(row.extent) if row else 1, registers * lanes
+        height = -(-extent // -(-extent // tallest))
+        full, last = (_tile_cycles(tall, registers, lanes, depth) for tall in (height, extent % height))
+        panel = (extent // height * full + last) * volume(rows) / extent
+        if row is not row_axes[0]:
+            panel *= 1.01  # Neighbouring rows share cache lines.
+        if row and height > 8 and spacing(scalars.offset, row) * scalars.dtype.itemsize % 2048 == 0:
+            panel *= 1.2  # These rows compete for the ways of a cache set.
+        packs = not is_contiguous or (nearest > 2 * width and volume(rows) >= _PACKED_FROM_TILES * height)
+        if packs:
+            panel += -(-volume(rows) * width * 4 // _ACCUMULATOR_BYTES) * depth * registers * packing
+        yield Tiling(panel * -(-needed // registers) * batches, scalars, vectors, column, row, width, height, packs)
 
 
 def choose_tiling(stage: Stage, machine: Machine) -> Tiling | None:
-    """The best tiling along the axis on which the stage stores, unless plain loops would do better."""
+    """The best tiling along the axis on which the stage stores, if it is a contraction that plain loops do worse."""
     column = unit_axis(stage.stores[0].offset, stage.axes)
     best = min(tilings(stage, column, machine), key=lambda tiling: tiling.cycles, default=None) if column else None
     return best if best and best.cycles < vector_axis(stage, machine)[1] else None
@@ -102,70 +108,70 @@ def task_rows(tiling: Tiling) -> int:
     return _ACCUMULATOR_BYTES // (tiling.width * tiling.vectors.dtype.itemsize)
 
 
-def _offset(spans: Iterable[Span]) -> Index:
-    axes = [span.axis for span in spans]
-    return flatten([axis.index for axis in axes], [axis.extent for axis in axes])
+def _shared_task_rows(tiling: Tiling, rows: int, other_tasks: int) -> int:
+    """Rows for a task, so that threads have enough tasks. Each packs its panel again, so those that do are taller."""
+    blocks = min(_WANTED_TASKS, tiling.cycles / _SMALLEST_TASK_CYCLES) / other_tasks / (2 if tiling.packs else 1)
+    return min(task_rows(tiling), max(int(rows / max(blocks, 1)), (8 if tiling.packs else 1) * tiling.height))
+
+
+def _dense(dtype: DType, spans: Sequence[Span]) -> Load:
+    """A new scratch buffer, at the position that counts through nested spans."""
+    return load(Buffer(dtype, product(span.axis.extent for span in spans)), row_major(span.axis for span in spans))
+
+
+def _cover_rows(tile: Tile, rows: Span, tiling: Tiling) -> tuple[Statement, ...]:
+    """Repeats a tile, whose `row` is the axis of `rows`, down that span: whole tiles, and then what is left over."""
+
+    def repeated(count: Index, height: int, start: Index) -> tuple[Statement, ...]:
+        step, row = Axis(rows.axis.extent), Axis(height)
+        place = Substitution({rows.axis: start + step.index * height + row.index})
+        placed = replace(tile, into=place(tile.into), scalars=place(tile.scalars), row=row)
+        return () if count is ZERO else (Loop((Span(step, count),), (placed,)),)
+
+    height, extent = tiling.height, tiling.row.extent if tiling.row else 1
+    # Blocks are whole tiles but for the last, whose remainder is the axis's. A symbolic one goes row by row.
+    left_over = extent % height if isinstance(extent, int) else 1
+    rest = repeated(rows.count % height // left_over, left_over, rows.count // height * height) if left_over else ()
+    return repeated(rows.count // height, height, ZERO) + rest
 
 
 def schedule_tiles(stage: Stage, tiling: Tiling, machine: Machine, parallel: bool) -> Schedule:
-    dtype, width, height = tiling.vectors.dtype, tiling.width, tiling.height
-    rows = _row_axes(stage, tiling.scalars, tiling.vectors)
-    rows.sort(key=lambda span: span.axis is tiling.row)
+    dtype, width, extent = tiling.vectors.dtype, tiling.width, tiling.column.extent
+    rows = sorted(_row_spans(stage, tiling.scalars, tiling.vectors), key=lambda span: span.axis is tiling.row)
     batch = [span for span in stage.spans if span not in rows and span.axis is not tiling.column]
-
-    extent = tiling.column.extent
     panel, lane = Axis(-(-extent // width) if isinstance(extent, int) else extent), Axis(width)
-    first = ZERO if panel.extent == 1 else panel.index * width
     panels = [Span(panel, constant(extent + width - 1) // width)] if panel.extent != 1 else []
-    columns = Span(lane, (extent - first).capped(width), width)
+    first = panel.index * width if panels else ZERO
+    columns = Span(lane, (extent - first).capped(width))
 
-    most_rows, parallel = task_rows(tiling), parallel and is_parallel(stage, tiling.cycles)
-    if parallel:  # Every block of rows packs its panel again, so those are kept taller.
-        blocks = min(_WANTED_TASKS, tiling.cycles / _SMALLEST_TASK_CYCLES) / volume([*batch, *panels])
-        fewest = (8 if tiling.packs else 1) * height
-        most_rows = min(most_rows, max(int(volume(rows) / max(blocks / (2 if tiling.packs else 1), 1)), fewest))
-    row_cut = partition(rows, most_rows, {tiling.row: height} if tiling.row else {})
-    reduced = sorted(
-        stage.reduced,
-        key=lambda span: (-spacing(tiling.vectors.offset, span.axis), -spacing(tiling.scalars.offset, span.axis)),
-    )
-    depth_cut = (
-        partition(reduced, _DEPTH) if volume(row_cut.inner) > height or tiling.packs else partition(reduced, 8 * _DEPTH)
-    )
+    parallel = parallel and is_parallel(stage, tiling.cycles)
+    most_rows = _shared_task_rows(tiling, volume(rows), volume(batch + panels)) if parallel else task_rows(tiling)
+    row_cut = partition(rows, most_rows, {tiling.row: tiling.height} if tiling.row else {})
+    order = lambda span: tuple(-spacing(read.offset, span.axis) for read in (tiling.vectors, tiling.scalars))
+    is_reused = tiling.packs or volume(row_cut.inner) > tiling.height
+    depth_cut = partition(sorted(stage.reduced, key=order), _DEPTH if is_reused else _UNSHARED_DEPTH)
     mapping = {tiling.column: first + lane.index, **row_cut.mapping, **depth_cut.mapping}
     scalars, vectors = map(Substitution(mapping), (tiling.scalars, tiling.vectors))
 
-    sums = Buffer(dtype, product(span.axis.extent for span in row_cut.inner) * width)
-    into, scratch, block = load(sums, _offset([*row_cut.inner, columns])), [sums], list[Statement]()
-    read = columns
+    sums = _dense(dtype, [*row_cut.inner, columns])
+    scratch, block, read = [sums.buffer], list[Statement](), columns._replace(lanes=width)
     if tiling.packs:
-        used = [span for span in depth_cut.inner if span.axis in vectors.axes]
-        packed = Buffer(dtype, product(span.axis.extent for span in used) * width)
-        copy = Stage((*used, columns._replace(lanes=1)), (Store(packed, _offset([*used, columns]), vectors),))
+        copied = (*(span for span in depth_cut.inner if span.axis in vectors.axes), columns)
+        packed = _dense(dtype, copied)
+        copy = Stage(copied, (Store(packed.buffer, packed.offset, vectors),))
         block += schedule_loops(coalesce_axes(copy), machine, parallel=False).body
-        vectors, read = load(packed, copy.stores[0].offset), Span(lane, constant(width), width)
-        scratch.append(packed)
-    later = expr.not_negative(weighted_sum((span.axis.index, 1) for span in depth_cut.outer) - 1)
+        vectors, read = packed, read._replace(count=constant(width))
+        scratch.append(packed.buffer)
+    is_later = expr.not_negative(weighted_sum((span.axis.index, 1) for span in depth_cut.outer) - 1)
+    *other_rows, tiled = row_cut.inner or [whole(Axis(1))]
+    tile = Tile(sums, scalars, vectors, tiled.axis, read, depth_cut.inner, is_later)
+    block.append(Loop(tuple(other_rows), _cover_rows(tile, tiled, tiling)))
 
-    def tiles(count: Index, tall: int, start: Index) -> list[Statement]:
-        """`count` tiles of `tall` rows, from the row `start` on."""
-        step, row = Axis(row_cut.inner[-1].axis.extent if rows else 1), Axis(tall)
-        place = Substitution({row_cut.inner[-1].axis: start + step.index * tall + row.index} if rows else {})
-        tile = Tile(place(into), place(scalars), vectors, row, read, depth_cut.inner, later)
-        return [] if count is ZERO else [Loop((Span(step, count),), (tile,))]
-
-    count = row_cut.inner[-1].count if rows else constant(1)
-    # Blocks are whole tiles but for the last, whose remainder is the axis's. A symbolic one goes row by row.
-    left_over = tiling.row.extent % height if tiling.row and isinstance(tiling.row.extent, int) else 1
-    by_tile = tiles(count // height, height, ZERO)
-    if left_over and height > 1:
-        by_tile += tiles(count % height // left_over, left_over, count // height * height)
-    block.append(Loop(row_cut.inner[:-1], tuple(by_tile)))
-
-    epilogue = stage.substitute({stage.reductions[0]: into, **mapping}, [*row_cut.inner, columns._replace(lanes=1)])
+    epilogue = stage.substitute({stage.reductions[0]: sums, **mapping}, [*row_cut.inner, columns])
     finish = schedule_loops(coalesce_axes(epilogue), machine, parallel=False)
     body = (Loop(depth_cut.outer, tuple(block)), *finish.body)
-    outer = (*batch, *(panels + list(row_cut.outer) if tiling.packs else list(row_cut.outer) + panels))
+    # Consecutive tasks share the rows that they read, unless each packs a panel, whose source is then the larger.
+    outer = (*batch, *panels, *row_cut.outer) if tiling.packs else (*batch, *row_cut.outer, *panels)
     cycles = tiling.cycles + finish.cycles * volume(outer)
     return (
         Schedule(outer, body, tuple(scratch), cycles)

@@ -120,7 +120,7 @@ def is_copy(stage: Stage) -> bool:
 
 
 def transposed_axes(stage: Stage, machine: Machine) -> tuple[Axis, Axis] | None:
-    """If the stage is a copy best done by transposing square blocks: the contiguous axes of its source and its target."""
+    """For a copy that is best done by transposing square blocks, the contiguous axes of its source and target."""
     store, read = stage.stores[0], stage.stores[0].value
     if not is_copy(stage) or not isinstance(read, Load):
         return None

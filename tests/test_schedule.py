@@ -1,0 +1,134 @@
+"""What the scheduler promises: fusion, layouts, updates in place, and results that do not depend on threads."""
+
+import os
+import re
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from agreement import TARGETS, on_target
+
+import fjax
+import fjax.numpy as jnp
+from fjax import lax, nn
+
+
+def text(function, *shapes, stage="loops", **options):
+    return fjax.jit(function, **options).lower(*(fjax.ShapeDtypeStruct(s, np.float32) for s in shapes)).as_text(stage)
+
+
+def kernels(loops):
+    return len(re.findall(r"^\s*kernel", loops, re.MULTILINE))
+
+
+def arena(loops):
+    return int(re.match(r"arena: (\d+)", loops)[1])
+
+
+def test_an_elementwise_chain_with_several_results_is_one_loop():
+    loops = text(lambda x, y: (jnp.exp(x) * y, jnp.exp(x) - y, x[:, ::-1] + 1), (64, 48), (48,))
+    assert (kernels(loops), arena(loops), loops.count("exp(")) == (2, 0, 1)
+
+
+def test_chained_row_reductions_are_one_kernel_with_no_temporary():
+    loops = text(lambda x: nn.softmax(nn.gelu(x - x.mean(-1, keepdims=True))), (512, 300))
+    assert (kernels(loops), arena(loops), loops.count("tanh(")) == (1, 0, 1)
+
+
+def test_bias_and_activation_ride_in_the_epilogue():
+    loops = text(lambda x, w, b: nn.relu(x @ w + b), (100, 200), (200, 300), (300,))
+    assert (kernels(loops), arena(loops)) == (1, 0)
+    assert "tile" in loops
+
+
+def test_a_donated_parameter_is_updated_in_place_by_its_gradient():
+    step = fjax.jit(lambda w, x: w - 0.1 * fjax.grad(lambda w: jnp.sin(x @ w).sum())(w), donate_argnums=0)
+    x = jnp.ones((20, 200))
+    assert arena(step.lower(jnp.ones((200, 300)), x).as_text("loops")) < 200 * 300 * 4
+    first = step(jnp.ones((200, 300)), x)
+    address = np.asarray(first).ctypes.data
+    assert np.asarray(step(first, x)).ctypes.data == address
+
+
+def test_channels_first_convolutions_run_channels_last_without_copies_between():
+    def network(x, w):
+        for _ in range(3):
+            x = nn.relu(lax.conv_general_dilated(x, w, (1, 1), "VALID"))
+        return x.sum()
+
+    loops = text(network, (4, 32, 12, 12), (32, 32, 3, 3))
+    assert loops.count("transpose") == 1  # Of the weights.
+
+
+def test_an_update_in_a_loop_copies_nothing():
+    loops = text(lambda x: lax.fori_loop(0, 50, lambda i, x: x.at[i].set(x[i + 1] * 2), x), (100_000,))
+    assert "for " not in loops[loops.index("repeat") :]
+
+
+def test_temporaries_share_the_arena():
+    def chain(x, w):
+        for _ in range(12):
+            x = (x @ w).T
+        return x
+
+    assert arena(text(chain, (64, 64), (64, 64))) <= 3 * 64 * 64 * 4
+
+
+def test_equal_layers_compile_once():
+    def network(x, *weights):
+        for w in weights:
+            x = jnp.tanh(x @ w)
+        return x
+
+    assert text(network, *[(48, 48)] * 13, stage="llvm").count("@kernel_") == 1 + 12
+
+
+def test_a_long_chain_needs_no_deep_recursion():
+    def chain(x):
+        for _ in range(1500):
+            x = x * 0.999 + 0.001
+        return x
+
+    np.testing.assert_allclose(fjax.jit(chain)(jnp.zeros(20)), np.full(20, 1 - 0.999**1500), rtol=1e-4)
+
+
+@pytest.mark.parametrize("shape", [(3_000_001,), (1_000_003, 3), (200_000, 20)])
+def test_long_sums_stay_accurate(shape):
+    tenths = np.full(shape, 0.1, np.float32)
+    np.testing.assert_allclose(fjax.jit(lambda x: x.sum(0))(tenths), tenths.sum(0, np.float64), rtol=1e-5)
+
+
+@pytest.mark.parametrize(("target", "register"), [("avx512", "zmm"), ("avx2", "ymm"), ("neon", ".4s")])
+def test_code_is_vectorised_and_calls_no_scalar_maths(target, register):
+    with on_target(target):
+        assembly = text(lambda x, w: jnp.tanh(jnp.exp(x @ w)), (50, 70), (70, 90), stage="asm")
+    assert re.search(rf"(vfmadd|fmla).*{register}", assembly)
+    assert "expf" not in assembly and "tanhf" not in assembly
+
+
+_DIGEST = """
+import hashlib, numpy as np, fjax, fjax.numpy as jnp
+rng = np.random.default_rng(0)
+x, w = rng.standard_normal((40, 8, 20, 20), np.float32), rng.standard_normal((24, 8, 3, 3), np.float32)
+rows = rng.integers(0, 7, 40)
+def loss(x, w):
+    y = fjax.nn.softmax(fjax.lax.conv_general_dilated(x, w, (1, 1), "SAME"))
+    return (jnp.zeros((7, *y.shape[1:])).at[rows].add(y) ** 2).sum()
+results = fjax.tree.leaves(fjax.jit(fjax.value_and_grad(loss, (0, 1)))(x, w))
+print(hashlib.sha256(b"".join(np.asarray(result).tobytes() for result in results)).hexdigest())
+"""
+
+
+def test_results_have_the_same_bits_for_any_thread_count():
+    def digest(threads):
+        environment = {**os.environ, "FJAX_NUM_THREADS": threads, "FJAX_CPU_TARGET": TARGETS[0]}
+        return subprocess.run([sys.executable, "-c", _DIGEST], env=environment, capture_output=True, check=True).stdout
+
+    assert digest("1") == digest("2") == digest("5")
+
+
+def test_integer_arguments_have_float0_gradients_under_jit():
+    slope, nothing = fjax.jit(fjax.grad(lambda x, n: x * n, (0, 1), allow_int=True))(1.0, 2)
+    assert (float(slope), nothing.dtype) == (2.0, fjax.float0)
+    assert fjax.jit(lambda x: x)(np.zeros(2, fjax.float0)).shape == (2,)

@@ -1,0 +1,49 @@
+"""A program with a symbolic dimension compiles once, and is right at every size."""
+
+import numpy as np
+import pytest
+from agreement import TARGETS, assert_close, leaves
+
+import fjax
+import fjax.numpy as jnp
+from fjax import lax, nn
+from fjax.backends.cpu.executable import Compilation
+from fjax.backends.cpu.target import named_target
+from fjax.compiler.dims import symbol
+from fjax.compiler.dtypes import FLOAT32
+from fjax.compiler.ir import ArrayType
+from fjax.compiler.passes import optimize
+from fjax.compiler.tracing import stage_closed
+
+N = symbol("n")
+
+
+def classifier_loss(w, v, x):
+    x = nn.relu(lax.conv_general_dilated(x, w, (1, 1), "SAME"))
+    x = lax.reduce_window(x, -jnp.inf, lax.max, (1, 1, 2, 2), (1, 1, 2, 2), "VALID")
+    return nn.log_softmax(x.reshape(x.shape[0], -1) @ v)[:, 0].mean()
+
+
+CASES = {
+    "map": (lambda x, y: [jnp.tanh(x) * y], (N, 5), (5,)),
+    "reductions": (lambda x: [x.sum(0), x.max(1), x.mean()], (N, 33)),
+    "softmax_along_it": (lambda x: [nn.softmax(x)], (3, N)),
+    "transpose": (lambda x: [x.T, x[::-1]], (N, 20)),
+    "matmul": (lambda x, w: [x @ w, w.T @ x.T, x.T @ x], (N, 24), (24, 40)),
+    "concatenate": (lambda x: [jnp.concatenate([x, -x])], (N, 3)),
+    "scan": (lambda xs: lax.scan(lambda c, x: (c + x, c), jnp.zeros(4), xs), (N, 4)),
+    "gradient": (fjax.grad(classifier_loss, (0, 1)), (16, 2, 3, 3), (16 * 16, 10), (N, 2, 8, 8)),
+}
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("name", CASES)
+def test_one_compilation_serves_every_size(name, target):
+    function, *shapes = CASES[name]
+    program = stage_closed(function, [ArrayType(shape, FLOAT32) for shape in shapes])
+    compilation = Compilation(optimize(program), (False,) * len(shapes), named_target(target))
+    rng = np.random.default_rng(0)
+    for size in (1, 2, 15, 16, 17, 100, 301):
+        arguments = [jnp.asarray(rng.standard_normal([size if n == N else n for n in shape])) for shape in shapes]
+        got = compilation.load(program.output_types, {"n": size}).call(arguments)
+        assert_close(leaves(got), leaves(fjax.jit(function, backend="reference")(*arguments)), 1e-4, f"n = {size}")
