@@ -72,6 +72,10 @@ def promote_shapes(arrays: Sequence[Array]) -> Sequence[Array]:
     return [views.broadcast_to(x, shape) if x.type.shape else x for x in arrays]
 
 
+def _is_strong_float(value: Any) -> bool:
+    return isinstance(value, Array) and not value.type.weak and dtypes.is_inexact(value.type.dtype)
+
+
 def promote(*values: Any, inexact: bool = False) -> Sequence[Array]:
     """The values as the operands of one elementwise primitive."""
     first = values[0]
@@ -80,4 +84,10 @@ def promote(*values: Any, inexact: bool = False) -> Sequence[Array]:
             return values
         if len(values) == 2 and isinstance(values[1], Array) and values[1].type is first.type:
             return values
+    if len(values) == 2:  # A float array with a Python number is common enough in eager code to skip the lattice.
+        second = values[1]
+        if type(second) in (float, int) and _is_strong_float(first):
+            return first, scalar(second, first.type.dtype)
+        if type(first) in (float, int) and _is_strong_float(second):
+            return scalar(first, second.type.dtype), second
     return promote_shapes(promote_dtypes(*values, inexact=inexact))

@@ -19,7 +19,7 @@ ELEMENTWISE = [
     *lines("""
     lax.div(ints, 3), lax.rem(ints, -3), lax.bitwise_not(ints); lax.integer_pow(m, 3); lax.pow(m, 2)
     lax.clamp(0.0, tied, 2.0)
-    lax.clamp(-unit, m, unit), lax.clamp(-s, m, s); lax.clamp(0, ints, 5); lax.select(mask, m, unit)
+    lax.clamp(-unit, m, unit), lax.clamp(-0.5, m, 0.5); lax.clamp(0, ints, 5); lax.select(mask, m, unit)
     lax.select(i > 0, v, w)
     lax.select_n(counts % 3, v, w, v * w), lax.select_n(mask, m, unit)
     lax.round(tied / 2, lax.RoundingMethod.TO_NEAREST_EVEN)

@@ -179,7 +179,7 @@ def test_x64_widens_the_defaults():
     jnp.finfo(jnp.bfloat16).eps, jnp.finfo(m.dtype).max, jnp.iinfo(jnp.int8).min, jnp.finfo(float).bits
     m.dtype == jnp.float32, jnp.float32 == np.float32, jnp.float32 != jnp.int32, np.dtype(jnp.int16), jnp.dtype("f4")
     jnp.result_type(small, 1), jnp.result_type(small, 1.0), jnp.result_type(np.ones(2), half), jnp.result_type(True)
-    jnp.shape(m), jnp.ndim(1.0), jnp.size(t), jnp.size(t, -1), jnp.isscalar(s), jnp.isscalar(v), jnp.iscomplexobj(v)
+    jnp.shape(m), jnp.ndim([1]), jnp.size(t), jnp.size(t, -1), jnp.isscalar(s), jnp.isscalar(v), jnp.iscomplexobj(v)
     s.item(), ints.item(5), ints.tolist(), m.nbytes, half.itemsize, len(m), 3 in counts, octets.tobytes(), f"{s:.1f}"
     isinstance(m, jnp.ndarray), jnp.broadcast_shapes((3, 1), (4,)), repr(counts), str(counts), repr(jnp.array(1.0))
     repr(random.key(3)), str(random.split(random.key(3)))

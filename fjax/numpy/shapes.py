@@ -11,12 +11,13 @@ from fjax.compiler.primitive import inserted, without
 from fjax.compiler.primitives import views
 from fjax.compiler.promotion import to_array
 from fjax.lax import shapes
+from fjax.numpy.conversion import asarray
 from fjax.operands import ArrayLike, Axes, ShapeLike, check_choice, reject, to_axes, to_axis, to_int, to_ints, to_shape
 
 
 def shape(a: Any) -> Shape:
     """The size of each axis."""
-    return tuple(a.shape if hasattr(a, "shape") else to_array(a).shape)
+    return tuple(a.shape if hasattr(a, "shape") else asarray(a).shape)
 
 
 def ndim(a: Any) -> int:
