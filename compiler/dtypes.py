@@ -74,7 +74,7 @@ def signed(dtype: DType) -> DType:
 
 def float_info(dtype: DType) -> Any:
     """NumPy's `finfo`, which here also knows bfloat16."""
-    return ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
+    return ml_dtypes.finfo(dtype)
 
 
 def limits(dtype: DType) -> tuple[Any, Any]:
