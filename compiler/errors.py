@@ -60,6 +60,10 @@ class ShapeError(FjaxError, TypeError, ValueError):
     """Shapes or axes do not fit the operation."""
 
 
+class AxisError(ShapeError, IndexError):
+    """An axis is not one of its array's."""
+
+
 class DTypeError(FjaxError, TypeError, ValueError):
     """An operation does not accept this dtype, or this value as an array."""
 
@@ -94,6 +98,10 @@ class TracerIntegerConversionError(ConcretizationTypeError):
 
 class TracerArrayConversionError(ConcretizationTypeError):
     """A traced value was handed to NumPy."""
+
+
+class NonConcreteBooleanIndexError(ConcretizationTypeError, IndexError):
+    """A traced mask was used as an index, which would make the result's shape depend on its values."""
 
 
 class UnexpectedTracerError(FjaxError):

@@ -105,6 +105,10 @@ class Span(NamedTuple):
     count: Index  # type: ignore[assignment]  # It hides `tuple.count`.
     lanes: int = 1
 
+    @property
+    def is_whole(self) -> bool:
+        return self.count is constant(self.axis.extent)
+
 
 def whole(axis: Axis) -> Span:
     return Span(axis, constant(axis.extent))

@@ -38,7 +38,7 @@ class Trace:
 
     def reaches(self, tracer: Tracer) -> bool:
         """Whether a tracer has a meaning here: its trace encloses this one, or it is an alias (see `stage`)."""
-        return self is tracer.trace or (self is not EAGER and self.parent.reaches(tracer))
+        return self is tracer.owner or (self is not EAGER and self.parent.reaches(tracer))
 
     def __enter__(self) -> Trace:
         self.parent, state.trace = state.trace, self
@@ -96,14 +96,14 @@ _CONVERSION_ERRORS = {
 class Tracer(Array):
     """Stands for an array inside a transform."""
 
-    __slots__ = ("trace",)
-    trace: Trace
+    __slots__ = ("owner",)
+    owner: Trace
 
     def escaped(self) -> UnexpectedTracerError:
         return UnexpectedTracerError(
-            f"a traced {self.type} was used outside the {self.trace.name} that made it.{self.origin()}",
+            f"a traced {self.type} was used outside the {self.owner.name} that made it.{self.origin()}",
             "A custom derivative rule must take the values that are differentiated as arguments, not close over them."
-            if self.trace.active
+            if self.owner.active
             else "Return it from the transformed function, instead of storing it in a global, a list or an attribute.",
         )
 
@@ -111,12 +111,12 @@ class Tracer(Array):
         return ""
 
     def known_value(self, use: str) -> np.ndarray:
-        if not self.trace.active:
+        if not self.owner.active:
             raise self.escaped()
         error, advice = _CONVERSION_ERRORS[use]
         raise error(
             f"a traced {self.type} cannot become a {'NumPy' if use == 'array' else 'Python'} {use} "
-            f"inside {self.trace.name}.{self.origin()}",
+            f"inside {self.owner.name}.{self.origin()}",
             advice,
         )
 
@@ -134,13 +134,13 @@ def concrete(value: Array) -> Concrete:
 
 class StagedTracer(Tracer):
     __slots__ = ("source", "variable")  # `var` would hide the method of that name.
-    trace: Staging
+    owner: Staging
 
     def __init__(self, trace: Staging, var: Var, source: Source | None) -> None:
-        self.trace, self.variable, self.type, self.source = trace, var, var.type, source
+        self.owner, self.variable, self.type, self.source = trace, var, var.type, source
 
     def origin(self) -> str:
-        names = self.trace.arguments_behind(self.variable)
+        names = self.owner.arguments_behind(self.variable)
         listed = ", ".join(names[:4]) + ", ..." * (len(names) > 4)
         if self.source is None:
             return f" It is the argument {listed}." if names else " It is an argument of the function."
@@ -169,13 +169,13 @@ class Staging(Trace):
         return StagedTracer(self, Var(type), None)
 
     def owns(self, value: Array) -> bool:
-        return type(value) is StagedTracer and value.trace is self
+        return type(value) is StagedTracer and value.owner is self
 
     def reaches(self, tracer: Tracer) -> bool:
         return id(tracer) in self.aliases or super().reaches(tracer)
 
     def atom(self, value: Array) -> Atom:
-        if type(value) is StagedTracer and value.trace is self:
+        if type(value) is StagedTracer and value.owner is self:
             return value.variable
         if id(value) in self.aliases:
             return self.aliases[id(value)]

@@ -2,12 +2,14 @@
 
 from fjax.compiler.errors import (
     ArgumentError,
+    AxisError,
     ConcretizationTypeError,
     DeletedArrayError,
     DifferentiationError,
     DTypeError,
     FjaxError,
     IndexingError,
+    NonConcreteBooleanIndexError,
     ShapeError,
     StructureError,
     TracerArrayConversionError,
@@ -19,12 +21,14 @@ from fjax.compiler.errors import (
 
 __all__ = [
     "ArgumentError",
+    "AxisError",
     "ConcretizationTypeError",
     "DTypeError",
     "DeletedArrayError",
     "DifferentiationError",
     "FjaxError",
     "IndexingError",
+    "NonConcreteBooleanIndexError",
     "ShapeError",
     "StructureError",
     "TracerArrayConversionError",

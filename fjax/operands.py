@@ -8,7 +8,7 @@ import numpy as np
 
 from fjax.compiler.array import Array, Concrete
 from fjax.compiler.dims import Dim, Polynomial, Shape
-from fjax.compiler.errors import ArgumentError, ConcretizationTypeError, ShapeError, UnsupportedError
+from fjax.compiler.errors import ArgumentError, AxisError, ConcretizationTypeError, UnsupportedError
 
 ArrayLike: TypeAlias = Array | np.ndarray | np.generic | bool | int | float | complex | Polynomial
 DTypeLike: TypeAlias = Any
@@ -16,10 +16,6 @@ ShapeLike: TypeAlias = Dim | Sequence[Dim]
 Axes: TypeAlias = int | Sequence[int] | None
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-
-
-class AxisError(ShapeError, IndexError):
-    """An axis is not one of its array's."""
 
 
 def to_int(value: Any, role: str) -> int:

@@ -7,12 +7,14 @@ from unittest import mock
 
 import jax
 import numpy as np
+from bounds import checking_bounds
 
 import fjax
 from fjax.backends.cpu.target import runnable_targets
 
 # SSE2 stands for any machine with narrow vectors and no masks. It is slow to compile, so only the slow sweeps use it.
 TARGETS = tuple(name for name in runnable_targets() if name != "sse2") or runnable_targets()
+_SMALLEST_SCALE = 0.01  # Operands are near 1, so a result that is all smaller than this has cancelled.
 
 
 def on_target(name):
@@ -38,7 +40,7 @@ def assert_close(got, want, tolerance, label):
             np.testing.assert_array_equal(a, b, err_msg=label)
         else:
             a, b = a.astype(np.float64), b.astype(np.float64)
-            scale = np.abs(b[np.isfinite(b)]).max(initial=1e-30)
+            scale = np.abs(b[np.isfinite(b)]).max(initial=_SMALLEST_SCALE)
             np.testing.assert_allclose(a, b, rtol=0, atol=tolerance * scale, err_msg=label)
 
 
@@ -47,7 +49,7 @@ def assert_agree(function, *arguments, tolerance=2e-5, with_jax=True, targets=TA
     ours = partial(function, fjax)
     want = leaves(fjax.jit(ours, backend="reference")(*arguments))
     for target in targets:
-        with on_target(target):
+        with on_target(target), checking_bounds():
             assert_close(leaves(fjax.jit(ours, **options)(*arguments)), want, tolerance, target)
     if with_jax:
         assert_close(want, leaves(jax.jit(partial(function, jax))(*arguments)), tolerance, "JAX")
@@ -104,5 +106,6 @@ def assert_vmap_matches_loop(function, examples, mapped, tolerance=2e-5):
     stacked = [np.stack(column) if is_mapped else column[0] for column, is_mapped in zip(zip(*rows), mapped)]
     one = fjax.jit(ours, backend="reference")
     want = [np.stack(column) for column in zip(*(leaves(one(*row)) for row in rows))]
-    got = fjax.jit(fjax.vmap(ours, tuple(0 if is_mapped else None for is_mapped in mapped)))(*stacked)
+    with checking_bounds():
+        got = fjax.jit(fjax.vmap(ours, tuple(0 if is_mapped else None for is_mapped in mapped)))(*stacked)
     assert_close(leaves(got), want, tolerance, "vmap")

@@ -128,6 +128,12 @@ def test_results_have_the_same_bits_for_any_thread_count():
     assert digest("1") == digest("2") == digest("5")
 
 
+def test_a_product_with_two_readers_is_rounded_the_same_way_for_both():
+    x = np.random.default_rng(0).uniform(1e11, 9e11, (16, 8)).astype(np.float32)
+    gaps = fjax.jit(lambda x: ((x * 0.37).max(1, keepdims=True) - x * 0.37).min(1))(x)
+    np.testing.assert_array_equal(gaps, np.zeros(16))
+
+
 def test_integer_arguments_have_float0_gradients_under_jit():
     slope, nothing = fjax.jit(fjax.grad(lambda x, n: x * n, (0, 1), allow_int=True))(1.0, 2)
     assert (float(slope), nothing.dtype) == (2.0, fjax.float0)

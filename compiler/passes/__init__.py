@@ -11,7 +11,8 @@ PASSES: tuple[Callable[[Program], Program], ...] = (
     drop_dead_code,  # First, while whole calls and stacked results of scans can still be dropped at once.
     simplify,  # Inlines, expands, folds and shares.
     drop_dead_code,  # A dead reader would force a value into memory.
-    fuse_multiply_add,  # Last, because it counts readers.
+    fuse_multiply_add,  # After that, because it counts readers.
+    drop_dead_code,
 )
 
 

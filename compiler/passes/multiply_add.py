@@ -1,28 +1,40 @@
 """Chooses where a product and a sum become one rounded operation."""
 
 from collections import Counter
+from collections.abc import Mapping
+
+import numpy as np
 
 from fjax.compiler import dtypes
-from fjax.compiler.ir import Atom, Equation, Program
-from fjax.compiler.primitives.elementwise import Add, Fma, Mul
+from fjax.compiler.ir import Atom, Equation, Literal, Program
+from fjax.compiler.primitives.elementwise import Add, Fma, Mul, Sub
 
 
 def fuse_multiply_add(program: Program) -> Program:
-    """Fuses only a product that has one reader, so no value is ever seen both rounded and unrounded."""
+    """Fuses only a product that has one reader, so no value is ever seen both rounded and unrounded.
+
+    The products that it takes over are left behind as dead code.
+    """
     readers = Counter([*program.outputs, *(atom for equation in program.equations for atom in equation.inputs)])
-    products: dict[Atom, Equation] = {}
-    equations: dict[Atom, Equation] = {}  # By first result, in order.
+    products: dict[Atom, tuple[Atom, ...]] = {}
+    equations = []
     for equation in program.equations:
-        primitive, inputs, outputs, source = equation
+        primitive, inputs, outputs, _ = equation
         if isinstance(primitive, Mul) and outputs[0].type.dtype in (dtypes.FLOAT32, dtypes.FLOAT64):
-            if readers[outputs[0]] == 1:
-                products[outputs[0]] = equation
-        elif isinstance(primitive, Add):
-            for product, addend in (inputs, inputs[::-1]):
-                if product in products and product.type.shape == outputs[0].type.shape:
-                    equation = Equation(Fma(), (*equations.pop(product).inputs, addend), outputs, source)
-                    break
-        else:
-            equation = equation._replace(primitive=primitive.map_programs(fuse_multiply_add))
-        equations[outputs[0]] = equation
-    return Program(program.inputs, equations.values(), program.outputs)
+            products.update({var: inputs for var in outputs if readers[var] == 1})
+        elif isinstance(primitive, Add | Sub) and (operands := _operands(equation, products)):
+            equation = equation._replace(primitive=Fma(), inputs=operands)
+        equations.append(equation._replace(primitive=equation.primitive.map_programs(fuse_multiply_add)))
+    return Program(program.inputs, equations, program.outputs)
+
+
+def _operands(equation: Equation, products: Mapping[Atom, tuple[Atom, ...]]) -> tuple[Atom, ...] | None:
+    """(a, b, c) if the equation is `a * b + c`. A product is subtracted by negating its constant factor."""
+    left, right = equation.inputs
+    factors = lambda atom: products.get(atom, ()) if atom.type.shape == equation.outputs[0].type.shape else ()
+    if isinstance(equation.primitive, Add):
+        return (*factors(left), right) if factors(left) else (*factors(right), left) if factors(right) else None
+    for scale, other in (factors(right), factors(right)[::-1]) if factors(right) else ():
+        if isinstance(scale, Literal):
+            return other, Literal(np.asarray(-scale.value), scale.type), left
+    return None

@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
-from fjax.compiler import dtypes
 from fjax.compiler.array import Array, Concrete, scalar
 from fjax.compiler.primitive import Primitive, replaced, without
 from fjax.compiler.primitives import elementwise, views
@@ -101,18 +100,6 @@ def divide_by_power_of_two(_: Div, operands: Sequence[Array], made: History) -> 
     if not isinstance(divisor, float) or abs(math.frexp(divisor)[0]) != 0.5 or not 2**-14 <= abs(divisor) <= 2**14:
         return None
     return elementwise.mul(x, scalar(1 / divisor, x.dtype))
-
-
-@rewrites(Sub)
-def subtract_scaled(_: Sub, operands: Sequence[Array], made: History) -> Array | None:
-    """x - c * y -> x + (-c) * y for a scalar c, which can become a multiply-add."""
-    product, factors = made(operands[1])
-    if not isinstance(product, Mul) or not dtypes.is_inexact(operands[0].dtype):
-        return None
-    for scale, y in (factors, factors[::-1]):
-        if _number(scale) is not None:
-            return elementwise.add(operands[0], elementwise.mul(y, elementwise.neg(scale)))
-    return None
 
 
 @rewrites(Neg)

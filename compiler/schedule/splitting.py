@@ -50,7 +50,7 @@ def split_reduction(stage: Stage, machine: Machine) -> list[Stage]:
     leading = max(stage.loads, key=lambda read: (len(read.axes), estimate(read.buffer.size)), default=None)
     spans = sorted(stage.reduced, key=lambda span: -spacing(leading.offset, span.axis) if leading else 0)
     cut = partition(spans, size)
-    if not cut.outer or not cut.inner or any(span.count.terms for span in cut.outer):
+    if not cut.outer or not cut.inner or not all(span.is_whole for span in cut.outer):
         return [stage]
 
     # The partial results are laid out as the whole ones are, one block after another.

@@ -96,7 +96,7 @@ class Stage:
     def whole_axes(self) -> set[Axis]:
         """The axes that run over their whole extent and that no trip count depends on: those that may be reshaped."""
         spans = self.spans + self.reduced
-        return {span.axis for span in spans if not span.count.terms}.difference(*(span.count.axes for span in spans))
+        return {span.axis for span in spans if span.is_whole}.difference(*(span.count.axes for span in spans))
 
 
 def volume(spans: Iterable[Span]) -> int:

@@ -58,7 +58,7 @@ def _access_cycles(offset: Index, axis: Axis, lanes: int, shuffles: bool) -> flo
 def _copy_cycles(stage: Stage, read: Load, axis: Axis, lanes: int) -> float:
     """The cost of copying what a load reads to a buffer that is contiguous along `axis`."""
     spans = [span for span in stage.spans + stage.reduced if span.axis in read.axes]
-    if read.checked or not stage.has_strides(read.offset) or any(span.count.terms for span in spans) or is_copy(stage):
+    if read.checked or not stage.has_strides(read.offset) or not all(span.is_whole for span in spans) or is_copy(stage):
         return math.inf
     source = unit_axis(read.offset, (span.axis for span in spans))
     each = _TRANSPOSED_ELEMENT if source and _fills_blocks(source, axis, lanes, read) else _GATHERED_LANE

@@ -25,14 +25,14 @@ class Dual(Tracer):
     __slots__ = ("primal", "tangent")
 
     def __init__(self, trace: Trace, primal: Array, tangent: Array) -> None:
-        self.trace, self.primal, self.tangent, self.type = trace, primal, tangent, primal.type
+        self.owner, self.primal, self.tangent, self.type = trace, primal, tangent, primal.type
 
     def known_value(self, use: str) -> np.ndarray:
         # A branch may look at the value. A number or a NumPy array would silently lose its derivative.
-        return self.primal.known_value(use) if use == "bool" and self.trace.active else super().known_value(use)
+        return self.primal.known_value(use) if use == "bool" and self.owner.active else super().known_value(use)
 
     def _live_primal(self) -> Array:
-        if not self.trace.active:
+        if not self.owner.active:
             raise self.escaped()
         return self.primal
 
@@ -54,7 +54,7 @@ class Differentiation(Trace):
         ]
 
     def unpair(self, values: Sequence[Array]) -> tuple[list[Array], list[Tangent]]:
-        duals = [value if type(value) is Dual and value.trace is self else None for value in values]
+        duals = [value if type(value) is Dual and value.owner is self else None for value in values]
         primals = [value if dual is None else dual.primal for value, dual in zip(values, duals)]
         return primals, [None if dual is None else dual.tangent for dual in duals]
 

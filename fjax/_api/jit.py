@@ -108,7 +108,7 @@ class _Dispatcher:
         flat = Flattened(self.function, structure, self.where)
         names: Names = lambda: argument_names(self.function, *arguments)
         traced = Traced(*stage(flat, types, self.where, input_names=names), flat.result_structure)
-        owners = {value.trace for value in traced.captured if isinstance(value, Tracer)}
+        owners = {value.owner for value in traced.captured if isinstance(value, Tracer)}
         if all(owner.active for owner in owners):
             _remember(self.traces, key, traced)
             for owner in owners:

@@ -7,7 +7,7 @@ import numpy as np
 from fjax.compiler import dtypes, promotion
 from fjax.compiler.array import Array, Concrete, scalar
 from fjax.compiler.dims import Dim, Polynomial, Shape
-from fjax.compiler.errors import ConcretizationTypeError, IndexingError, ShapeError
+from fjax.compiler.errors import ConcretizationTypeError, IndexingError, NonConcreteBooleanIndexError, ShapeError
 from fjax.compiler.primitive import replaced, without
 from fjax.compiler.primitives import elementwise, views
 from fjax.compiler.primitives.indexing import Gather, Scatter
@@ -17,10 +17,6 @@ from fjax.numpy.conversion import asarray
 from fjax.operands import ArrayLike, to_dim
 
 _COMBINE = {"add": elementwise.add, "mul": elementwise.mul, "max": elementwise.maximum, "min": elementwise.minimum}
-
-
-class NonConcreteBooleanIndexError(ConcretizationTypeError, IndexError):
-    """A traced mask was used as an index, which would make the result's shape depend on its values."""
 
 
 class _Range(NamedTuple):
