@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from fjax.backends import reference
 from fjax.backends.executable import compile_program
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array, Concrete
 from fjax.compiler.dims import estimate, product
 from fjax.compiler.ir import ArrayType
-from fjax.compiler.primitive import Operation, Primitive
+from fjax.compiler.primitive import Operation, Primitive, Routine
 from fjax.compiler.primitives.calls import Call, Cond
 from fjax.compiler.primitives.custom import CustomJvp
 from fjax.compiler.primitives.indexing import Scatter
@@ -43,6 +44,11 @@ def evaluate_primitive(primitive: Primitive, operands: Sequence[Array]) -> list[
         return _runner(primitive, *[operand.type for operand in operands])(operands)
     with using(EAGER):
         match primitive:
+            case Routine():
+                types = primitive.result_types([operand.type for operand in operands])
+                with np.errstate(all="ignore"):
+                    results = primitive.interpret(reference.run, [concrete(x).known_value() for x in operands])
+                return list(map(Concrete, results, types))
             case Call(program):
                 return compile_program(program, (False,) * len(operands)).call(operands)
             case CustomJvp(program):
@@ -71,10 +77,10 @@ def _runner(operation: Operation, *types: ArrayType) -> _Runner:
     result = operation.infer(*types)
     if _is_heavy(operation, types, result):
         return _compiled(operation, types)
-    reference: Any = operation.reference
+    rule: Any = operation.reference
 
     def run(operands: Sequence[Array]) -> list[Array]:
         values = [x.data if type(x) is Concrete and x.data is not None else concrete(x).known_value() for x in operands]
-        return [Concrete(np.asarray(_quiet.run(reference, *values)), result)]
+        return [Concrete(np.asarray(_quiet.run(rule, *values)), result)]
 
     return run

@@ -74,5 +74,5 @@ def as_text(program: Program, donated: Flags, stage: str) -> str:
     compilation = Compilation(optimize(program), donated, default_target())
     if stage == "loops":
         return print_plan(compilation.plan)
-    text = compilation.generated.text
+    text = compilation.generated.module.text()
     return text if stage == "llvm" else toolchain.assembly(text, compilation.target)

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, NamedTuple, TypeVar, dataclass_transform
 import numpy as np
 
 from fjax.compiler.array import Array
-from fjax.compiler.dims import Dim, Shape
+from fjax.compiler.dims import Dim, Shape, estimate
 from fjax.compiler.errors import DifferentiationError
 from fjax.compiler.index import At, Expr
 from fjax.compiler.ir import ArrayType, Program
@@ -143,6 +143,32 @@ class Linear(Operation):
 
     def jvp(self, result: Array, primals: Sequence[Array], tangents: Tangents) -> Tangent:
         return None if tangents[0] is None else self(tangents[0], *primals[1:])
+
+
+class Routine(Primitive):
+    """A primitive that stands apart from fusion, such as a sort. Back ends have code of their own for its `family`.
+
+    Its operands and results lie in memory in row-major order, and never overlap.
+    """
+
+    family: ClassVar[str]
+    can_fail: ClassVar[bool] = False  # Whether it can end the program with a Python exception.
+
+    def __call__(self, *operands: Array) -> Array:
+        (result,) = self.bind(*operands)
+        return result
+
+    def items(self, types: Sequence[ArrayType]) -> Dim:
+        """How many independent parts the work has, such as rows to sort. Threads share them out."""
+        return 1
+
+    def workspace_bytes(self, types: Sequence[ArrayType]) -> Dim:
+        """The scratch memory that one item needs."""
+        return 0
+
+    def cycles(self, types: Sequence[ArrayType]) -> float:
+        """An estimate for all items, which decides whether threads are worth it."""
+        return sum(estimate(type.size) for type in types)
 
 
 _Class = TypeVar("_Class", bound=type[Primitive])

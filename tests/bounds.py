@@ -6,7 +6,7 @@ from unittest import mock
 from fjax.backends.cpu import executable
 from fjax.compiler.expr import Load, Lookup, Reduce, walk, whole
 from fjax.compiler.index import Axis, Capped, Index, Quotient
-from fjax.compiler.schedule.loops import Kernel, Loop, Nest, Tile, all_steps
+from fjax.compiler.schedule.loops import Kernel, Loop, Nest, Tile, Transposition, all_steps
 from fjax.compiler.schedule.plan import schedule
 
 _CORNERS = 6
@@ -38,7 +38,7 @@ def _accesses(outer, statements):
             spans = (*outer, whole(statement.row), *statement.reduced)
             yield (*spans, statement.column), [statement.scalars, statement.vectors]
             yield (*spans, whole(statement.column.axis)), [statement.into]
-        else:
+        elif isinstance(statement, Transposition):
             yield (*outer, statement.rows, statement.columns), [statement.into, statement.source]
 
 

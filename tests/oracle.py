@@ -1,7 +1,8 @@
 """Compares fjax with JAX on expressions that are written once, as text, and evaluated in both.
 
 An expression sees `jax`, `jnp`, `lax`, `nn`, `random` and NumPy as `np`. Any name from `ARRAYS` is an argument, and so
-is traced, differentiated and mapped.
+is traced, differentiated and mapped, and replaced by empty, scalar, odd-sized and non-finite ones. A table module may
+add to `ARRAYS`.
 """
 
 import ast
@@ -46,6 +47,8 @@ ARRAYS = {
     "small": np.int8([100, -128, 7, -3]),
     "octets": np.uint8([200, 0, 3, 255]),
     "mask": np.array([[1, 0, 1, 1], [0, 0, 1, 0], [1, 1, 0, 1]], bool),
+    "z": (_floats(3, 4) + 1j * _floats(3, 4)).astype(np.complex64),
+    "zsquare": (_floats(4, 4) + 1j * _floats(4, 4)).astype(np.complex64),
     "i": np.int32(1),
     "rows": np.int32([2, -3, 2]),
     "grid": np.int32([[1], [-2]]),
@@ -54,7 +57,8 @@ ARRAYS = {
 
 # Relative to the larger of a value and 1: a few roundings of each dtype, and of sums of tens of terms.
 _TOLERANCES = {"float32": 1e-5, "float64": 1e-12, "float16": 4e-3, "bfloat16": 3e-2}
-_SAMPLED_SHARE = 5  # Plain pytest runs one in this many of the compiled checks.
+_TOLERANCES |= {"complex64": 1e-5, "complex128": 1e-12}
+_SAMPLED_SHARE = 12  # Plain pytest runs one in this many of the checks other than the eager one.
 
 
 def function_of(expression, library):
@@ -94,7 +98,8 @@ def assert_same(got, wanted, weakness=True):
     if weakness and got.dtype != bool:  # A boolean promotes alike, weak or not.
         assert got.weak_type == wanted.weak_type, "weakness"
     if tolerance := _TOLERANCES.get(got.dtype.name):
-        got, wanted = np.asarray(got, np.float64), np.asarray(wanted, np.float64)
+        wide = np.complex128 if got.dtype.kind == "c" else np.float64
+        got, wanted = np.asarray(got, wide), np.asarray(wanted, wide)
         np.testing.assert_allclose(got, wanted, rtol=tolerance, atol=tolerance)
     else:
         np.testing.assert_array_equal(got, wanted)
@@ -105,8 +110,11 @@ def _score(library, function, arguments):
 
     def score(*values):
         results = [x for x in library.tree.leaves(function(*values)) if x.dtype.name in _TOLERANCES]
-        weights = [np.cos(np.arange(x.size)).reshape(x.shape).astype(x.dtype) for x in results]
-        return sum(((x * weight).astype(float).sum() for x, weight in zip(results, weights)), library.numpy.zeros(()))
+        wave = lambda x: np.exp(1j * np.arange(x.size)) if x.dtype.kind == "c" else np.cos(np.arange(x.size))
+        weights = [wave(x).reshape(x.shape).astype(x.dtype) for x in results]
+        return sum(
+            ((x * weight).real.astype(float).sum() for x, weight in zip(results, weights)), library.numpy.zeros(())
+        )
 
     return library.grad(score, tuple(i for i, x in enumerate(arguments) if x.dtype.name in _TOLERANCES))
 
@@ -141,7 +149,54 @@ def _check_vmap(expression):
         assert_same(got, fjax.tree.map(lambda *results: np.stack(results), *looped), weakness=False)
 
 
+def _resized(sizes):
+    """Changes every axis of a size in `sizes` alike, so that operands still fit together."""
+    return lambda x: np.resize(x, [sizes.get(size, size) for size in x.shape])
+
+
+def _with_non_finite(x):
+    changed = np.array(x)
+    if x.dtype.name in _TOLERANCES:
+        for position, value in zip(range(1, x.size, 3), (np.inf, np.nan, -np.inf)):
+            changed.flat[position] = value
+    return changed
+
+
+_VARIANTS = {
+    "empty": _resized({3: 0}),
+    "scalar": lambda x: x.flat[0] if x.size else x,
+    "odd": _resized({4: 17, 3: 5, 5: 7}),
+    "non-finite": _with_non_finite,
+}
+
+
+def _check_variants(expression, names):
+    """Other inputs, wherever JAX accepts them."""
+    (function, arguments), (theirs, _) = function_of(expression, fjax), function_of(expression, jax)
+    for name in names:
+        changed = [_VARIANTS[name](x) for x in arguments]
+        if all(np.array_equal(x, y) for x, y in zip(changed, arguments)):
+            continue
+        try:
+            wanted = _run_in_jax(theirs, changed)
+        except Exception:
+            continue
+        try:
+            assert_same(function(*map(fjax.numpy.asarray, changed)), wanted)
+            assert_same(fjax.jit(function)(*changed), wanted)
+        except Exception as error:
+            error.add_note(f"with {name} inputs")
+            raise
+
+
+def _check_concrete(expression):
+    got, wanted = evaluate(expression), evaluate(expression, jax)
+    for ours, theirs in zip(fjax.tree.leaves(got), jax.tree.leaves(wanted), strict=True):
+        (assert_same if isinstance(theirs, jax.Array) else np.testing.assert_equal)(ours, theirs)
+
+
 _CHECKS = {"eager": _check_eager, "jit": _check_jit, "grad": _check_grad, "vmap": _check_vmap}
+_CHECKS |= {"concrete": _check_concrete}
 
 
 def lines(table):
@@ -149,21 +204,31 @@ def lines(table):
     return [item.strip() for line in table.splitlines() for item in line.split(";") if item.strip()]
 
 
-def cases(expressions, gradients=True):
+def cases(expressions, gradients=True, variants=tuple(_VARIANTS)):
     """For each expression, the (expression, mode) pairs to `check`: every eager one, and a fixed sample of the rest."""
     found = []
     for expression in lines(expressions) if isinstance(expressions, str) else expressions:
         _, arguments = function_of(expression, fjax)
         differentiable = gradients and any(x.dtype.name in _TOLERANCES for x in arguments)
-        for mode in ["eager", "jit"] + ["grad"] * differentiable + ["vmap"] * bool(arguments):
-            name = f"{mode}: {expression}"
+        for mode in (
+            ["eager", "jit"]
+            + ["grad"] * differentiable
+            + ["vmap"] * bool(arguments)
+            + [variants] * bool(arguments and variants)
+        ):
+            name = f"{mode if isinstance(mode, str) else 'variants'}: {expression}"
             sampled = mode == "eager" or zlib.crc32(name.encode()) % _SAMPLED_SHARE == 0
             found.append(pytest.param(expression, mode, id=name, marks=() if sampled else pytest.mark.slow))
     return found
 
 
+def concrete_cases(expressions):
+    """Expressions that cannot be traced: their shapes depend on values, or their results are not arrays."""
+    return [pytest.param(expression, "concrete", id=f"concrete: {expression}") for expression in lines(expressions)]
+
+
 def check(expression, mode):
-    _CHECKS[mode](expression)
+    _CHECKS[mode](expression) if isinstance(mode, str) else _check_variants(expression, mode)
 
 
 def mistakes(tables):

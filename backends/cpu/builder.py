@@ -394,6 +394,8 @@ class Module:
     def __init__(self) -> None:
         self.declarations: dict[str, str] = {}
         self.globals: dict[str, str] = {}  # Name to definition, such as "internal constant [2 x i32] [i32 1, i32 2]".
+        self.imports: dict[str, int] = {}  # The addresses of symbols that the process does not export.
+        self.keepalive: list[object] = []  # What must live as long as the code, such as the owner of an import.
         self._definitions: dict[str, str] = {}
         self._names: dict[str, str] = {}
 

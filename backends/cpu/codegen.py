@@ -3,7 +3,7 @@
     i32 main(ptr arguments, ptr arena, ptr sizes, i64 threads)
     void kernel(ptr buffers, i64 first_task, i64 end_task, ptr scratch)
 
-`main` is a plain C function of pointers. It returns 0, or 1 if it was interrupted.
+`main` is a plain C function of pointers. It returns 0, or 1 if it was interrupted or a routine failed.
 """
 
 from __future__ import annotations
@@ -15,11 +15,13 @@ from typing import NamedTuple
 from fjax.backends.cpu.blocks import emit_tile, emit_transposition
 from fjax.backends.cpu.builder import I8, I32, I64, POINTER, Function, Module, Value, Variable
 from fjax.backends.cpu.expressions import Emitter, dim_value
+from fjax.backends.cpu.routines import emit_routine
 from fjax.backends.cpu.target import Target
 from fjax.compiler.dims import Dim, upper_bound
 from fjax.compiler.schedule.arena import aligned
 from fjax.compiler.schedule.loops import (
     Choose,
+    Invocation,
     Kernel,
     Loop,
     Nest,
@@ -41,7 +43,7 @@ _CALL_CYCLES = 10
 
 
 class Generated(NamedTuple):
-    text: str
+    module: Module
     arena_bytes: Dim  # The plan's, and the table of buffers after it.
     scratch_bytes: Dim  # For each thread, after the arena.
 
@@ -51,7 +53,7 @@ def generate(plan: Plan, target: Target) -> Generated:
     main.steps(plan.steps)
     main.function.ret(0)
     main.module.define(ENTRY, main.function)
-    return Generated(main.module.text(), main.arena_bytes, main.scratch_bytes)
+    return Generated(main.module, main.arena_bytes, main.scratch_bytes)
 
 
 def _symbols(sizes: Value, plan: Plan) -> dict[str, Value]:
@@ -67,6 +69,8 @@ def _statements(emitter: Emitter, statements: Sequence[Statement]) -> None:
                 emitter.loops(statement.spans, (), lambda body=statement.body: _statements(emitter, body))  # type: ignore[misc]
         elif isinstance(statement, Tile):
             emit_tile(emitter, statement)
+        elif isinstance(statement, Invocation):
+            emit_routine(emitter, statement)
         else:
             emit_transposition(emitter, statement)
 
@@ -161,6 +165,10 @@ class _Main:
             grain = self.dim(max(volume(kernel.tasks) // _CHUNKS, 1))
             arguments = entries, tasks, grain, self.scratch, self.dim(self.scratch_bytes), self.threads
             function.call_void("fjax_parallel", function.symbol(name), *arguments)
+        if kernel.status:
+            status = entries.offset(kernel.buffers.index(kernel.status), POINTER).load(POINTER).load(I32)
+            with function.when(status.ne(0), rarely=True):
+                function.ret(1)
 
     def _repeat(self, loop: Repeat, predicate: Value) -> None:
         function = self.function

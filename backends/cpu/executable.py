@@ -38,9 +38,9 @@ class Compilation:
 
     @cached_property
     def library(self) -> toolchain.Library:
-        return toolchain.Library(
-            toolchain.object_code(self.generated.text, self.target), [codegen.ENTRY], runtime.symbols()
-        )
+        module = self.generated.module
+        code = toolchain.object_code(module.text(), self.target)
+        return toolchain.Library(code, [codegen.ENTRY], runtime.symbols() | module.imports, module.keepalive)
 
     def load(self, output_types: Sequence[ArrayType], sizes: Mapping[str, int] | None = None) -> Native:
         """The program as a function, given the values of its symbolic dimensions.

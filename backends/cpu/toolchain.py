@@ -56,8 +56,11 @@ def _linker() -> Any:
 class Library:
     """Object code linked into this process. Its memory is freed when the last reference goes."""
 
-    def __init__(self, code: bytes, exports: Iterable[str], imports: Mapping[str, int] | None = None) -> None:
+    def __init__(
+        self, code: bytes, exports: Iterable[str], imports: Mapping[str, int] | None = None, owners: object = None
+    ) -> None:
         """Symbols that `imports` does not give are looked up in the process, which has libc and libm."""
+        self._owners = owners  # Of what is imported.
         builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
         for name, address in (imports or {}).items():
             builder.import_symbol(name, address)

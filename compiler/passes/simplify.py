@@ -13,6 +13,7 @@ from fjax.compiler.passes.rewrites import RULES, Made
 from fjax.compiler.primitive import Operation, Primitive
 from fjax.compiler.primitives import views
 from fjax.compiler.tracing import Staging, close, evaluate
+from fjax.compiler.transforms.prune import has_effects
 
 
 class _Simplifier(Staging):
@@ -25,9 +26,11 @@ class _Simplifier(Staging):
         return self._made.get(id(value)) or Made(None, ())
 
     def process(self, primitive: Primitive, operands: Sequence[Array]) -> list[Array]:
-        key = (primitive, *map(self.atom, operands))
-        if primitive.has_effects or isinstance(primitive, views.Uninitialized):
+        key: Hashable = (primitive, *map(self.atom, operands))
+        if isinstance(primitive, views.Uninitialized):
             return self.record(primitive, operands)
+        if has_effects(primitive):
+            key = (object(),)  # Shared with nothing.
         if key not in self._shared:
             self._shared[key] = self._simplified(primitive, operands)
         return self._shared[key]

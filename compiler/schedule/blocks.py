@@ -11,7 +11,7 @@ from fjax.compiler import dtypes
 from fjax.compiler.errors import UnsupportedError
 from fjax.compiler.expr import Buffer, Const, Operand
 from fjax.compiler.ir import ArrayType, Atom, Equation, Literal, Program
-from fjax.compiler.primitive import Operation
+from fjax.compiler.primitive import Operation, Primitive, Routine
 from fjax.compiler.primitives.calls import Cond
 from fjax.compiler.primitives.contractions import Dot, Materialize
 from fjax.compiler.primitives.indexing import Scatter
@@ -20,13 +20,14 @@ from fjax.compiler.primitives.views import Concatenate, Uninitialized
 from fjax.compiler.schedule.aliasing import Aliases, elide_copies, place_in
 from fjax.compiler.schedule.fusion import fuse_elementwise
 from fjax.compiler.schedule.graph import Graph, Node
-from fjax.compiler.schedule.kernels import make_kernel
+from fjax.compiler.schedule.kernels import make_kernel, routine_kernel
 from fjax.compiler.schedule.layout import natural_orders
 from fjax.compiler.schedule.loops import Choose, Repeat, Step
 from fjax.compiler.schedule.lower import Computed, Constant, Lowering, Stored, allocate
 from fjax.compiler.schedule.machine import Machine
 from fjax.compiler.schedule.rows import fuse_rows
 from fjax.compiler.schedule.storing import is_stored_by_parts, stored_values
+from fjax.compiler.transforms.prune import has_effects
 
 
 @dataclass
@@ -47,11 +48,8 @@ class Block:
         self.shared, self.graph = shared, Graph()
         self.lowering = Lowering(self.graph, shared.machine)
         self._values: dict[Atom, Operand] = dict(zip(program.inputs, inputs, strict=True))
-        self._outputs, self._stored, self._orders = (
-            set(program.outputs),
-            stored_values(program),
-            natural_orders(program),
-        )
+        self._outputs, self._stored = set(program.outputs), stored_values(program)
+        self._orders, self._last_effect = natural_orders(program), list[Node]()
         self._given = {value.buffer for value in inputs if isinstance(value, Stored)}
         self._unwritten: set[Buffer] = set()
         for equation in program.equations:
@@ -68,7 +66,7 @@ class Block:
         return Constant(atom.type, Const.intern(atom.value.tobytes(), atom.type.dtype))
 
     def _lower(self, equation: Equation) -> Sequence[Operand]:
-        primitive, var, lowering = equation.primitive, equation.outputs[0], self.lowering
+        primitive, lowering, types = equation.primitive, self.lowering, [var.type for var in equation.outputs]
         operands = [self._read(atom) for atom in equation.inputs]
         if any(dtypes.kind(atom.type.dtype) == "c" for atom in (*equation.inputs, *equation.outputs)):
             error = UnsupportedError("complex numbers cannot be compiled.", "Keep the real and imaginary parts apart.")
@@ -78,7 +76,11 @@ class Block:
             case While():
                 return self._loop(primitive, operands)
             case Cond():
-                return self._branch(primitive, operands, [var.type for var in equation.outputs])
+                return self._branch(primitive, operands, types)
+            case Routine():
+                return self._routine(primitive, operands, types)
+        (var,) = equation.outputs
+        match primitive:
             case Uninitialized():
                 self._unwritten.add((result := allocate(var.type)).buffer)
                 return [result]
@@ -102,6 +104,22 @@ class Block:
             else lowering.store(value, var in self._outputs)
         ]
 
+    def _append(self, node: Node, primitive: Primitive) -> None:
+        """Adds a node that is already scheduled. Those with effects keep their order."""
+        self.graph.append(node)
+        if has_effects(primitive):
+            self.graph.precede(self._last_effect, node)
+            self._last_effect = [node]
+
+    def _routine(self, routine: Routine, operands: Sequence[Operand], types: Sequence[ArrayType]) -> list[Stored]:
+        results = list(map(allocate, types))
+        if routine.has_effects or any(result.buffer.bytes != 0 for result in results):
+            inputs = list(map(self.lowering.dense, operands))
+            kernel = routine_kernel(routine, inputs, results, self.lowering.source)
+            reads, writes = ([value.buffer for value in values] for values in (inputs, results))
+            self._append(Node(step=kernel, reads=reads, writes=writes), routine)
+        return results
+
     def _passed(self, values: Sequence[Operand]) -> list[Operand]:
         """Values as an inner block can read them."""
         return [value if isinstance(value, Stored | Constant) else self.lowering.store(value, True) for value in values]
@@ -122,12 +140,12 @@ class Block:
         reads = [value.buffer for value in constants if isinstance(value, Stored)]
         writes = [value.buffer for value in (*carry, predicate)]
         step = Repeat(condition, predicate.buffer, body, (*reads, *writes))
-        self.graph.append(Node(step=step, reads=reads, writes=writes, overwrites=starts))
+        self._append(Node(step=step, reads=reads, writes=writes, overwrites=starts), loop)
         return carry
 
     def _branch(self, cond: Cond, operands: Sequence[Operand], types: Sequence[ArrayType]) -> list[Stored]:
         index, inputs, results = (
-            self.lowering.stored(operands[0]),
+            self.lowering.dense(operands[0]),
             self._passed(operands[1:]),
             list(map(allocate, types)),
         )
@@ -138,7 +156,7 @@ class Block:
             self.shared.aliases.adopt(inner.aliases)
         reads = [value.buffer for value in (index, *inputs) if isinstance(value, Stored)]
         writes = [value.buffer for value in results]
-        self.graph.append(Node(step=Choose(index.buffer, branches, (*reads, *writes)), reads=reads, writes=writes))
+        self._append(Node(step=Choose(index.buffer, branches, (*reads, *writes)), reads=reads, writes=writes), cond)
         return results
 
     def fuse(self, unchanged: Sequence[bool]) -> list[Stored]:

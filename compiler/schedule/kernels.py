@@ -1,12 +1,17 @@
-"""Turns a node's stages into a kernel."""
+"""Makes kernels: of a node's stages, or of a routine."""
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
+from fjax.compiler import dtypes
+from fjax.compiler.errors import Source
 from fjax.compiler.expr import Buffer, whole
+from fjax.compiler.index import Axis
+from fjax.compiler.primitive import Routine
 from fjax.compiler.schedule.graph import Node
-from fjax.compiler.schedule.loops import Kernel
+from fjax.compiler.schedule.loops import Invocation, Kernel
+from fjax.compiler.schedule.lower import Stored
 from fjax.compiler.schedule.machine import Machine
 from fjax.compiler.schedule.rows import by_rows
 from fjax.compiler.schedule.stage import Stage, coalesce_axes, volume
@@ -35,3 +40,17 @@ def make_kernel(node: Node, private: Collection[Buffer], machine: Machine) -> Ke
     buffers = {buffer: None for stage in stages for buffer in stage.buffers if buffer not in scratch}
     sources = {source: None for stage in stages for source in stage.sources}
     return Kernel(tasks, body, tuple(buffers), scratch, cycles, tuple(sources))
+
+
+def routine_kernel(
+    routine: Routine, operands: Sequence[Stored], results: Sequence[Stored], source: Source | None
+) -> Kernel:
+    types, item = tuple(x.type for x in operands), Axis(routine.items([x.type for x in operands]))
+    workspace = Buffer(dtypes.UINT8, routine.workspace_bytes(types))
+    status = Buffer(dtypes.INT32, 1) if routine.can_fail else None
+    read, written = tuple(x.buffer for x in operands), tuple(x.buffer for x in results)
+    body = (Invocation(routine, types, read, written, item, workspace, status),)
+    buffers = tuple(dict.fromkeys([*([status] if status else []), *read, *written]))
+    return Kernel(
+        (whole(item),), body, buffers, (workspace,), routine.cycles(types), (source,) if source else (), status
+    )

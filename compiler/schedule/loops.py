@@ -12,6 +12,8 @@ from fjax.compiler.dims import Dim
 from fjax.compiler.errors import Source
 from fjax.compiler.expr import Buffer, Load, Span
 from fjax.compiler.index import Axis, Expr, Index
+from fjax.compiler.ir import ArrayType
+from fjax.compiler.primitive import Routine
 
 
 @dataclass(frozen=True)
@@ -78,7 +80,20 @@ class Transposition:
     columns: Span
 
 
-Statement = Nest | Loop | Tile | Transposition
+@dataclass(frozen=True)
+class Invocation:
+    """One item of a routine. One that can fail always writes its `status`."""
+
+    routine: Routine
+    types: tuple[ArrayType, ...]  # Of the operands.
+    operands: tuple[Buffer, ...]
+    results: tuple[Buffer, ...]
+    item: Axis
+    workspace: Buffer
+    status: Buffer | None
+
+
+Statement = Nest | Loop | Tile | Transposition | Invocation
 
 
 @dataclass(frozen=True)
@@ -91,6 +106,7 @@ class Kernel:
     scratch: tuple[Buffer, ...]  # Private to a task.
     cycles: float  # An estimate for all tasks on one core.
     sources: tuple[Source, ...]
+    status: Buffer | None = None  # An int32 among `buffers`. Unless the kernel leaves it 0, the program ends.
 
 
 @dataclass(frozen=True)

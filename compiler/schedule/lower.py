@@ -110,8 +110,9 @@ class Lowering:
         self._append(stage)
         return self.store(result, row_major) if row_major and not result.is_row_major else result
 
-    def stored(self, value: Operand) -> Stored:
-        return value if isinstance(value, Stored) else self.store(value)
+    def dense(self, value: Operand) -> Stored:
+        """The value in row-major order, copied only if need be."""
+        return value if isinstance(value, Stored) and value.is_row_major else self.store(value, row_major=True)
 
     def contraction(self, product: Computed, natural: Sequence[int] | None) -> Stored:
         """Copies any operand whose views leave no constant strides, as after reshaping a slice."""

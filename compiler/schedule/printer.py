@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from fjax.compiler.dtypes import short_name
 from fjax.compiler.expr import Apply, Buffer, Const, Load, Lookup, NotNegative, Position, Reduce, Span, walk
 from fjax.compiler.index import Axis, Capped, Expr, Index, Quotient, Remainder
-from fjax.compiler.schedule.loops import Kernel, Loop, Nest, Plan, Repeat, Statement, Step, Tile
+from fjax.compiler.schedule.loops import Invocation, Kernel, Loop, Nest, Plan, Repeat, Statement, Step, Tile
 
 
 def _indented(lines: Iterator[str]) -> Iterator[str]:
@@ -66,6 +66,11 @@ class _KernelPrinter:
                 yield f"tile {self.text(statement.row)} < {statement.row.extent}, {self.spans([statement.column])}:"
                 product = f"{self.text(statement.scalars)} * {self.text(statement.vectors)}"
                 yield f"  {self.text(statement.into)} += add({product} for {self.spans(statement.reduced)})"
+            elif isinstance(statement, Invocation):
+                results, operands = (
+                    ", ".join(self.buffers[b] for b in each) for each in (statement.results, statement.operands)
+                )
+                yield f"{results or '_'} = {statement.routine}({operands})"
             else:
                 yield f"transpose {self.spans([statement.rows, statement.columns])}:"
                 yield f"  {self.text(statement.into)} = {self.text(statement.source)}"

@@ -87,11 +87,12 @@ def _count_readings(program: Program, stored: set[Atom]) -> dict[Atom, dict[Hash
     for number, atom in enumerate(program.outputs):
         readings[atom][number] = estimate(atom.type.size)
     for equation in reversed(program.equations):
-        var, operation = equation.outputs[0], equation.primitive
+        operation = equation.primitive
         if not isinstance(operation, Operation) or isinstance(operation, Scatter) or is_stored_by_parts(equation):
             for atom in equation.inputs:
                 readings[atom][object()] = estimate(atom.type.size)
             continue
+        (var,) = equation.outputs
         own = readings[var]
         # A value with several readings may end up stored, and if not, its operands are cheap too.
         if var in stored or (not is_view(equation) and (len(own) > 1 or _is_repeated(var, own))):

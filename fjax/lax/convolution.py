@@ -14,6 +14,11 @@ from fjax.lax.products import PrecisionLike, as_preferred, factors
 from fjax.lax.reductions import Padding, explicit_padding, per_axis
 from fjax.operands import ArrayLike, DTypeLike, reject
 
+__all__ = [
+    "ConvDimensionNumbers", "ConvGeneralDilatedDimensionNumbers", "conv", "conv_dimension_numbers",
+    "conv_general_dilated", "conv_with_general_padding",
+]  # fmt: skip
+
 
 class ConvDimensionNumbers(NamedTuple):
     """The axes of the image and the result as (batch, feature, *space), and of the kernel as (out, in, *space)."""

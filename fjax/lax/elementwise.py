@@ -13,6 +13,15 @@ from fjax.compiler.promotion import to_array
 from fjax.operands import ArrayLike, DTypeLike, named, to_int
 from fjax.tree_util import tree_map
 
+__all__ = [
+    "RoundingMethod", "abs", "add", "atan2", "bitcast_convert_type", "bitwise_and", "bitwise_not", "bitwise_or",
+    "bitwise_xor", "ceil", "clamp", "convert_element_type", "cos", "div", "eq", "erf", "erf_inv", "erfc", "exp",
+    "expm1", "floor", "ge", "gt", "integer_pow", "is_finite", "le", "log", "log1p", "logistic", "lt", "max", "min",
+    "mul", "ne", "neg", "nextafter", "pow", "reciprocal", "rem", "round", "rsqrt", "select", "select_n", "shift_left",
+    "shift_right_arithmetic", "shift_right_logical", "sign", "sin", "sqrt", "square", "stop_gradient", "sub", "tan",
+    "tanh",
+]  # fmt: skip
+
 
 def same_dtype(name: str, *values: ArrayLike) -> list[Array]:
     """The values as arrays. A weakly typed one takes the dtype of the others, if it is of that kind."""

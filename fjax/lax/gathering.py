@@ -17,6 +17,11 @@ from fjax.lax.elementwise import same_dtype
 from fjax.lax.slicing import index_in_dim, to_index
 from fjax.operands import ArrayLike, check_choice, named, to_axes, to_shape
 
+__all__ = [
+    "GatherDimensionNumbers", "GatherScatterMode", "ScatterDimensionNumbers", "gather", "scatter", "scatter_add",
+    "scatter_max", "scatter_min", "scatter_mul", "scatter_sub",
+]  # fmt: skip
+
 
 class GatherScatterMode(enum.Enum):
     """What an out-of-bounds index does: move inside, read a fill value and write nothing, or never occur."""

@@ -12,6 +12,8 @@ from fjax.compiler.primitives import elementwise
 from fjax.compiler.primitives.contractions import Dot
 from fjax.operands import ArrayLike, DTypeLike, reject, to_ints
 
+__all__ = ["DotDimensionNumbers", "Precision", "PrecisionLike", "dot", "dot_general"]
+
 DotDimensionNumbers = tuple[tuple[Sequence[int], Sequence[int]], tuple[Sequence[int], Sequence[int]]]
 
 

@@ -26,6 +26,11 @@ from fjax.operands import (
     to_shape,
 )
 
+__all__ = [
+    "argmax", "argmin", "padtype_to_pads", "reduce", "reduce_max", "reduce_min", "reduce_prod", "reduce_sum",
+    "reduce_window",
+]  # fmt: skip
+
 Computation = Callable[[Any, Any], Any]
 Padding = str | Sequence[tuple[Dim, Dim]]
 

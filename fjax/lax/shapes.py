@@ -13,6 +13,11 @@ from fjax.compiler.promotion import to_array
 from fjax.lax.elementwise import same_dtype
 from fjax.operands import ArrayLike, DTypeLike, ShapeLike, reject, to_axes, to_axis, to_dim, to_int, to_ints, to_shape
 
+__all__ = [
+    "broadcast", "broadcast_in_dim", "broadcast_shapes", "broadcasted_iota", "collapse", "concatenate", "expand_dims",
+    "full", "full_like", "iota", "pad", "reshape", "rev", "squeeze", "transpose",
+]  # fmt: skip
+
 
 def full(shape: ShapeLike, fill_value: ArrayLike, dtype: DTypeLike = None, *, sharding: Any = None) -> Array:
     """An array with one value everywhere."""

@@ -16,6 +16,11 @@ from fjax.lax.elementwise import same_dtype
 from fjax.lax.shapes import expand_dims
 from fjax.operands import ArrayLike, to_axis, to_dim, to_ints, to_shape
 
+__all__ = [
+    "dynamic_index_in_dim", "dynamic_slice", "dynamic_slice_in_dim", "dynamic_update_index_in_dim",
+    "dynamic_update_slice", "dynamic_update_slice_in_dim", "index_in_dim", "slice", "slice_in_dim", "split",
+]  # fmt: skip
+
 
 def to_index(index: ArrayLike, extent: Dim, wrap: bool = True) -> Array:
     """Positions on an axis, wide enough to hold its extent. If `wrap`, negative ones count from the end."""

@@ -9,6 +9,11 @@ from fjax.derivatives import with_derivatives
 from fjax.numpy import expm1, logaddexp, maximum, minimum, split, sqrt, tanh, where
 from fjax.operands import ArrayLike
 
+__all__ = [
+    "celu", "elu", "gelu", "glu", "hard_sigmoid", "hard_silu", "hard_swish", "hard_tanh", "identity", "leaky_relu",
+    "log_sigmoid", "mish", "relu", "relu6", "selu", "sigmoid", "silu", "soft_sign", "softplus", "squareplus", "swish",
+]  # fmt: skip
+
 # From Klambauer, Unterthiner, Mayr and Hochreiter, "Self-normalizing neural networks".
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 

@@ -14,6 +14,8 @@ from fjax.compiler.promotion import promote, to_array
 from fjax.lax.shapes import expand_dims
 from fjax.operands import ArrayLike, Axes, DTypeLike, check_choice, to_axis, to_dim
 
+__all__ = ["log_softmax", "logsumexp", "one_hot", "softmax", "standardize"]
+
 
 def _masked(x: Array, where: ArrayLike | None, fill: float) -> Array:
     return x if where is None else fnp.where(where, x, fill)

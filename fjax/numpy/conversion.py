@@ -15,6 +15,8 @@ from fjax.compiler.primitives import elementwise, views
 from fjax.compiler.promotion import to_array
 from fjax.operands import ArrayLike, DTypeLike, reject
 
+__all__ = ["array", "asarray", "astype", "copy"]
+
 
 def _leaves(nested: list[Any] | tuple[Any, ...]) -> Iterator[Any]:
     """The items of nested lists, where one Python number stands for all of its type in the same list."""

@@ -16,6 +16,11 @@ from fjax.numpy.conversion import asarray
 from fjax.numpy.scalar_types import result_type
 from fjax.operands import ArrayLike, DTypeLike, ShapeLike, check_choice, reject, to_axis, to_dim, to_shape
 
+__all__ = [
+    "arange", "empty", "empty_like", "eye", "full", "full_like", "identity", "linspace", "logspace", "meshgrid", "ones",
+    "ones_like", "tri", "tril", "triu", "zeros", "zeros_like",
+]  # fmt: skip
+
 
 def full(
     shape: ShapeLike, fill_value: ArrayLike, dtype: DTypeLike = None, *, device: Any = None, out_sharding: Any = None

@@ -31,6 +31,11 @@ from fjax.operands import (
     to_shape,
 )
 
+__all__ = [
+    "append", "array_split", "column_stack", "concat", "concatenate", "diff", "dstack", "hstack", "pad", "roll",
+    "split", "stack", "unstack", "vstack",
+]  # fmt: skip
+
 Arrays = Sequence[ArrayLike] | Array | np.ndarray
 
 

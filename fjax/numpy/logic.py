@@ -13,6 +13,12 @@ from fjax.numpy.arithmetic import Binary
 from fjax.numpy.selection import nonzero
 from fjax.operands import ArrayLike, named
 
+__all__ = [
+    "allclose", "array_equal", "equal", "greater", "greater_equal", "isclose", "isfinite", "isinf", "isnan", "isneginf",
+    "isposinf", "less", "less_equal", "logical_and", "logical_not", "logical_or", "logical_xor", "nan_to_num",
+    "not_equal", "select", "where",
+]  # fmt: skip
+
 equal: Binary = named(operators.equal, "equal", "`x == y`.")
 not_equal: Binary = named(operators.not_equal, "not_equal", "`x != y`.")
 less: Binary = named(operators.less, "less", "`x < y`.")

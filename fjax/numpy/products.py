@@ -16,6 +16,8 @@ from fjax.numpy.shapes import diagonal, moveaxis, ravel
 from fjax.numpy.subscripts import Term, contract
 from fjax.operands import ArrayLike, DTypeLike, is_sequence, reject, to_axes, to_int
 
+__all__ = ["dot", "inner", "matmul", "outer", "tensordot", "trace", "vdot", "vecdot"]
+
 
 def matmul(
     a: ArrayLike,

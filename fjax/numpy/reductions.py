@@ -16,6 +16,11 @@ from fjax.lax.shapes import broadcast_in_dim
 from fjax.numpy import logic
 from fjax.operands import ArrayLike, Axes, DTypeLike, reject, to_axes, to_axis
 
+__all__ = [
+    "all", "amax", "amin", "any", "argmax", "argmin", "average", "count_nonzero", "max", "mean", "min", "prod", "ptp",
+    "std", "sum", "var",
+]  # fmt: skip
+
 _COMBINE = {"add": elementwise.add, "mul": elementwise.mul, "max": elementwise.maximum, "min": elementwise.minimum}
 
 

@@ -12,6 +12,31 @@ from fjax.compiler.errors import ArgumentError, DTypeError
 from fjax.numpy.conversion import asarray
 from fjax.operands import DTypeLike
 
+__all__ = [
+    "bfloat16",
+    "bool_",
+    "complex64",
+    "complex128",
+    "finfo",
+    "float16",
+    "float32",
+    "float64",
+    "iinfo",
+    "int8",
+    "int16",
+    "int32",
+    "int64",
+    "iscomplexobj",
+    "isscalar",
+    "issubdtype",
+    "promote_types",
+    "result_type",
+    "uint8",
+    "uint16",
+    "uint32",
+    "uint64",
+]  # fmt: skip
+
 
 class ScalarType(type):
     """Stands for a dtype wherever NumPy takes one, and makes an array of that dtype when called."""

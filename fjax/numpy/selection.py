@@ -20,6 +20,8 @@ from fjax.numpy.indexing import Selection
 from fjax.numpy.shapes import ravel
 from fjax.operands import ArrayLike, check_choice, is_sequence, reject, to_axis, to_dim, to_int
 
+__all__ = ["nonzero", "repeat", "take", "take_along_axis"]
+
 
 def _along(a: ArrayLike, axis: int | None) -> tuple[Array, int]:
     """An array and one of its axes, where None stands for the only axis of the flattened array."""

@@ -14,6 +14,12 @@ from fjax.lax import shapes
 from fjax.numpy.conversion import asarray
 from fjax.operands import ArrayLike, Axes, ShapeLike, check_choice, reject, to_axes, to_axis, to_int, to_ints, to_shape
 
+__all__ = [
+    "atleast_1d", "atleast_2d", "atleast_3d", "broadcast_arrays", "broadcast_to", "diag", "diagonal", "expand_dims",
+    "flip", "fliplr", "flipud", "matrix_transpose", "moveaxis", "ndim", "permute_dims", "ravel", "reshape", "shape",
+    "size", "squeeze", "swapaxes", "tile", "transpose",
+]  # fmt: skip
+
 
 def shape(a: Any) -> Shape:
     """The size of each axis."""

@@ -15,6 +15,8 @@ from fjax.lax.products import PrecisionLike, as_preferred, factors
 from fjax.numpy.shapes import diagonal
 from fjax.operands import DTypeLike, reject, to_int
 
+__all__ = ["einsum"]
+
 Labels = tuple[Hashable, ...]
 
 

@@ -12,6 +12,41 @@ from fjax.numpy.arithmetic import Unary, copysign, maximum, minimum
 from fjax.numpy.logic import isinf, where
 from fjax.operands import ArrayLike, named
 
+__all__ = [
+    "acos",
+    "acosh",
+    "arccos",
+    "arccosh",
+    "arcsin",
+    "arcsinh",
+    "arctan",
+    "arctan2",
+    "arctanh",
+    "asin",
+    "asinh",
+    "atan",
+    "atan2",
+    "atanh",
+    "cbrt",
+    "cos",
+    "cosh",
+    "exp",
+    "exp2",
+    "expm1",
+    "hypot",
+    "log",
+    "log1p",
+    "log2",
+    "log10",
+    "logaddexp",
+    "logaddexp2",
+    "sin",
+    "sinh",
+    "sqrt",
+    "tan",
+    "tanh",
+]  # fmt: skip
+
 _LOG_2 = math.log(2)
 _LARGE = 2.0**28  # From here on, 1 is lost beside x * x even in float64, and so is exp(-x) beside exp(x).
 

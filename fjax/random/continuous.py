@@ -15,6 +15,8 @@ from fjax.compiler.primitives import elementwise, maths
 from fjax.operands import ArrayLike, DTypeLike, ShapeLike, check_choice, known_number, reject, to_shape
 from fjax.random.keys import random_bits
 
+__all__ = ["cauchy", "exponential", "gumbel", "laplace", "logistic", "normal", "truncated_normal", "uniform"]
+
 
 def _float_dtype(name: str, dtype: DTypeLike) -> DType:
     found = dtypes.canonical(dtype)

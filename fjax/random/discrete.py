@@ -15,6 +15,8 @@ from fjax.operands import ArrayLike, DTypeLike, ShapeLike, check_choice, reject,
 from fjax.random.continuous import gumbel, sample_shape, uniform
 from fjax.random.keys import random_bits, split
 
+__all__ = ["bernoulli", "categorical", "rademacher", "randint"]
+
 
 def bernoulli(
     key: ArrayLike, p: ArrayLike = 0.5, shape: ShapeLike | None = None, mode: str = "low", *, out_sharding: Any = None

@@ -22,6 +22,8 @@ from fjax.compiler.promotion import to_array
 from fjax.lax.slicing import index_in_dim
 from fjax.operands import ArrayLike, DTypeLike, ShapeLike, reject, to_shape
 
+__all__ = ["PRNGKey", "bits", "fold_in", "key", "key_data", "split", "wrap_key_data"]
+
 Words = tuple[Array, Array]
 
 

@@ -1,7 +1,6 @@
 """The array operations of `fjax.lax`, against JAX."""
 
-import pytest
-from oracle import cases, check, check_refused, lines, mistakes
+from oracle import cases, lines
 
 from fjax import errors
 
@@ -105,22 +104,15 @@ lax.nextafter(v, w) > v; lax.reduce(m, 0.5, lambda a, b: a * b, (1,))
 lax.scatter_max(n, wild[:, None], u, lax.ScatterDimensionNumbers((0, 2), (), (1,)), mode="clip")
 """
 
-
-@pytest.mark.parametrize(
-    ("expression", "mode"),
-    [
-        *cases(ELEMENTWISE),
-        *cases(SHAPES),
-        *cases(INDEXED),
-        *cases(PRODUCTS),
-        *cases(CONVOLUTIONS),
-        *cases(WINDOWS),
-        *cases(VALUES, gradients=False),
-    ],
-)
-def test_matches_jax(expression, mode):
-    check(expression, mode)
-
+ROWS = [
+    *cases(ELEMENTWISE),
+    *cases(SHAPES),
+    *cases(INDEXED),
+    *cases(PRODUCTS),
+    *cases(CONVOLUTIONS),
+    *cases(WINDOWS),
+    *cases(VALUES, gradients=False),
+]
 
 MISTAKES = {
     errors.DTypeError: """
@@ -142,8 +134,3 @@ MISTAKES = {
     """,
     errors.UnsupportedError: "lax.reduce((v, w), (0.0, 0.0), lambda a, b: a, (0,))",
 }
-
-
-@pytest.mark.parametrize(("expression", "error"), mistakes(MISTAKES))
-def test_a_mistake_is_named(expression, error):
-    check_refused(expression, error)

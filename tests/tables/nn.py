@@ -1,7 +1,6 @@
 """`fjax.nn`, against JAX."""
 
-import pytest
-from oracle import cases, check, check_refused, lines, mistakes
+from oracle import cases, lines
 
 from fjax import errors
 
@@ -26,27 +25,15 @@ nn.logsumexp(jnp.stack([edges, edges]), 0), nn.logsumexp(hollow, 1), nn.logsumex
 nn.softmax(m, where=ints > 50), nn.log_softmax(m, where=ints > 50); nn.relu(ints), nn.relu6(ints), nn.softmax(counts)
 """
 
-
-@pytest.mark.parametrize(
-    ("expression", "mode"),
-    [
-        *cases([f"nn.{name}(m * 2), nn.{name}(tied * 3)" for name in ACTIVATIONS]),
-        *cases([f"nn.{name}(edges), nn.{name}(half), nn.{name}(0.5)" for name in ACTIVATIONS], gradients=False),
-        *cases(GRADIENTS),
-        *cases(VALUES, gradients=False),
-    ],
-)
-def test_matches_jax(expression, mode):
-    check(expression, mode)
-
+ROWS = [
+    *cases([f"nn.{name}(m * 2), nn.{name}(tied * 3)" for name in ACTIVATIONS]),
+    *cases([f"nn.{name}(edges), nn.{name}(half), nn.{name}(0.5)" for name in ACTIVATIONS], gradients=False),
+    *cases(GRADIENTS),
+    *cases(VALUES, gradients=False),
+]
 
 MISTAKES = {
     errors.ShapeError: "nn.softmax(m, 2); nn.glu(m, 0); nn.one_hot(rows, 3, axis=2)",
     errors.ConcretizationTypeError: "nn.one_hot(rows, i)",
     errors.DTypeError: "nn.relu([1.0])",
 }
-
-
-@pytest.mark.parametrize(("expression", "error"), mistakes(MISTAKES))
-def test_a_mistake_is_named(expression, error):
-    check_refused(expression, error)
