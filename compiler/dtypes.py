@@ -64,6 +64,16 @@ def to_inexact(dtype: DType) -> DType:
     return dtype if is_inexact(dtype) else FLOAT64 if dtype.itemsize == 8 else FLOAT32
 
 
+def to_real(dtype: DType) -> DType:
+    """The dtype of the real part."""
+    return np.dtype(f"f{dtype.itemsize // 2}") if dtype.kind == "c" else dtype
+
+
+def to_complex(dtype: DType) -> DType:
+    """The dtype in which functions such as `fft` take this one."""
+    return COMPLEX128 if to_real(dtype).itemsize == 8 else COMPLEX64
+
+
 def unsigned(dtype: DType) -> DType:
     return np.dtype(f"u{dtype.itemsize}")
 

@@ -181,7 +181,7 @@ class Rem(Elementwise):
 class Extremum(Elementwise):
     """A NaN in either operand wins. Tied operands share the gradient equally."""
 
-    kinds = "biuf"
+    kinds = "biufc"
 
     def derivative(self, position: int, tangent: Array, result: Array, *primals: Array) -> Tangent:
         zero, half, one = (scalar(value, result.dtype, weak=True) for value in (0.0, 0.5, 1.0))
@@ -201,19 +201,33 @@ class Min(Extremum):
 
 @primitive
 class Abs(Elementwise):
-    kinds = "iuf"
     reference = ufunc(np.abs)
 
+    def infer(self, *types: ArrayType) -> ArrayType:
+        return complex_parts.part_type(super().infer(*types))
+
     def derivative(self, position: int, tangent: Array, result: Array, *primals: Array) -> Tangent:
+        if complex_parts.is_complex(tangent):
+            return complex_parts.real(tangent * complex_parts.conj(Sign()(primals[0])))
         return select(primals[0] >= 0, tangent, neg(tangent))
 
 
 @primitive
 class Sign(Elementwise):
-    kinds = "iuf"
+    """`x / abs(x)`, but that a zero stays as it is."""
 
     def reference(self, x: np.ndarray) -> np.ndarray:
-        return np.where(x == 0, x, np.sign(x))  # Keeps the sign of a zero.
+        if x.dtype.kind == "c":
+            size = np.where(x == 0, 1, np.abs(x))
+            return complex_parts.make_complex.reference(x.real / size, x.imag / size)
+        return np.where(x == 0, x, np.sign(x))
+
+    def derivative(self, position: int, tangent: Array, result: Array, *primals: Array) -> Tangent:
+        if not complex_parts.is_complex(result):
+            return None
+        size = Abs()(primals[0])
+        turn = complex_parts.imag(tangent * complex_parts.conj(result)) / (size + (size == 0))
+        return turn * (1j * result)
 
 
 @primitive
@@ -302,7 +316,9 @@ class ShiftRightArithmetic(Shift):
 
 
 class Comparison(Elementwise):
-    kinds = "biuf"
+    """Complex numbers are ordered by their real parts, and then by their imaginary parts."""
+
+    kinds = "biufc"
 
     def infer(self, *types: ArrayType) -> ArrayType:
         return ArrayType(super().infer(*types).shape, BOOL)
@@ -377,6 +393,8 @@ class Convert(Elementwise):
     def reference(self, x: np.ndarray) -> np.ndarray:
         if dtypes.kind(x.dtype) == "c" and dtypes.kind(self.dtype) in "iuf":
             x = x.real
+        if x.dtype == dtypes.FLOAT64 and self.dtype in (dtypes.FLOAT16, dtypes.BFLOAT16):
+            x = x.astype(np.float32)  # Processors have no direct conversion, so compiled code rounds twice too.
         if dtypes.kind(x.dtype) == "f" and dtypes.kind(self.dtype) in "iu":
             (low, high), wide = dtypes.limits(self.dtype), x.astype(np.float64)
             inside = np.where((wide > low) & (wide < high), wide, 0).astype(self.dtype)
@@ -432,4 +450,4 @@ def convert(x: Array, dtype: DType, weak: bool = False) -> Array:
     return x if x.type.dtype == dtype and x.type.weak == weak else Convert(dtype, weak)(x)
 
 
-from fjax.compiler.primitives import reductions, views  # noqa: E402  (they import this module)
+from fjax.compiler.primitives import complex_parts, reductions, views  # noqa: E402  (they import this module)

@@ -60,11 +60,29 @@ class Rsqrt(Function):
 
 
 @primitive
+class Cbrt(Function):
+    kinds = "f"
+    cost = 24
+    reference = ufunc(np.cbrt)
+
+    def slope(self, x: Array, result: Array) -> Array:
+        return 1 / (3 * result * result)
+
+
+@primitive
 class Exp(Function):
     reference = ufunc(np.exp)
 
     def slope(self, x: Array, result: Array) -> Array:
         return result
+
+
+@primitive
+class Exp2(Function):
+    reference = ufunc(np.exp2)
+
+    def slope(self, x: Array, result: Array) -> Array:
+        return math.log(2) * result
 
 
 @primitive

@@ -1,5 +1,6 @@
 """Operations close to the primitives, which neither promote dtypes nor add axes, and structured control flow."""
 
+from fjax.lax.complex_parts import *
 from fjax.lax.control_flow import *
 from fjax.lax.convolution import *
 from fjax.lax.elementwise import *
@@ -8,6 +9,7 @@ from fjax.lax.products import *
 from fjax.lax.reductions import *
 from fjax.lax.shapes import *
 from fjax.lax.slicing import *
-from fjax.namespaces import family_exports
+from fjax.namespaces import explain_missing_names, family_exports
 
 __all__ = family_exports(__name__)
+explain_missing_names(__name__)

@@ -7,7 +7,7 @@ from typing import Any
 from fjax.compiler import dtypes, operators
 from fjax.compiler.array import Array
 from fjax.compiler.errors import DTypeError, UnsupportedError
-from fjax.compiler.primitives import elementwise, maths, views
+from fjax.compiler.primitives import complex_parts, elementwise, maths
 from fjax.compiler.primitives.elementwise import select
 from fjax.compiler.promotion import promote, to_array
 from fjax.operands import ArrayLike, named, reject, to_int
@@ -197,21 +197,18 @@ radians, degrees = deg2rad, rad2deg
 
 
 def real(val: ArrayLike, /) -> Array:
-    """The real part. Complex arrays are not supported."""
-    x = to_array(val)
-    if dtypes.kind(x.dtype) == "c":
-        raise UnsupportedError(f"the parts of {x.type} cannot be taken apart.", "Keep them in two real arrays.")
-    return x
+    """The real part."""
+    return complex_parts.real(to_array(val))
 
 
 def imag(val: ArrayLike, /) -> Array:
-    """The imaginary part. Complex arrays are not supported."""
-    return views.zeros(real(val).type)
+    """The imaginary part."""
+    return complex_parts.imag(to_array(val))
 
 
 def conjugate(x: ArrayLike, /) -> Array:
-    """The complex conjugate. Complex arrays are not supported."""
-    return real(x)
+    """The complex conjugate."""
+    return complex_parts.conj(to_array(x))
 
 
 conj = conjugate

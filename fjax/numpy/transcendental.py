@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 from fjax.compiler import dtypes
-from fjax.compiler.array import Array, scalar
+from fjax.compiler.array import Array
 from fjax.compiler.primitives import elementwise, maths
 from fjax.compiler.promotion import promote
 from fjax.derivatives import with_derivatives
@@ -80,7 +80,7 @@ def _logarithm(base: int) -> Callable[[Array], Array]:
 sqrt = _inexact("sqrt", maths.sqrt, "The square root.")
 exp = _inexact("exp", maths.exp, "`e ** x`.")
 expm1 = _inexact("expm1", maths.Expm1(), "`exp(x) - 1`, accurate near 0.")
-exp2 = _inexact("exp2", lambda x: maths.Pow()(scalar(2, x.dtype, weak=True), x), "`2 ** x`.")
+exp2 = _inexact("exp2", maths.Exp2(), "`2 ** x`.")
 log = _inexact("log", maths.log, "The natural logarithm.")
 log1p = _inexact("log1p", maths.Log1p(), "`log(1 + x)`, accurate near 0.")
 log2 = _inexact("log2", _logarithm(2), "The logarithm to base 2.")
@@ -127,12 +127,6 @@ def _arccosh(x: Array) -> Array:
     return where(x < _LARGE, log1p(x - 1 + sqrt(x - 1) * sqrt(x + 1)), log(x) + _LOG_2)
 
 
-def _cbrt(x: Array) -> Array:
-    root = copysign(abs(x) ** (1 / 3), x)
-    # 1/3 is rounded, and the error that this leaves grows with log(x). One Newton step removes it.
-    return where((root == 0) | isinf(root), root, root + (x / (root * root) - root) / 3)
-
-
 arctan = _inexact("arctan", lambda x: arctan2(x, 1), "The inverse tangent.")
 arcsin = _formula("arcsin", lambda x: arctan2(x, _other_leg(x)), lambda x, _: 1 / _other_leg(x), "The inverse sine.")
 arccos = _formula("arccos", lambda x: arctan2(_other_leg(x), x), lambda x, _: -1 / _other_leg(x), "The inverse cosine.")
@@ -141,7 +135,7 @@ cosh: Unary = _formula("cosh", _cosh, lambda x, _: sinh(x), "The hyperbolic cosi
 arcsinh = _formula("arcsinh", _arcsinh, lambda x, _: maths.rsqrt(x * x + 1), "The inverse of `sinh`.")
 arccosh = _formula("arccosh", _arccosh, lambda x, _: maths.rsqrt((x - 1) * (x + 1)), "The inverse of `cosh`.")
 arctanh = _inexact("arctanh", _in_float32(lambda x: 0.5 * (log1p(x) - log1p(-x))), "The inverse of `tanh`.")
-cbrt = _formula("cbrt", _cbrt, lambda _, root: 1 / (3 * root * root), "The real cube root.")
+cbrt = _inexact("cbrt", maths.Cbrt(), "The real cube root.")
 
 asin, acos, atan, atan2, asinh, acosh, atanh = arcsin, arccos, arctan, arctan2, arcsinh, arccosh, arctanh
 
