@@ -15,7 +15,6 @@ from typing import Any
 
 import numpy as np
 import suites
-from alias import import_fjax_as_jax
 from frameworks import FRAMEWORKS
 from results import Failure, Outcome, Timing
 
@@ -52,7 +51,7 @@ def measure(framework: str, workload: suites.Workload, seconds: float) -> Outcom
 def main(framework: str, seconds: str, folder: str, *names: str) -> None:
     os.environ["JAX_PLATFORMS"] = "cpu"  # JAX would pick a GPU if it found one.
     if framework == "fjax":
-        import_fjax_as_jax()
+        importlib.import_module("fjax.alias").install()
     for workload in suites.select(names):
         outcome = measure(framework, workload, float(seconds))
         Path(folder, workload.name).write_bytes(pickle.dumps(outcome))

@@ -18,6 +18,7 @@ from fjax.compiler.errors import (
     UnexpectedTracerError,
     UnsupportedError,
 )
+from fjax.namespaces import explain_missing_names
 
 __all__ = [
     "ArgumentError",
@@ -37,3 +38,4 @@ __all__ = [
     "UnexpectedTracerError",
     "UnsupportedError",
 ]
+explain_missing_names(__name__)

@@ -1,6 +1,10 @@
-"""How the public packages gather their names."""
+"""How the public packages gather their names, and what they say about a name that they lack."""
 
+import importlib
+import importlib.util
 import sys
+from types import ModuleType
+from typing import NoReturn
 
 
 def family_exports(package: str) -> list[str]:
@@ -11,3 +15,52 @@ def family_exports(package: str) -> list[str]:
             exported = getattr(module, "__all__", ())
             names.update(each for each in exported if namespace.get(each, package) is getattr(module, each, None))
     return sorted(names)
+
+
+def explain_missing_names(module_name: str) -> None:
+    """Gives a module a `__getattr__` that imports the submodule of that name, or else says what is missing.
+
+    Type checkers would take a `__getattr__` that was written out as a promise that every name exists.
+    """
+
+    def __getattr__(name: str) -> ModuleType:
+        submodule = f"{module_name}.{name}"
+        may_exist = "__path__" in namespace and name.isidentifier() and not name.startswith("_")
+        if may_exist and (submodule in sys.modules or importlib.util.find_spec(submodule)):
+            return importlib.import_module(submodule)
+        missing(module_name, name)
+
+    namespace = vars(sys.modules[module_name])
+    namespace["__getattr__"] = __getattr__
+
+
+def missing(module_name: str, name: str) -> NoReturn:
+    """Raises the error for a name that a module lacks. Call it from the module's `__getattr__`."""
+    if name.startswith("__"):  # Python and its tools probe for these all the time.
+        raise AttributeError(f"module {module_name!r} has no attribute {name!r}")
+    from fjax import _missing
+
+    caller = sys._getframe(1).f_back
+    if caller and _missing.is_importing_a_name(caller):  # Python would swap an AttributeError for a message of its own.
+        raise ImportError(_missing.explanation(module_name, name), name=module_name)
+    # With no name on the error, Python does not add a second suggestion.
+    raise AttributeError(_missing.explanation(module_name, name), name=None, obj=sys.modules[module_name])
+
+
+class _MissingModules:
+    """The last finder that Python asks, so it hears only of modules that do not exist."""
+
+    @staticmethod
+    def find_spec(name: str, path: object = None, target: object = None) -> None:
+        package, _, child = name.rpartition(".")
+        if package.partition(".")[0] not in ("fjax", "jax"):
+            return
+        package = getattr(sys.modules.get(package), "__name__", "")  # Under `fjax run`, "jax" is one of ours.
+        importing = sys._getframe(2).f_code.co_name == "_find_and_load_unlocked"  # `find_spec` must still answer None.
+        if importing and package.partition(".")[0] == "fjax":
+            from fjax import _missing
+
+            raise ModuleNotFoundError(_missing.explanation(package, child), name=name)
+
+
+sys.meta_path.append(_MissingModules)

@@ -1,8 +1,9 @@
 """The functions that neural networks are built from."""
 
-from fjax.namespaces import family_exports
+from fjax.namespaces import explain_missing_names, family_exports
 from fjax.nn.activations import *
 from fjax.nn.aliases import *
 from fjax.nn.normalization import *
 
 __all__ = family_exports(__name__)
+explain_missing_names(__name__)

@@ -1,6 +1,6 @@
 """NumPy's functions for fjax's arrays, with JAX's dtypes and promotion."""
 
-from fjax.namespaces import family_exports
+from fjax.namespaces import explain_missing_names, family_exports
 from fjax.numpy import methods
 from fjax.numpy.aliases import *
 from fjax.numpy.arithmetic import *
@@ -17,5 +17,6 @@ from fjax.numpy.subscripts import *
 from fjax.numpy.transcendental import *
 
 __all__ = family_exports(__name__)
+explain_missing_names(__name__)
 
 methods.attach()

@@ -1,8 +1,9 @@
 """Random numbers from explicit keys, bit for bit as JAX draws them."""
 
-from fjax.namespaces import family_exports
+from fjax.namespaces import explain_missing_names, family_exports
 from fjax.random.continuous import *
 from fjax.random.discrete import *
 from fjax.random.keys import *
 
 __all__ = family_exports(__name__)
+explain_missing_names(__name__)

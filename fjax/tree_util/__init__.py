@@ -1,5 +1,6 @@
 """Pytrees: nested containers of arrays, which every transform takes and returns."""
 
+from fjax.namespaces import explain_missing_names
 from fjax.tree_util._keys import DictKey, FlattenedIndexKey, GetAttrKey, KeyPath, SequenceKey, keystr
 from fjax.tree_util._mapping import (
     all_leaves,
@@ -64,3 +65,4 @@ __all__ = [
     "treedef_is_leaf",
     "treedef_tuple",
 ]
+explain_missing_names(__name__)
