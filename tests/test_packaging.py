@@ -28,7 +28,7 @@ def checkout(request, tmp_path_factory):
     copy = tmp_path_factory.mktemp("checkout")
     for name in ("pyproject.toml", "MANIFEST.in", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, copy)
-    for name in (*LINKED, "benchmarks", "examples", "tests"):
+    for name in (*LINKED, "benchmarks", "bin", "examples", "tests"):
         shutil.copytree(ROOT / name, copy / name)
     shutil.copytree(ROOT / "fjax", copy / "fjax", ignore=lambda folder, _: LINKED * (Path(folder) == ROOT / "fjax"))
     for name in LINKED:
@@ -58,7 +58,8 @@ def test_wheel_holds_the_source_tree_and_nothing_else(checkout, wheel):
     }
     expected -= set(INSTALLED_AS.values())  # The text files that stand in for symlinks.
     assert {"fjax/py.typed", "fjax/data/mnist_sample/LICENSE.txt", "fjax/backends/cpu/__init__.py"} <= expected
-    assert {name for name in wheel.namelist() if ".dist-info/" not in name} == expected
+    (command,) = (name for name in wheel.namelist() if name.endswith(".data/scripts/fjax"))
+    assert {name for name in wheel.namelist() if ".dist-info/" not in name} == expected | {command}
 
 
 def test_wheel_requires_neither_jax_nor_pytorch(wheel):
