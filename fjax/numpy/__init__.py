@@ -6,6 +6,7 @@ from fjax.numpy.aliases import *
 from fjax.numpy.arithmetic import *
 from fjax.numpy.conversion import *
 from fjax.numpy.creation import *
+from fjax.numpy.cumulative import *
 from fjax.numpy.joining import *
 from fjax.numpy.logic import *
 from fjax.numpy.products import *
@@ -13,6 +14,7 @@ from fjax.numpy.reductions import *
 from fjax.numpy.scalar_types import *
 from fjax.numpy.selection import *
 from fjax.numpy.shapes import *
+from fjax.numpy.sorting import *
 from fjax.numpy.subscripts import *
 from fjax.numpy.transcendental import *
 

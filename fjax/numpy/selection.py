@@ -23,7 +23,7 @@ from fjax.operands import ArrayLike, check_choice, is_sequence, reject, to_axis,
 __all__ = ["nonzero", "repeat", "take", "take_along_axis"]
 
 
-def _along(a: ArrayLike, axis: int | None) -> tuple[Array, int]:
+def along(a: ArrayLike, axis: int | None) -> tuple[Array, int]:
     """An array and one of its axes, where None stands for the only axis of the flattened array."""
     x = to_array(a)
     return (ravel(x), 0) if axis is None else (x, to_axis(axis, x.ndim))
@@ -42,7 +42,7 @@ def take(
     """The slices at `indices` along an axis. Out of bounds, `mode` is "fill" (the default), "clip" or "wrap"."""
     reject("take", out=out)
     check_choice("take's mode", mode, (None, "fill", "clip", "wrap"))
-    x, axis = _along(a, axis)
+    x, axis = along(a, axis)
     positions = to_index(indices, x.shape[axis], wrap=False)
     index = (*[slice(None)] * axis, positions % x.shape[axis] if mode == "wrap" else positions)
     bounds = GatherScatterMode.CLIP if mode in ("clip", "wrap") else GatherScatterMode.FILL_OR_DROP
@@ -61,7 +61,7 @@ def take_along_axis(
     wrap_negative_indices: bool | None = None,
 ) -> Array:
     """From each line along an axis, the elements at that line's indices. The other axes broadcast."""
-    x, axis = _along(arr, axis)
+    x, axis = along(arr, axis)
     positions, bounds = (
         to_index(indices, x.shape[axis], wrap_negative_indices is not False),
         GatherScatterMode.from_any(mode),
@@ -101,7 +101,7 @@ def repeat(
     Traced counts need that length, since they would decide the result's shape.
     """
     reject("repeat", out_sharding=out_sharding)
-    x, axis = _along(a, axis)
+    x, axis = along(a, axis)
     extent = x.shape[axis]
     if total_repeat_length is None and not is_sequence(repeats):
         count = to_dim(repeats, "the number of repeats")

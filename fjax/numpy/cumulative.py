@@ -1,0 +1,83 @@
+"""Running sums and products."""
+
+from typing import Any
+
+from fjax.compiler import dtypes
+from fjax.compiler.array import Array, scalar
+from fjax.compiler.errors import ShapeError
+from fjax.compiler.primitive import replaced
+from fjax.compiler.primitives import views
+from fjax.compiler.primitives.cumulative import Cumulative
+from fjax.compiler.primitives.elementwise import convert, select
+from fjax.compiler.promotion import to_array
+from fjax.numpy.selection import along
+from fjax.operands import ArrayLike, DTypeLike, reject
+
+__all__ = ["cumprod", "cumsum", "cumulative_prod", "cumulative_sum", "nancumprod", "nancumsum"]
+
+_IDENTITIES = {"add": 0, "mul": 1}
+
+
+def _running(operation: str, a: ArrayLike, axis: int | None, dtype: DTypeLike, skip_nan: bool = False) -> Array:
+    x = to_array(a)
+    x, axis = along(x if x.ndim else views.reshape(x, (1,)), axis)
+    if skip_nan and dtypes.is_inexact(x.dtype):
+        x = select(x != x, scalar(_IDENTITIES[operation], x.dtype, weak=True), x)
+    if dtype is not None:
+        x = convert(x, dtypes.canonical(dtype))
+    elif x.dtype == dtypes.BOOL:
+        x = convert(x, dtypes.default("i"))
+    return convert(Cumulative(operation, axis)(x), x.dtype)
+
+
+def cumsum(a: ArrayLike, axis: int | None = None, dtype: DTypeLike = None, out: Any = None) -> Array:
+    """The running sum along an axis, or of the flattened array. Booleans are counted."""
+    reject("cumsum", out=out)
+    return _running("add", a, axis, dtype)
+
+
+def cumprod(a: ArrayLike, axis: int | None = None, dtype: DTypeLike = None, out: Any = None) -> Array:
+    """The running product along an axis, or of the flattened array."""
+    reject("cumprod", out=out)
+    return _running("mul", a, axis, dtype)
+
+
+def nancumsum(a: ArrayLike, axis: int | None = None, dtype: DTypeLike = None, out: Any = None) -> Array:
+    """`cumsum`, with 0 for each NaN."""
+    reject("nancumsum", out=out)
+    return _running("add", a, axis, dtype, skip_nan=True)
+
+
+def nancumprod(a: ArrayLike, axis: int | None = None, dtype: DTypeLike = None, out: Any = None) -> Array:
+    """`cumprod`, with 1 for each NaN."""
+    reject("nancumprod", out=out)
+    return _running("mul", a, axis, dtype, skip_nan=True)
+
+
+def _from_identity(operation: str, x: Array, axis: int | None, dtype: DTypeLike, include_initial: bool) -> Array:
+    if x.ndim == 0 or (axis is None and x.ndim > 1):
+        raise ShapeError(f"{x.type} has no one axis to accumulate along.", "Pass an array with axes, and `axis`.")
+    x, axis = along(x, axis)
+    result = _running(operation, x, axis, dtype)
+    widths = replaced([(0, 0, 0)] * x.ndim, [axis], [(int(include_initial), 0, 0)])
+    return views.pad(result, widths, scalar(_IDENTITIES[operation], result.dtype))
+
+
+def cumulative_sum(
+    x: ArrayLike, /, *, axis: int | None = None, dtype: DTypeLike = None, include_initial: bool = False
+) -> Array:
+    """The running sum along an axis, after a 0 if `include_initial`. Narrow integers widen to the default ones."""
+    x = to_array(x)
+    if dtype is None and (kind := dtypes.kind(x.dtype)) in "iu":
+        dtype = dtypes.default(kind)
+    return _from_identity("add", x, axis, dtype, include_initial)
+
+
+def cumulative_prod(
+    x: ArrayLike, /, *, axis: int | None = None, dtype: DTypeLike = None, include_initial: bool = False
+) -> Array:
+    """The running product along an axis, after a 1 if `include_initial`. Narrow integers widen to the default ones."""
+    x = to_array(x)
+    if dtype is None and (kind := dtypes.kind(x.dtype)) in "iu":
+        dtype = dtypes.default(kind)
+    return _from_identity("mul", x, axis, dtype, include_initial)
