@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Protocol
@@ -57,7 +58,14 @@ def compile_program(program: Program, donated: Flags, backend: str = "cpu") -> E
 
 @memoized
 def _compile(program: Program, donated: Flags, target: Target) -> Executable:
-    return _load(optimize(program), program.output_types, donated, target)
+    # Compiling makes many objects and little garbage, so collections would scan the whole heap for nothing.
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        return _load(optimize(program), program.output_types, donated, target)
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @lru_cache(maxsize=_REMEMBERED_PROGRAMS)

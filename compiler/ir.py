@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import cached_property, wraps
-from typing import TYPE_CHECKING, Any, ClassVar, Concatenate, NamedTuple, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Concatenate, NamedTuple, ParamSpec, Protocol, TypeVar
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -35,6 +35,7 @@ class ArrayType:
         if found is None:
             found = super().__new__(cls)
             found.shape = tuple(int(dim) if isinstance(dim, np.integer) else dim for dim in key[0])
+            dtype = dtypes.KEY if dtype == dtypes.KEY else dtype  # One object, however it was shown or pickled.
             found.dtype, found.weak, found.ndim, found.size = dtype, weak, len(key[0]), product(found.shape)
             found = cls._interned.setdefault(key, found)
         return found
@@ -122,21 +123,27 @@ class Program:
         return "\n".join(_print(self, "program", {}))
 
 
+class _Source(Protocol):
+    @property
+    def derived(self) -> dict[Hashable, Any]: ...
+
+
+_Owner = TypeVar("_Owner", bound=_Source)
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
 
 def memoized(
-    derive: Callable[Concatenate[Program, _Arguments], _Result],
-) -> Callable[Concatenate[Program, _Arguments], _Result]:
-    """Keeps what is derived from a program on that program, so that both are dropped together."""
+    derive: Callable[Concatenate[_Owner, _Arguments], _Result],
+) -> Callable[Concatenate[_Owner, _Arguments], _Result]:
+    """Keeps what is derived from the first argument, such as a program, on it, so that both are dropped together."""
 
     @wraps(derive)
-    def lookup(program: Program, /, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+    def lookup(owner: _Owner, /, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
         key = (derive, *args, *kwargs.items())
-        if key not in program.derived:
-            program.derived[key] = derive(program, *args, **kwargs)
-        return program.derived[key]  # type: ignore[no-any-return]
+        if key not in owner.derived:
+            owner.derived[key] = derive(owner, *args, **kwargs)
+        return owner.derived[key]  # type: ignore[no-any-return]
 
     return lookup
 

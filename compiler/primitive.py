@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any, ClassVar, NamedTuple, TypeVar, dataclass_transform
 
 import numpy as np
@@ -79,7 +80,8 @@ class Primitive:
         return self
 
     def __repr__(self) -> str:
-        values = ((each.name, getattr(self, each.name)) for each in fields(self) if each.repr)  # type: ignore[arg-type]
+        shown = [each.name for each in fields(self) if each.repr] if is_dataclass(self) else []
+        values = ((name, getattr(self, name)) for name in shown)
         parameters = ", ".join(f"{name}={value}" for name, value in values)
         return f"{self.name}[{parameters}]" if parameters else self.name
 
@@ -179,7 +181,11 @@ def primitive(cls: _Class) -> _Class:
     """Makes the class's annotated fields its parameters, and names it in snake case."""
     cls.name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", cls.__name__).lower()
     PRIMITIVES.append(cls)
-    dataclass(frozen=True, repr=False)(cls)
+    if is_dataclass(cls) or any("ClassVar" not in str(hint) for hint in inspect.get_annotations(cls).values()):
+        dataclass(frozen=True, repr=False)(cls)
+    else:  # One instance, equal by identity, is quicker both to define and to look up.
+        only = object.__new__(cls)
+        cls.__new__ = lambda kind, *_, **__: only if kind is cls else object.__new__(kind)  # type: ignore[method-assign,assignment]
     return cls
 
 

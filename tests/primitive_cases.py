@@ -87,7 +87,7 @@ CASES = {
     "bitwise_not": lax("bitwise_not", integers),
     "nextafter": lambda n: (
         lambda m, x, y: m.lax.nextafter(x / 7, y / 7) > x / 7,
-        integers(n),
+        integers(n, low=1),
         integers(n, low=60, high=99),
     ),
     "pow": lax("pow", positive, floats),

@@ -294,6 +294,21 @@ def scan(b, shape, axis):
 
 
 @step
+def recurrence(b, shape, axis):
+    size, reverse = b.pick(SIZES[:12]), b.rng.random() < 0.5
+
+    def function(m, xs, u, w):
+        def body(h, x):
+            h = m.numpy.tanh(x @ u + (h @ w.T if axis else m.numpy.tensordot(h, w * 0.9, 1)))
+            return h, h
+
+        xs = xs if xs.ndim > 1 else xs[None]
+        return m.lax.scan(body, m.numpy.zeros((*xs.shape[1:-1], size), xs.dtype), xs, reverse=reverse)[1]
+
+    return function, b.floats((shape[-1], size), shape[-1] ** -0.5), b.floats((size, size), 0.5 * size**-0.5)
+
+
+@step
 def loop(b, shape, axis):
     def body(m, y, i, x):
         return x.at[i % shape[0]].set(m.numpy.sin(x[(i + 1) % shape[0]] + y.mean())) if axis else 0.5 * x[::-1] + y

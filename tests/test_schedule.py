@@ -4,10 +4,11 @@ import os
 import re
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
-from agreement import TARGETS, on_target
+from agreement import TARGETS, assert_agree, on_target
 
 import fjax
 import fjax.numpy as jnp
@@ -64,6 +65,33 @@ def test_channels_first_convolutions_run_channels_last_without_copies_between():
 def test_an_update_in_a_loop_copies_nothing():
     loops = text(lambda x: lax.fori_loop(0, 50, lambda i, x: x.at[i].set(x[i + 1] * 2), x), (100_000,))
     assert "for " not in loops[loops.index("repeat") :]
+
+
+def test_an_update_under_a_condition_in_a_loop_copies_nothing():
+    step = lambda i, x: lax.cond(x[i] > 0, lambda x: x.at[i + 1].add(x[i]), lambda x: x, x)
+    function = lambda x: lax.fori_loop(0, 50, step, x)
+    loops = text(function, (100_000,))
+    assert "for " not in loops[loops.index("repeat") :]
+    x = np.random.default_rng(0).standard_normal(60).astype(np.float32)
+    np.testing.assert_array_equal(fjax.jit(function)(x), fjax.jit(function, backend="reference")(x))
+
+
+def test_a_recurrent_layer_keeps_only_its_recurrence_in_the_loop():
+    def loss(library, u, w, xs):
+        step = lambda h, x: (library.numpy.tanh(x @ u + h @ w), None)
+        return library.lax.scan(step, library.numpy.zeros((3, 32)), xs)[0].sum()
+
+    slopes = lambda library, *arguments: library.grad(partial(loss, library), (0, 1))(*arguments)
+    shapes = (20, 32), (32, 32), (9, 3, 20)
+    optimized = text(partial(slopes, fjax), *shapes, stage="optimized")
+    assert len(re.findall(r"^ {3,}.* = dot", optimized, re.MULTILINE)) == 2  # One forwards and one backwards.
+    rng = np.random.default_rng(0)
+    assert_agree(slopes, *(rng.standard_normal(shape, np.float32) / 5 for shape in shapes))
+
+
+def test_what_a_loop_does_not_change_is_computed_before_it():
+    optimized = text(lambda x, y: lax.fori_loop(0, 9, lambda i, x: x * jnp.exp(y), x), (8,), (8,), stage="optimized")
+    assert optimized.index("exp(") < optimized.index("while")
 
 
 def test_temporaries_share_the_arena():

@@ -7,7 +7,7 @@ which LLVM's SROA pass turns into registers, so callers never write a phi. No op
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from typing import NamedTuple
@@ -396,6 +396,7 @@ class Module:
         self.globals: dict[str, str] = {}  # Name to definition, such as "internal constant [2 x i32] [i32 1, i32 2]".
         self.imports: dict[str, int] = {}  # The addresses of symbols that the process does not export.
         self.keepalive: list[object] = []  # What must live as long as the code, such as the owner of an import.
+        self.routines: dict[Hashable, str] = {}  # For callers of `share` that would rather not build a function again.
         self._definitions: dict[str, str] = {}
         self._names: dict[str, str] = {}
 

@@ -40,6 +40,7 @@ ENTRY = "fjax_main"
 _CHUNKS = 64  # Enough to balance threads that run at different speeds.
 _POLL_CYCLES = 100_000  # Work between checks for Ctrl-C, which take about 20.
 _CALL_CYCLES = 10
+_COLD_CYCLES = 5000  # Outside a loop, a tenth more than this is lost in the call from Python.
 
 
 class Generated(NamedTuple):
@@ -75,13 +76,14 @@ def _statements(emitter: Emitter, statements: Sequence[Statement]) -> None:
             emit_transposition(emitter, statement)
 
 
-def _kernel(module: Module, kernel: Kernel, plan: Plan, target: Target) -> str:
+def _kernel(module: Module, kernel: Kernel, plan: Plan, target: Target, is_repeated: bool) -> str:
     """The kernel's function. Its table holds its buffers, and then the symbolic sizes if the program has any."""
     function = Function(module, [POINTER, I64, I64, POINTER])
     table, first, end, scratch = function.parameters
     pointers = {buffer: table.offset(number, POINTER).load(POINTER) for number, buffer in enumerate(kernel.buffers)}
     symbols = _symbols(table.offset(len(pointers), POINTER).load(POINTER), plan) if plan.symbols else {}
     emitter = Emitter(function, target, pointers, symbols)
+    emitter.is_cold = kernel.cycles < _COLD_CYCLES and not is_repeated
     for buffer in kernel.scratch:
         pointers[buffer], scratch = scratch, scratch.offset(emitter.dim(aligned(buffer.bytes)))
     with ExitStack() as stack:
@@ -101,6 +103,8 @@ class _Main:
         _, self.arena, self.sizes, self.threads = self.function.parameters
         self.symbols = _symbols(self.sizes, plan)
         self.scratch_bytes: Dim = 0
+        loops = [step for step in all_steps(plan.steps) if isinstance(step, Repeat)]
+        self.repeated = {id(step) for step in all_steps([*loops])}
         self.first_entry: dict[int, int] = {}  # By the id of a step: where its buffers start in the table.
         entries: list[Place | None] = []
         for step in all_steps(plan.steps):
@@ -153,7 +157,10 @@ class _Main:
                 self._choose(step, entries.load(POINTER).load(I32))
 
     def _launch(self, kernel: Kernel, entries: Value) -> None:
-        function, name = self.function, _kernel(self.module, kernel, self.plan, self.target)
+        function, name = (
+            self.function,
+            _kernel(self.module, kernel, self.plan, self.target, id(kernel) in self.repeated),
+        )
         emitter, tasks = Emitter(function, self.target, {}, self.symbols), self.dim(1)
         is_static = all(isinstance(span.axis.extent, int) for span in kernel.tasks)
         for span in () if is_static else kernel.tasks:

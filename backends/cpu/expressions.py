@@ -15,6 +15,9 @@ from fjax.compiler.dtypes import DType
 from fjax.compiler.expr import Apply, Buffer, Const, Load, Lookup, NotNegative, Position, Reduce, Span
 from fjax.compiler.index import Axis, Capped, Expr, Index, Quotient, Remainder, Term
 from fjax.compiler.schedule.loops import Store
+from fjax.compiler.schedule.vectorize import instruction_costs
+
+_MOST_INLINED = 8  # With more long operations than this, a loop spills its registers anyway, and calls them.
 
 
 class _Vector(NamedTuple):
@@ -37,6 +40,11 @@ def dim_value(function: Function, dim: Dim, symbols: Mapping[str, Value]) -> Val
     return total
 
 
+def is_long(node: Expr) -> bool:
+    """Whether it is an operation, such as `exp`, whose code is much longer than a call."""
+    return isinstance(node, Apply) and instruction_costs().get(node.name, 1) >= 16
+
+
 def _fits_32_bits(node: Index | Term) -> bool:
     parts: list[tuple[Dim, Dim]] = [(node.low, 1), (node.high, 1)]
     if isinstance(node, Index):
@@ -53,6 +61,8 @@ class Emitter:
     ) -> None:
         self.function, self.target, self.pointers, self.symbols = function, target, pointers, symbols
         self._values: dict[Expr, Value] = {}
+        self.is_cold = False  # Whether the kernel does so little that its compile time is what counts.
+        self.is_compact = False  # Whether the current nest is written short rather than as fast as it can be.
         self._bound: frozenset[Axis] = frozenset()
         self._vector: _Vector | None = None
         self._reductions: Sequence[Reduce] = ()  # Those of the current nest, which share one loop.
@@ -88,11 +98,17 @@ class Emitter:
             ):
                 return inner()
         assert self._vector is None
+        has_tail = (count % lanes).high != 0
+        if has_tail and self.is_compact and self.target.has("avx512f") and not at_most(count.high, lanes - 1):
+            with self._counting(self.value(count), lanes) as position:  # Masks are free here, so one body serves.
+                mask = access.first_lanes(self.function.intrinsic("smin", self.value(count) - position, lanes), lanes)
+                with self.scope(axis, vector=_Vector(axis, lanes, position, mask)):
+                    return inner()
         full = self.value(count) & -lanes if known is None else known // lanes * lanes
         if not at_most(count.high, lanes - 1):
             with self._counting(full, lanes) as position, self.scope(axis, vector=_Vector(axis, lanes, position, None)):
                 inner()
-        if (count % lanes).high != 0:
+        if has_tail:
             first = self.function.coerce(full, I64)
             with self.function.when(first < self.value(count)):
                 mask = (
@@ -153,7 +169,7 @@ class Emitter:
             case Apply():
                 lanes = max(values[child].type.lanes for child in node.children)
                 operands = [values[child].splat(lanes) for child in node.children]
-                return elementwise.apply(node.name, operands, node.children[-1].dtype, node.dtype, self.target)
+                return self._apply(node, operands)
             case Const():
                 return function.constant(elementwise.register_type(node.dtype), node.value)
             case Load():
@@ -167,6 +183,18 @@ class Emitter:
         assert isinstance(node, Index | Term), node
         # Lanes of 32 bits fill one register, where those of 64 would need two.
         return self._index(node, I32 if self._in_lanes(node) and _fits_32_bits(node) else I64)
+
+    def _apply(self, node: Apply, operands: Sequence[Value]) -> Value:
+        compute = lambda values: elementwise.apply(node.name, values, node.children[-1].dtype, node.dtype, self.target)
+        if not (self.is_compact and is_long(node)):
+            return compute(operands)
+        result = elementwise.register_type(node.dtype).of(operands[0].type.lanes)
+        shared, key = self.function.module.routines, (node.name, node.dtype, result)
+        if key not in shared:
+            function = Function(self.function.module, [operand.type for operand in operands], result)
+            function.ret(compute(function.parameters))
+            shared[key] = function.module.share(node.name, function)
+        return self.function.call(shared[key], result, *operands)
 
     def _index(self, node: Index | Term, type: Type) -> Value:
         values = self._values
@@ -279,7 +307,9 @@ class Emitter:
 
     def nest(self, spans: Sequence[Span], stores: Sequence[Store]) -> None:
         roots = [root for store in stores for root in store.roots]
-        self._reductions = [node for node in expr.walk(roots) if isinstance(node, Reduce)]
+        nodes = list(expr.walk(roots))
+        self._reductions = [node for node in nodes if isinstance(node, Reduce)]
+        self.is_compact = self.is_cold or sum(map(is_long, nodes)) > _MOST_INLINED
 
         def assign() -> None:
             values = [(self.value(store.value), self.value(store.guard) if store.guard else None) for store in stores]
@@ -301,6 +331,8 @@ class Emitter:
             pointer.store(value if guard is None else guard.select(value, pointer.load(value.type)))
         elif offset.stride(vector.axis) == 1:
             access.store_contiguous(self.address(buffer, offset), value, self._active(guard))
+        elif offset.stride(vector.axis) == 2:
+            access.store_alternate(self.address(buffer, offset), value, self._active(guard))
         else:
             access.scatter(
                 self.pointers[buffer].offset(self.value(offset), value.type.of(1)), value, self._active(guard)

@@ -3,14 +3,18 @@
 from collections.abc import Callable
 
 from fjax.compiler.ir import Program, verify
+from fjax.compiler.passes.invariants import hoist_invariants
 from fjax.compiler.passes.multiply_add import fuse_multiply_add
 from fjax.compiler.passes.simplify import simplify
+from fjax.compiler.passes.split_complex import split_complex
 from fjax.compiler.transforms.prune import drop_dead_code
 
 PASSES: tuple[Callable[[Program], Program], ...] = (
     drop_dead_code,  # First, while whole calls and stacked results of scans can still be dropped at once.
     simplify,  # Inlines, expands, folds and shares.
+    hoist_invariants,
     drop_dead_code,  # A dead reader would force a value into memory.
+    split_complex,  # Simplifies again, if there is any complex value.
     fuse_multiply_add,  # After that, because it counts readers.
     drop_dead_code,
 )

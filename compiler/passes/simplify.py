@@ -9,9 +9,11 @@ import numpy as np
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array, Concrete
 from fjax.compiler.ir import Program
+from fjax.compiler.passes.recurrences import expand_scan
 from fjax.compiler.passes.rewrites import RULES, Made
 from fjax.compiler.primitive import Operation, Primitive
 from fjax.compiler.primitives import views
+from fjax.compiler.primitives.loops import Scan
 from fjax.compiler.tracing import Staging, close, evaluate
 from fjax.compiler.transforms.prune import has_effects
 
@@ -47,6 +49,8 @@ class _Simplifier(Staging):
             for kind, rule in RULES:
                 if isinstance(primitive, kind) and (result := rule(primitive, operands, self.made)) is not None:
                     return [result]
+        if isinstance(primitive, Scan):
+            return list(expand_scan(primitive, operands))
         if (expanded := primitive.expand(*operands)) is not None:
             return list(expanded)
         results = self.record(primitive.map_programs(simplify), operands)

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from fjax.compiler import dtypes
-from fjax.compiler.errors import UnsupportedError
 from fjax.compiler.expr import Buffer, Const, Operand
 from fjax.compiler.ir import ArrayType, Atom, Equation, Literal, Program
 from fjax.compiler.primitive import Operation, Primitive, Routine
 from fjax.compiler.primitives.calls import Cond
+from fjax.compiler.primitives.complex_parts import Complex, Part
 from fjax.compiler.primitives.contractions import Dot, Materialize
 from fjax.compiler.primitives.indexing import Scatter
 from fjax.compiler.primitives.loops import While
@@ -23,7 +23,7 @@ from fjax.compiler.schedule.graph import Graph, Node
 from fjax.compiler.schedule.kernels import make_kernel, routine_kernel
 from fjax.compiler.schedule.layout import natural_orders
 from fjax.compiler.schedule.loops import Choose, Repeat, Step
-from fjax.compiler.schedule.lower import Computed, Constant, Lowering, Stored, allocate
+from fjax.compiler.schedule.lower import Computed, Constant, Lowering, Stored, allocate, as_pairs
 from fjax.compiler.schedule.machine import Machine
 from fjax.compiler.schedule.rows import fuse_rows
 from fjax.compiler.schedule.storing import is_stored_by_parts, stored_values
@@ -61,17 +61,13 @@ class Block:
     def _read(self, atom: Atom) -> Operand:
         if not isinstance(atom, Literal):
             return self._values[atom]
-        if atom.type.shape or atom.type.dtype == dtypes.FLOAT0:
+        if atom.type.shape or dtypes.kind(atom.type.dtype) in "c0":
             return self.shared.constants.setdefault(atom, allocate(atom.type))
         return Constant(atom.type, Const.intern(atom.value.tobytes(), atom.type.dtype))
 
     def _lower(self, equation: Equation) -> Sequence[Operand]:
         primitive, lowering, types = equation.primitive, self.lowering, [var.type for var in equation.outputs]
         operands = [self._read(atom) for atom in equation.inputs]
-        if any(dtypes.kind(atom.type.dtype) == "c" for atom in (*equation.inputs, *equation.outputs)):
-            error = UnsupportedError("complex numbers cannot be compiled.", "Keep the real and imaginary parts apart.")
-            error.source = equation.source
-            raise error
         match primitive:
             case While():
                 return self._loop(primitive, operands)
@@ -84,6 +80,10 @@ class Block:
             case Uninitialized():
                 self._unwritten.add((result := allocate(var.type)).buffer)
                 return [result]
+            case Complex():
+                return [lowering.interleave(operands, var.type)]
+            case Part():
+                operands = [as_pairs(operands[0])]
             case Scatter():
                 if operands[1].type.size == 0:
                     return operands[:1]
@@ -124,19 +124,27 @@ class Block:
         """Values as an inner block can read them."""
         return [value if isinstance(value, Stored | Constant) else self.lowering.store(value, True) for value in values]
 
+    def _changeable(self, value: Operand, starts: list[Buffer]) -> Stored:
+        """A buffer for an inner block to change, which starts as a copy of the value. Adds that copy to `starts`."""
+        result = allocate(value.type)
+        if not (isinstance(value, Stored) and value.buffer in self._unwritten):
+            starts.append(self.lowering.store(value, row_major=True).buffer)
+            self.shared.aliases.join(result.buffer, starts[-1])
+        return result
+
+    def _inner(self, program: Program, inputs: Sequence[Operand], targets: Sequence[Stored]) -> list[Step]:
+        """Schedules a sub-program that leaves its outputs in `targets`, and may change those that are also inputs."""
+        shared = Shared(self.shared.machine, Aliases(), self.shared.constants)
+        steps = Block(program, inputs, [target.buffer for target in targets], shared).into(targets)
+        self.shared.aliases.adopt(shared.aliases)
+        return steps
+
     def _loop(self, loop: While, operands: Sequence[Operand]) -> list[Stored]:
-        constants, carry, starts = self._passed(operands[: loop.constant_count]), [], []
-        for value in operands[loop.constant_count :]:
-            is_blank = isinstance(value, Stored) and value.buffer in self._unwritten
-            carry.append(allocate(value.type))
-            if not is_blank:
-                starts.append(self.lowering.store(value, row_major=True).buffer)
-                self.shared.aliases.join(carry[-1].buffer, starts[-1])
+        constants, starts = self._passed(operands[: loop.constant_count]), list[Buffer]()
+        carry = [self._changeable(value, starts) for value in operands[loop.constant_count :]]
         predicate = allocate(ArrayType((), dtypes.BOOL))
-        inner = Shared(self.shared.machine, Aliases(), self.shared.constants)
-        condition = Block(loop.condition, [*constants, *carry], (), inner).into([predicate])
-        body = Block(loop.body, [*constants, *carry], [value.buffer for value in carry], inner).into(carry)
-        self.shared.aliases.adopt(inner.aliases)
+        condition = self._inner(loop.condition, [*constants, *carry], [predicate])
+        body = self._inner(loop.body, [*constants, *carry], carry)
         reads = [value.buffer for value in constants if isinstance(value, Stored)]
         writes = [value.buffer for value in (*carry, predicate)]
         step = Repeat(condition, predicate.buffer, body, (*reads, *writes))
@@ -144,19 +152,16 @@ class Block:
         return carry
 
     def _branch(self, cond: Cond, operands: Sequence[Operand], types: Sequence[ArrayType]) -> list[Stored]:
-        index, inputs, results = (
-            self.lowering.dense(operands[0]),
-            self._passed(operands[1:]),
-            list(map(allocate, types)),
-        )
-        branches = []
-        for branch in cond.branches:
-            inner = Shared(self.shared.machine, Aliases(), self.shared.constants)
-            branches.append(Block(branch, inputs, (), inner).into(results))
-            self.shared.aliases.adopt(inner.aliases)
-        reads = [value.buffer for value in (index, *inputs) if isinstance(value, Stored)]
+        index, starts, results = self.lowering.dense(operands[0]), list[Buffer](), list(map(allocate, types))
+        inputs, updated = list(operands[1:]), _updated_operands(cond)
+        for operand, result in updated.items():
+            inputs[operand] = results[result] = self._changeable(inputs[operand], starts)
+        inputs = self._passed(inputs)
+        branches = [self._inner(branch, inputs, results) for branch in cond.branches]
         writes = [value.buffer for value in results]
-        self._append(Node(step=Choose(index.buffer, branches, (*reads, *writes)), reads=reads, writes=writes), cond)
+        reads = [value.buffer for value in (index, *inputs) if isinstance(value, Stored) and value.buffer not in writes]
+        step = Choose(index.buffer, branches, (*reads, *writes))
+        self._append(Node(step=step, reads=reads, writes=writes, overwrites=starts), cond)
         return results
 
     def fuse(self, unchanged: Sequence[bool]) -> list[Stored]:
@@ -196,6 +201,20 @@ class Block:
             if not is_there and not place_in(self.graph, aliases, result.buffer, target.buffer):
                 aliases.join(Lowering(late, self.shared.machine).store(result, row_major=True).buffer, target.buffer)
         return self.steps() + [make_kernel(node, (), self.shared.machine) for node in late.in_order()]
+
+
+def _updated_operands(cond: Cond) -> dict[int, int]:
+    """Operands that some branch returns as they are or after scatters, and the result that each becomes."""
+    found: dict[int, int] = {}
+    for branch in cond.branches:
+        origins: dict[Atom, int] = {var: number for number, var in enumerate(branch.inputs) if var.type.shape}
+        for primitive, inputs, outputs, _ in branch.equations:
+            if isinstance(primitive, Scatter) and inputs[0] in origins:
+                origins[outputs[0]] = origins[inputs[0]]
+        for number, atom in enumerate(branch.outputs):
+            if atom in origins and number not in found.values():
+                found.setdefault(origins[atom], number)
+    return found
 
 
 def constant_arrays(shared: Shared) -> list[np.ndarray]:

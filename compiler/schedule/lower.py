@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from fjax.compiler import expr
+from fjax.compiler import dtypes, expr
 from fjax.compiler.dims import Dim, Shape, row_major_strides
 from fjax.compiler.errors import Source
 from fjax.compiler.expr import Buffer, Const, Operand, whole
-from fjax.compiler.index import At, Expr, new_axes, unflatten, weighted_sum
+from fjax.compiler.index import At, Expr, constant, new_axes, unflatten, weighted_sum
 from fjax.compiler.ir import ArrayType
 from fjax.compiler.primitive import Operation, replaced
+from fjax.compiler.primitives.complex_parts import is_complex
 from fjax.compiler.primitives.indexing import Scatter
 from fjax.compiler.primitives.views import Concatenate
 from fjax.compiler.schedule.graph import Graph, Node
@@ -47,7 +48,15 @@ class Stored:
 def allocate(type: ArrayType, order: Sequence[int] | None = None) -> Stored:
     order = range(type.ndim) if order is None else order
     strides = dict(zip(order, row_major_strides(type.shape[axis] for axis in order)))
-    return Stored(type, Buffer(type.dtype, type.size), tuple(strides[axis] for axis in range(type.ndim)))
+    buffer = Buffer(dtypes.to_real(type.dtype), type.size * (1 + is_complex(type)))
+    return Stored(type, buffer, tuple(strides[axis] for axis in range(type.ndim)))
+
+
+def as_pairs(value: Operand) -> Stored:
+    """A complex value as real numbers, with a last axis for its two parts. Only stored values are complex."""
+    assert isinstance(value, Stored)
+    type = ArrayType((*value.type.shape, 2), value.buffer.dtype)
+    return Stored(type, value.buffer, (*(2 * stride for stride in value.strides), 1))
 
 
 @dataclass(frozen=True)
@@ -101,6 +110,8 @@ class Lowering:
         result = allocate(value.type)
         if result.buffer.bytes == 0:
             return result
+        if is_complex(value.type):
+            return replace(result, buffer=self.store(as_pairs(value), row_major=True).buffer)
         stage = self._stage(value, result)
         if factors(stage) or not row_major:  # A contraction gains more from its best layout than a copy costs.
             order = memory_order(stage, value.type.shape, self.machine, natural)
@@ -109,6 +120,14 @@ class Lowering:
                 stage = replace(stage, stores=(result.store(unflatten(store.offset, value.type.shape), store.value),))
         self._append(stage)
         return self.store(result, row_major) if row_major and not result.is_row_major else result
+
+    def interleave(self, parts: Sequence[Operand], type: ArrayType) -> Stored:
+        """Stores a complex value. One stage computes both of its parts, which usually share most of their work."""
+        result, (axes, at) = allocate(type), new_axes(type.shape)
+        values = [part[at if part.type.shape else ()] for part in parts]
+        stores = tuple(as_pairs(result).store((*at, constant(place)), value) for place, value in enumerate(values))
+        self._append(split_axes(Stage(tuple(map(whole, axes)), stores, self._sources)))
+        return result
 
     def dense(self, value: Operand) -> Stored:
         """The value in row-major order, copied only if need be."""

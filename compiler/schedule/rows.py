@@ -13,6 +13,7 @@ from dataclasses import replace
 from fjax.compiler.dims import Dim, divide_exactly, estimate, product
 from fjax.compiler.expr import Buffer, Load, load, whole
 from fjax.compiler.index import ZERO, Axis, Expr, Index, unflatten
+from fjax.compiler.ir import memoized
 from fjax.compiler.schedule.aliasing import Aliases
 from fjax.compiler.schedule.graph import Graph, Node
 from fjax.compiler.schedule.loops import Store
@@ -28,6 +29,7 @@ _FEWEST_TILED_ROWS = 96  # What a row must leave of a contraction's own rows.
 _MOST_STAGES = 24
 
 
+@memoized
 def _leading_axes(stage: Stage, machine: Machine) -> list[Axis]:
     """The axes, outermost first, that may count rows."""
     store = stage.stores[0]

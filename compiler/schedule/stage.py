@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -11,6 +11,7 @@ from fjax.compiler.dims import Dim, divide_exactly, estimate, product
 from fjax.compiler.errors import Source
 from fjax.compiler.expr import Buffer, Load, Reduce, Span, Substitution, walk, whole
 from fjax.compiler.index import ZERO, Axis, Expr, Index, Quotient, Remainder, flatten
+from fjax.compiler.ir import memoized
 from fjax.compiler.schedule.loops import Store
 
 
@@ -26,7 +27,12 @@ class Stage:
     sources: tuple[Source, ...] = ()
     ordered: frozenset[Axis] = frozenset()
 
-    @property
+    @cached_property
+    def derived(self) -> dict[Hashable, Any]:
+        """See `memoized`: several steps of the scheduler put the same questions to the cost model."""
+        return {}
+
+    @cached_property
     def axes(self) -> tuple[Axis, ...]:
         return tuple(span.axis for span in self.spans)
 
@@ -42,7 +48,7 @@ class Stage:
     def reductions(self) -> list[Reduce]:
         return [node for node in self.nodes if isinstance(node, Reduce)]
 
-    @property
+    @cached_property
     def reduced(self) -> tuple[Span, ...]:
         return self.reductions[0].spans if self.reductions else ()
 
@@ -50,7 +56,7 @@ class Stage:
     def size(self) -> Dim:
         return product(axis.extent for axis in self.axes)
 
-    @property
+    @cached_property
     def iterations(self) -> int:
         return volume(self.spans) * volume(self.reduced)
 
@@ -132,6 +138,7 @@ def split_axes(stage: Stage) -> Stage:
     return stage
 
 
+@memoized
 def coalesce_axes(stage: Stage) -> Stage:
     """Joins pairs of axes that every index uses as one, which makes loops long."""
     indices = [dict(node.terms) for node in stage.nodes if isinstance(node, Index)]

@@ -16,6 +16,7 @@ from fjax.compiler.dims import estimate, product
 from fjax.compiler.dtypes import DType
 from fjax.compiler.expr import Apply, Buffer, Load, Span, Substitution, load, whole
 from fjax.compiler.index import ZERO, Axis, Index, constant, weighted_sum
+from fjax.compiler.ir import memoized
 from fjax.compiler.schedule.loops import Loop, Statement, Store, Tile
 from fjax.compiler.schedule.machine import Machine
 from fjax.compiler.schedule.stage import Stage, coalesce_axes, partition, row_major, spacing, unit_axis, volume
@@ -44,6 +45,7 @@ class Tiling(NamedTuple):
     packs: bool
 
 
+@memoized
 def factors(stage: Stage) -> tuple[Load, Load] | None:
     """The operands, if the stage is one sum of products of strided loads."""
     if len(stage.reductions) != 1 or stage.reductions[0].name != "add" or stage.reductions[0].dtype == dtypes.BOOL:
@@ -96,6 +98,7 @@ def tilings(stage: Stage, column: Axis, machine: Machine) -> Iterator[Tiling]:
         yield Tiling(panel * -(-needed // registers) * batches, scalars, vectors, column, row, width, height, packs)
 
 
+@memoized
 def choose_tiling(stage: Stage, machine: Machine) -> Tiling | None:
     """The best tiling along the axis on which the stage stores, if it is a contraction that plain loops do worse."""
     column = unit_axis(stage.stores[0].offset, stage.axes)

@@ -11,6 +11,7 @@ from fjax.compiler import dtypes
 from fjax.compiler.dims import estimate
 from fjax.compiler.expr import Apply, Buffer, Load, Span, load
 from fjax.compiler.index import Axis, Index
+from fjax.compiler.ir import memoized
 from fjax.compiler.primitive import PRIMITIVES
 from fjax.compiler.schedule.loops import Loop, Nest, Statement, Transposition
 from fjax.compiler.schedule.machine import Machine
@@ -37,7 +38,7 @@ class Schedule(NamedTuple):
 
 
 @cache
-def _instruction_costs() -> dict[str, int]:
+def instruction_costs() -> dict[str, int]:
     return {primitive.name: getattr(primitive, "cost", 1) for primitive in PRIMITIVES}
 
 
@@ -70,10 +71,12 @@ def cycles_along(stage: Stage, axis: Axis | None, lanes: int) -> tuple[float, li
     reduced = {span.axis for span in stage.reduced}
     extent = estimate(axis.extent) if axis else 1
     per_vector, used = -(-extent // lanes) / extent, min(extent, lanes)
-    total, copied, costs = stage.iterations * per_vector, [], _instruction_costs()
+    total, copied, costs = stage.iterations * per_vector, [], instruction_costs()
+
+    results = volume(stage.spans)
 
     def runs(axes: frozenset[Axis]) -> float:
-        count = volume(stage.spans) if reduced.isdisjoint(axes) else stage.iterations
+        count = results if reduced.isdisjoint(axes) else stage.iterations
         return (
             count * per_vector if axis in axes else count / extent if axis not in reduced or axes & reduced else count
         )
@@ -92,7 +95,7 @@ def cycles_along(stage: Stage, axis: Axis | None, lanes: int) -> tuple[float, li
                 copied.append(node)
             total += direct
     for store in stage.stores:
-        total += runs(store.offset.axes) * (_access_cycles(store.offset, axis, used, False) if axis else 1)
+        total += runs(store.offset.axes) * (_access_cycles(store.offset, axis, used, store.offset.stride(axis) == 2) if axis else 1)
     if axis in reduced:
         total += volume(stage.spans) * _HORIZONTAL * len(stage.reductions)
     elif reduced and extent < _ACCUMULATORS * lanes:
@@ -100,6 +103,7 @@ def cycles_along(stage: Stage, axis: Axis | None, lanes: int) -> tuple[float, li
     return total, copied
 
 
+@memoized
 def vector_axis(stage: Stage, machine: Machine) -> tuple[Axis | None, float, list[Load]]:
     """The cheapest axis, with `cycles_along` it. Lanes of a scatter must not collide, so they need a fixed stride."""
     lanes = register_lanes(stage, machine)
@@ -133,7 +137,7 @@ def transposed_axes(stage: Stage, machine: Machine) -> tuple[Axis, Axis] | None:
 def _lanes(stage: Stage, axis: Axis, machine: Machine) -> int:
     """More lanes than a register has unroll the loop."""
     lanes, extent = register_lanes(stage, machine), estimate(axis.extent)
-    costs = _instruction_costs()
+    costs = instruction_costs()
     work = sum(costs.get(node.name, 1) for node in stage.nodes if isinstance(node, Apply) and axis in node.axes)
     is_reduced = axis not in stage.axes
     if stage.reductions and work <= _LIGHT_BODY and dtypes.kind(stage.reductions[0].dtype) == "f":

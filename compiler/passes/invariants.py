@@ -1,0 +1,79 @@
+"""Moves out of a loop what is the same in every step."""
+
+from __future__ import annotations
+
+from fjax.compiler.dims import estimate
+from fjax.compiler.ir import Atom, Equation, Literal, Program, Var
+from fjax.compiler.primitive import Operation, Primitive, Routine
+from fjax.compiler.primitives.contractions import Dot, Materialize
+from fjax.compiler.primitives.loops import While
+from fjax.compiler.primitives.views import Transpose, Uninitialized
+
+_LARGEST_GROWTH = 1 << 20  # A value that is larger than all the loop's constants, and than this, is not kept.
+
+
+def hoist_invariants(program: Program) -> Program:
+    equations: list[Equation] = []
+    for equation in program.equations:
+        equation = equation._replace(primitive=equation.primitive.map_programs(hoist_invariants))
+        equations += _hoist(equation.primitive, equation) if isinstance(equation.primitive, While) else [equation]
+    return Program(program.inputs, equations, program.outputs)
+
+
+def _is_movable(primitive: Primitive) -> bool:
+    """Whether it does no harm to run even if the loop takes no step."""
+    is_plain = isinstance(primitive, Operation | Routine) and not isinstance(primitive, Uninitialized)
+    return is_plain and not primitive.has_effects and not getattr(primitive, "can_fail", False)
+
+
+def _hoist(loop: While, whole: Equation) -> list[Equation]:
+    """The invariant equations and then the loop. Views are copied out rather than moved, since they cost nothing."""
+    count, body = loop.constant_count, loop.body
+    outside: dict[Atom, Atom] = dict(zip(body.inputs[:count], whole.inputs))
+    largest = max([_LARGEST_GROWTH, *(estimate(var.type.size) for var in body.inputs[:count])])
+    is_invariant = lambda atom: isinstance(atom, Literal) or atom in outside
+    before, inside, passed = list[Equation](), list[Equation](), list[Var]()
+    for original in body.equations:
+        for equation in _with_weights_arranged(original, [atom in outside for atom in original.inputs], body):
+            primitive, inputs, outputs, source = equation
+            is_view = isinstance(primitive, Operation) and primitive.cost == 0
+            fits = is_view or all(estimate(var.type.size) <= largest for var in outputs)
+            if _is_movable(primitive) and fits and all(map(is_invariant, inputs)):
+                copies = tuple(Var(var.type) for var in outputs)
+                before.append(Equation(primitive, tuple(outside.get(atom, atom) for atom in inputs), copies, source))
+                outside.update(zip(outputs, copies))
+                if not is_view:
+                    passed += outputs
+                    continue
+            inside.append(equation)
+    condition = loop.condition
+    condition = Program([*(Var(var.type) for var in passed), *condition.inputs], condition.equations, condition.outputs)
+    hoisted = While(condition, Program([*passed, *body.inputs], inside, body.outputs))
+    return [*before, whole._replace(primitive=hoisted, inputs=(*(outside[var] for var in passed), *whole.inputs))]
+
+
+def _with_weights_arranged(equation: Equation, invariant: list[bool], body: Program) -> list[Equation]:
+    """A contraction that reads constant weights in the order that its tiles want, so that no step transposes them."""
+    dot = equation.primitive
+    if not isinstance(dot, Dot) or invariant.count(True) != 1:
+        return [equation]
+    side = invariant.index(True)
+    weights, other = equation.inputs[side], equation.inputs[1 - side]
+    order = dot.batched[side] + dot.contracted[side] + dot.free(side, weights.type.ndim)
+    fills_vectors = dot.free(side, weights.type.ndim) and (side == 1 or not dot.free(1, other.type.ndim))
+    if not fills_vectors or (weights in body.inputs and order == tuple(sorted(order))):
+        return [equation]
+    turned, stored = (Var(Transpose(order).infer(weights.type)) for _ in range(2))
+
+    def moved(pair: tuple[tuple[int, ...], ...]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        own = tuple(map(order.index, pair[side]))
+        return (own, pair[1]) if side == 0 else (pair[0], own)
+
+    return [
+        Equation(Transpose(order), (weights,), (turned,), equation.source),
+        Equation(Materialize(), (turned,), (stored,), equation.source),
+        equation._replace(
+            primitive=Dot(moved(dot.contracted), moved(dot.batched)),
+            inputs=(stored, other) if side == 0 else (other, stored),
+        ),
+    ]

@@ -1,0 +1,121 @@
+"""Takes contractions out of a scan that need not run step by step, so that each becomes one large one."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+from fjax.compiler.array import Array
+from fjax.compiler.dims import estimate
+from fjax.compiler.ir import Atom, Equation, Literal, Program, Var
+from fjax.compiler.lists import chosen, cut, merge, others
+from fjax.compiler.primitive import Operation, Primitive, shifted
+from fjax.compiler.primitives import elementwise, views
+from fjax.compiler.primitives.calls import Call
+from fjax.compiler.primitives.contractions import Dot
+from fjax.compiler.primitives.custom import CustomJvp
+from fjax.compiler.primitives.loops import Scan
+from fjax.compiler.tracing import Staging, close, evaluate
+from fjax.compiler.transforms.batch import evaluate_batched
+from fjax.compiler.transforms.prune import drop_dead_code, prune
+
+_LARGEST_STACK = 1 << 24  # Elements that one such change may add to what the scan keeps for all its steps.
+_SHORTEST_SCAN = 4
+
+
+class _Inliner(Staging):
+    def process(self, primitive: Primitive, operands: Sequence[Array]) -> list[Array]:
+        if isinstance(primitive, Call | CustomJvp):
+            return evaluate(primitive.program, operands)
+        return self.record(primitive, operands)
+
+
+def _has_contraction(program: Program) -> bool:
+    primitives = (equation.primitive for equation in program.equations)
+    return any(isinstance(p, Dot) or any(_has_contraction(inner) for _, inner in p.programs()) for p in primitives)
+
+
+def expand_scan(scan: Scan, operands: Sequence[Array]) -> Sequence[Array]:
+    if estimate(scan.length) < _SHORTEST_SCAN or not _has_contraction(scan.body):
+        return scan.expand(*operands)
+    trace = _Inliner("the optimiser")
+    inputs = [trace.new_input(type) for type in scan.body.input_types]
+    with trace:
+        body = close(trace.finish(inputs, evaluate(scan.body, inputs)))
+    return _sum_afterwards(*_project_beforehand(replace(scan, body=body), operands))
+
+
+def _is_affordable(scan: Scan, atom: Atom) -> bool:
+    return estimate(scan.length * atom.type.size) <= _LARGEST_STACK
+
+
+def _project_beforehand(scan: Scan, operands: Sequence[Array]) -> tuple[Scan, Sequence[Array]]:
+    """Products of constant weights with a step's own input, as in a recurrent cell, become scanned inputs."""
+    body = scan.body
+    constants, _, xs = scan.groups(body.inputs)
+    ahead: dict[Atom, bool] = dict.fromkeys(constants, False) | dict.fromkeys(xs, True)  # type: ignore[assignment]
+    projections: list[Var] = []
+    for primitive, inputs, outputs, _ in body.equations:
+        known = [ahead.get(atom, False) for atom in inputs if isinstance(atom, Literal) or atom in ahead]
+        if isinstance(primitive, Operation) and len(known) == len(inputs):
+            ahead[outputs[0]] = any(known)
+            if isinstance(primitive, Dot) and known.count(True) == 1 and _is_affordable(scan, outputs[0]):
+                step, weights = (estimate(inputs[known.index(flag)].type.size) for flag in (True, False))
+                projections += outputs if weights > 2 * step else ()
+    if not projections:
+        return scan, operands
+    before, needed = prune(Program(body.inputs, body.equations, projections), (True,) * len(projections))
+    is_scanned = tuple(var in xs for var in before.inputs)
+    stacks, _ = evaluate_batched(before, chosen(operands, needed), is_scanned, scan.length)
+    remaining = [equation for equation in body.equations if not set(equation.outputs) & set(projections)]
+    body = drop_dead_code(Program([*body.inputs, *projections], remaining, body.outputs))
+    return replace(scan, body=body), [*operands, *stacks]
+
+
+def _summed_product(body: Program, carry: Var, result: Atom) -> tuple[Equation, tuple[int, ...] | None] | None:
+    """The contraction, and any transpose after it, if all that a step does with a carry is to add that to it."""
+    readers = Counter([*body.outputs, *(atom for equation in body.equations for atom in equation.inputs)])
+    made = {var: equation for equation in body.equations for var in equation.outputs if readers[var] == 1}
+    total = made.get(result) if isinstance(result, Var) else None
+    if not total or not isinstance(total.primitive, elementwise.Add) or carry not in total.inputs or readers[carry] > 1:
+        return None
+    term, order = made.get(total.inputs[total.inputs[0] is carry]), None  # type: ignore[arg-type]
+    if term and isinstance(term.primitive, views.Transpose):
+        term, order = made.get(term.inputs[0]), term.primitive.order  # type: ignore[arg-type]
+    return (term, order) if term and isinstance(term.primitive, Dot) and term.outputs[0].type.shape else None
+
+
+def _sum_afterwards(scan: Scan, operands: Sequence[Array]) -> Sequence[Array]:
+    """A sum of products over the steps, such as a weight's gradient, becomes one contraction of stacked factors."""
+    body = scan.body
+    (constants, carry, xs), (starts, given) = scan.groups(body.inputs), scan.groups(operands)[1:]
+    results, ys = cut(body.outputs, len(carry))
+    stacks: dict[Atom, Array] = dict(zip(xs, given))
+    sums, factors = [], dict[Atom, None]()
+    for var, result in zip(carry, results):
+        found = _summed_product(body, var, result) if var.type.ndim > 1 else None
+        new = [atom for atom in found[0].inputs if atom not in stacks and atom not in factors] if found else []
+        # Saving the factors must cost less than updating the sum in every step does.
+        is_cheaper = sum(estimate(atom.type.size) for atom in new) <= 2 * estimate(var.type.size)
+        sums.append(found if is_cheaper and all(_is_affordable(scan, atom) for atom in new) else None)
+        factors |= dict.fromkeys(new if sums[-1] else ())
+    is_sum = [found is not None for found in sums]
+    if not any(is_sum):
+        return scan.expand(*operands)
+
+    rest = Program(body.inputs, body.equations, [*others(results, is_sum), *ys, *factors])
+    kept = (*[True] * len(constants), *(not flag for flag in is_sum), *[True] * len(xs))
+    shorter = replace(scan, body=prune(rest, (True,) * len(rest.outputs), kept)[0], carry_count=is_sum.count(False))
+    finals, stacked, saved = cut(shorter.expand(*chosen(operands, kept)), shorter.carry_count, len(ys))
+    stacks |= zip(factors, saved)
+    totals = []
+    for (term, order), start in zip(filter(None, sums), chosen(starts, is_sum)):
+        dot = term.primitive
+        assert isinstance(dot, Dot)
+        left, right = ((0, *shifted(axes)) for axes in dot.contracted)
+        total = Dot((left, right), (shifted(dot.batched[0]), shifted(dot.batched[1])))(
+            *(stacks[a] for a in term.inputs)
+        )
+        totals.append(elementwise.add(start, views.transpose(total, order) if order else total))
+    return [*merge(is_sum, totals, finals), *stacked]
