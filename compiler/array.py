@@ -31,7 +31,8 @@ class Array:
 
     @property
     def dtype(self) -> DType:
-        return self.type.dtype
+        dtype = self.type.dtype
+        return dtypes.SHOWN_KEY if dtype is dtypes.KEY else dtype
 
     @property
     def weak_type(self) -> bool:
@@ -141,13 +142,12 @@ class Concrete(Array):
         return self.data
 
     def __repr__(self) -> str:
-        name = "key<fry>" if self.dtype == dtypes.KEY else self.dtype.name
-        details = f"dtype={name}" + ", weak_type=True" * self.weak_type
+        details = f"dtype={self.dtype.name}" + ", weak_type=True" * self.weak_type
         if self.data is None or not self.size:
-            return f"Array({'deleted, ' * (self.data is None)}shape={self.shape}, {details})"
+            return f"Array({'deleted' if self.data is None else '[]'}, shape={self.shape}, {details})"
         if self.dtype == dtypes.KEY:
             return f"Array({self.shape}, {details}) overlaying:\n{self.data[..., None].view(dtypes.UINT32)}"
-        return f"Array({np.array2string(self.data, separator=', ', prefix='Array(')}, {details})"
+        return f"Array({np.array2string(self.data, separator=', ', prefix='Array(', suffix=',')}, {details})"
 
     def __str__(self) -> str:
         return repr(self) if self.data is None or self.dtype == dtypes.KEY else str(self.data)
@@ -168,7 +168,7 @@ def scalar(value: Any, dtype: DType, weak: bool = False) -> Concrete:
 
 
 def as_array(value: Any) -> Array:
-    """An array as it is, a Python scalar as a weakly typed array, or a copy of a NumPy value."""
+    """An array as it is, a Python scalar as a weakly typed array, a copy of a NumPy value, or a `__jax_array__`."""
     if isinstance(value, Array):
         return value
     if isinstance(value, np.ndarray | np.generic):
@@ -178,5 +178,7 @@ def as_array(value: Any) -> Array:
     for python_type, kind in dtypes.PYTHON_KINDS.items():
         if isinstance(value, python_type):
             return scalar(value, dtypes.default(kind), weak=kind != "b")
+    if hasattr(value, "__jax_array__") and not isinstance(value, type):
+        return as_array(value.__jax_array__())
     advice = "Convert it with `fjax.numpy.array`." if isinstance(value, list | tuple) else "Pass an array or a number."
     raise DTypeError(f"a value of type {type(value).__name__} is not an array: {value!r:.80}", advice)

@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 
 from fjax.compiler.config import settings
-from fjax.compiler.errors import DTypeError
+from fjax.compiler.errors import DTypeError, TypePromotionError
 
 DType = np.dtype[Any]
 
@@ -20,6 +20,33 @@ COMPLEX64, COMPLEX128 = np.dtype("c8"), np.dtype("c16")
 # A threefry key is one 64-bit element with its first word in the low half, so every view works on keys as it is.
 KEY = np.dtype([("key<fry>", np.uint64)])
 FLOAT0 = np.dtype([("float0", np.void, 0)])  # The tangent of an integer: it holds nothing.
+
+
+class extended(np.generic):  # type: ignore[misc]
+    """The family of dtypes that are not numbers, for `issubdtype`."""
+
+
+class prng_key(extended):
+    """The family of the dtypes of random keys, for `issubdtype`."""
+
+
+class KeyDType:
+    """`KEY` as users see it, since a NumPy dtype cannot choose how it prints. NumPy and dicts take it for `KEY`."""
+
+    dtype, name, type = KEY, "key<fry>", prng_key
+    kind, itemsize = KEY.kind, KEY.itemsize
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, KeyDType) or (isinstance(other, np.dtype) and other == KEY)
+
+    def __hash__(self) -> int:
+        return hash(KEY)
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+SHOWN_KEY: Any = KeyDType()
 
 # b(ool), i(nt), u(nsigned), f(loat), c(omplex), k(ey), and 0 for float0.
 _KINDS: dict[DType, str] = {BFLOAT16: "f", KEY: "k", FLOAT0: "0"}
@@ -128,7 +155,7 @@ def _promote(operands: tuple[tuple[DType, bool], ...], x64: bool) -> tuple[DType
     common = set.intersection(*map(_above, nodes))
     if not common:
         names = " and ".join(short_name(dtype) for dtype, _ in operands)
-        raise DTypeError(f"{names} have no common dtype.", "Convert one of them explicitly.")
+        raise TypePromotionError(f"{names} have no common dtype.", "Convert one of them explicitly.")
     least = max(common, key=lambda node: len(_above(node)))
     if isinstance(least, str):
         dtype, weak = _WIDEST[least], True

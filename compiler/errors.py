@@ -68,6 +68,10 @@ class DTypeError(FjaxError, TypeError, ValueError):
     """An operation does not accept this dtype, or this value as an array."""
 
 
+class TypePromotionError(DTypeError):
+    """Two dtypes have none in common."""
+
+
 class ArgumentError(FjaxError, TypeError, ValueError):
     """An argument is not one that the function can work with."""
 
@@ -110,6 +114,14 @@ class UnexpectedTracerError(FjaxError):
 
 class DeletedArrayError(FjaxError, RuntimeError):
     """An array was used after it was donated or deleted."""
+
+
+class UnboundAxisError(FjaxError, NameError):
+    """A collective names an axis that no enclosing `vmap` or `pmap` has."""
+
+
+class BackendError(FjaxError, RuntimeError):
+    """A platform was asked for that is not there."""
 
 
 class UnsupportedError(FjaxError, NotImplementedError):

@@ -1,6 +1,6 @@
 """fjax: a JAX-style array compiler."""
 
-from fjax import errors, lax, nn, numpy, random, tree, tree_util
+from fjax import dtypes, errors, lax, nn, numpy, random, tree, tree_util
 from fjax._api.autodiff import grad, jvp, value_and_grad, vjp
 from fjax._api.config import config, enable_x64
 from fjax._api.custom_jvp import custom_jvp
@@ -18,6 +18,7 @@ __all__ = [
     "block_until_ready",
     "config",
     "custom_jvp",
+    "dtypes",
     "enable_x64",
     "errors",
     "eval_shape",

@@ -83,7 +83,7 @@ def asarray(
     if order not in (None, "K"):
         raise UnsupportedError(f"an array cannot be given the memory order {order!r}.", "The compiler chooses layouts.")
     dtype = None if dtype is None else dtypes.canonical(dtype)
-    if isinstance(a, Array | Polynomial):
+    if isinstance(a, Array | Polynomial) or hasattr(a, "__jax_array__"):
         result = to_array(a) if dtype is None else elementwise.convert(to_array(a), dtype)
         # Arrays are immutable, so a copy matters only in that it survives the donation of the original.
         if copy and isinstance(result, Concrete):
