@@ -39,7 +39,7 @@ def assert_close(got, want, tolerance, label):
         if a.dtype.kind in "biu":
             np.testing.assert_array_equal(a, b, err_msg=label)
         else:
-            a, b = a.astype(np.float64), b.astype(np.float64)
+            a, b = (x.astype(np.complex128 if x.dtype.kind == "c" else np.float64) for x in (a, b))
             scale = np.abs(b[np.isfinite(b)]).max(initial=_SMALLEST_SCALE)
             np.testing.assert_allclose(a, b, rtol=0, atol=tolerance * scale, err_msg=label)
 

@@ -42,11 +42,16 @@ def load_strided(pointer: Value, stride: int, type: Type, mask: Value | None) ->
         return _reversed(
             load_contiguous(pointer.offset(1 - lanes, type.of(1)), type, None if mask is None else _reversed(mask))
         )
-    width = lanes * (2 if stride == 2 else 4)
-    mask = pointer.function.constant(BOOL.of(lanes), True) if mask is None else mask
-    off = pointer.function.constant(mask.type, False)
-    wanted = mask.shuffle([i // stride if i % stride == 0 and i < lanes * stride else lanes for i in range(width)], off)
-    return load_contiguous(pointer, type.of(width), wanted).shuffle(range(0, lanes * stride, stride))
+    wanted = _spread(_or_all(mask, pointer.function.constant(type, 0)), stride)
+    return load_contiguous(pointer, type.of(wanted.type.lanes), wanted).shuffle(range(0, lanes * stride, stride))
+
+
+def _spread(vector: Value, stride: int) -> Value:
+    """The lanes `stride` apart in a vector of a power-of-two length, with zeros between them."""
+    lanes = vector.type.lanes
+    picks = range(lanes << (stride - 1).bit_length())
+    zeros = vector.function.constant(vector.type, 0)
+    return vector.shuffle([i // stride if i % stride == 0 and i < lanes * stride else lanes for i in picks], zeros)
 
 
 def gather(pointers: Value, type: Type, mask: Value | None) -> Value:
@@ -58,6 +63,13 @@ def store_contiguous(pointer: Value, value: Value, mask: Value | None) -> None:
         pointer.store(value)
     else:
         pointer.function.call_void(f"llvm.masked.store.{value.type.suffix}.p0", value, pointer, mask)
+
+
+def store_strided(pointer: Value, stride: int, value: Value, mask: Value | None) -> None:
+    """Spreads the lanes over the whole run that they lie in, and stores that with the gaps masked off."""
+    if stride > 1:
+        value, mask = _spread(value, stride), _spread(_or_all(mask, value), stride)
+    store_contiguous(pointer, value, mask)
 
 
 def scatter(pointers: Value, value: Value, mask: Value | None) -> None:

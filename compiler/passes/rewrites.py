@@ -8,15 +8,20 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
+from fjax.compiler import dtypes
 from fjax.compiler.array import Array, Concrete, scalar
+from fjax.compiler.dims import at_most
 from fjax.compiler.primitive import Primitive, replaced, without
 from fjax.compiler.primitives import elementwise, views
+from fjax.compiler.primitives.complex_parts import Complex
 from fjax.compiler.primitives.elementwise import Add, Convert, Div, Elementwise, Mul, Neg, Select, Sub
 from fjax.compiler.primitives.indexing import Scatter
 from fjax.compiler.primitives.reductions import Reduce
 from fjax.compiler.primitives.views import Broadcast, Concatenate, Flip, Pad, Reshape, Slice, Transpose
 from fjax.compiler.primitives.windows import Unfold
 from fjax.compiler.promotion import broadcast_shapes
+
+_MOST_ROUNDINGS = 128
 
 
 class Made(NamedTuple):
@@ -77,6 +82,8 @@ def repeated_transpose(outer: Transpose, operands: Sequence[Array], made: Histor
 @rewrites(Elementwise)
 def compute_before_broadcast(operation: Elementwise, operands: Sequence[Array], made: History) -> Array | None:
     """f(broadcast(x), broadcast(y)) -> broadcast(f(x, y)), so that each value is computed once."""
+    if isinstance(operation, Complex):  # Once complex values are split, no view may take one.
+        return None
     sources = [_unbroadcast(x, made) for x in operands]
     shape, small = operation.common_shape(*(x.type for x in operands)), broadcast_shapes(*(x.shape for x in sources))
     if small == shape and all(source.shape or source is x for source, x in zip(sources, operands)):
@@ -135,8 +142,11 @@ def accumulate_by_scatter(_: Add, operands: Sequence[Array], made: History) -> A
     for x, other in (operands, operands[::-1]):
         scatter, parts = made(other)
         is_sum = isinstance(scatter, Scatter) and scatter.operation == "add" and x.shape == other.shape
-        if scatter and is_sum and _number(_unbroadcast(parts[0], made)) == 0:
-            return scatter.bind(x, *parts[1:])[0]
+        if isinstance(scatter, Scatter) and is_sum and _number(_unbroadcast(parts[0], made)) == 0:
+            # Values that land on one element are then each rounded against x, so there may not be many of them.
+            most = _MOST_ROUNDINGS if x.dtype.itemsize > 2 else 1
+            if scatter.unique or not dtypes.is_inexact(x.dtype) or at_most(parts[2].size, most):
+                return scatter(x, *parts[1:])
     return None
 
 

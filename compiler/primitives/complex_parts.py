@@ -7,13 +7,15 @@ product, and the sign of an imaginary part flips wherever it crosses between com
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array, scalar
 from fjax.compiler.errors import DTypeError
+from fjax.compiler.expr import Operand
+from fjax.compiler.index import At, Expr, constant
 from fjax.compiler.ir import ArrayType
 from fjax.compiler.primitive import Tangent, Tangents, primitive
 from fjax.compiler.primitives import views
@@ -26,6 +28,7 @@ def _zero(like: Array) -> Array:
 
 class Part(Elementwise):
     kinds = "c"
+    position: ClassVar[int]  # In memory, within each element.
 
     def infer(self, *types: ArrayType) -> ArrayType:
         return part_type(super().infer(*types))
@@ -33,9 +36,14 @@ class Part(Elementwise):
     def derivative(self, position: int, tangent: Array, result: Array, *primals: Array) -> Tangent:
         return self(tangent)
 
+    def element(self, at: At, *operands: Operand) -> Expr:
+        """The scheduler passes the operand as real numbers, with a last axis of size 2."""
+        return operands[0][(*at, constant(self.position))]
+
 
 @primitive
 class Real(Part):
+    position = 0
     reference = ufunc(np.real)
 
     def cotangents(self, cotangent: Array, *operands: Any) -> Tangents:
@@ -44,6 +52,7 @@ class Real(Part):
 
 @primitive
 class Imag(Part):
+    position = 1
     reference = ufunc(np.imag)
 
     def cotangents(self, cotangent: Array, *operands: Any) -> Tangents:
@@ -108,3 +117,12 @@ def imag(x: Array) -> Array:
 
 def conj(x: Array) -> Array:
     return Conj()(x) if is_complex(x) else x
+
+
+def times_i(z: Array) -> Array:
+    """A quarter turn that keeps infinities and the signs of zeros, as a product would not."""
+    return make_complex(neg(imag(z)), real(z))
+
+
+def times_minus_i(z: Array) -> Array:
+    return make_complex(imag(z), neg(real(z)))

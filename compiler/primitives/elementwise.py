@@ -227,7 +227,7 @@ class Sign(Elementwise):
             return None
         size = Abs()(primals[0])
         turn = complex_parts.imag(tangent * complex_parts.conj(result)) / (size + (size == 0))
-        return turn * (1j * result)
+        return turn * complex_parts.times_i(result)
 
 
 @primitive
@@ -418,10 +418,10 @@ class Bitcast(Elementwise):
     dtype: DType
 
     def infer(self, *types: ArrayType) -> ArrayType:
-        if types[0].dtype.itemsize != self.dtype.itemsize or BOOL in (types[0].dtype, self.dtype):
+        if types[0].dtype.itemsize != self.dtype.itemsize or {"b", "c"} & {types[0].dtype.kind, self.dtype.kind}:
             raise DTypeError(
                 f"the bits of {types[0]} cannot be read as {dtypes.short_name(self.dtype)}.",
-                "Both dtypes must have the same size, and neither may be bool.",
+                "Both dtypes must have the same size, and neither may be bool or complex.",
             )
         return ArrayType(types[0].shape, self.dtype)
 

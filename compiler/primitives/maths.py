@@ -103,7 +103,12 @@ class Log(Function):
 
 @primitive
 class Log1p(Function):
-    reference = ufunc(np.log1p)
+    def reference(self, x: np.ndarray) -> Any:
+        if x.dtype.kind != "c":
+            return np.log1p(x)
+        result = np.array(np.log1p(x))  # NumPy adds the 1 first, which loses the real part of a small result.
+        result.real = np.where(abs(x) < 0.5, 0.5 * np.log1p(x.real * (2 + x.real) + x.imag * x.imag), result.real)
+        return result
 
     def derivative(self, position: int, tangent: Array, result: Array, *primals: Array) -> Tangent:
         return tangent / (primals[0] + 1)
@@ -119,8 +124,11 @@ class Tanh(Function):
 
 @primitive
 class Logistic(Function):
-    kinds = "f"
-    reference = _in_float64(lambda x: 1 / (1 + np.exp(-x)))
+    def reference(self, x: np.ndarray) -> np.ndarray:
+        if x.dtype.kind == "c":
+            small = np.exp(np.where(x.real < 0, x, -x))
+            return np.asarray(np.where(x.real < 0, small, 1) / (1 + small))
+        return np.asarray(1 / (1 + np.exp(-x.astype(np.float64))), x.dtype)
 
     def slope(self, x: Array, result: Array) -> Array:
         return result * (1 - result)
@@ -198,17 +206,17 @@ class Atan2(Elementwise):
         return tangent * ((x if position == 0 else -y) / (x * x + y * y))
 
 
-def _multiply_out(base: Any, exponent: int, multiply: Callable[[Any, Any], Any]) -> Any:
+def multiply_out(base: Any, exponent: int, multiply: Callable[[Any, Any], Any]) -> Any:
     """`base ** exponent` by repeated squaring, for a positive exponent."""
     if exponent == 1:
         return base
-    half = _multiply_out(base, exponent // 2, multiply)
+    half = multiply_out(base, exponent // 2, multiply)
     square = multiply(half, half)
     return multiply(square, base) if exponent % 2 else square
 
 
 def _power(base: Expr, exponent: int) -> Expr:
-    return _multiply_out(base, exponent, lambda a, b: expr.apply("mul", a, b))  # type: ignore[no-any-return]
+    return multiply_out(base, exponent, lambda a, b: expr.apply("mul", a, b))  # type: ignore[no-any-return]
 
 
 @primitive
@@ -217,7 +225,7 @@ class IntegerPow(Elementwise):
     cost = 2
 
     def reference(self, x: np.ndarray) -> np.ndarray:
-        power = _multiply_out(x, abs(self.exponent), np.multiply) if self.exponent else np.ones_like(x)
+        power = multiply_out(x, abs(self.exponent), np.multiply) if self.exponent else np.ones_like(x)
         return np.reciprocal(power) if self.exponent < 0 else power
 
     def derivative(self, position: int, tangent: Array, result: Array, *primals: Array) -> Tangent:

@@ -44,8 +44,8 @@ class Reduce(Operation):
 
     def infer(self, x: ArrayType) -> ArrayType:
         views.check_axes(f"a reduction by {self.operation}", self.axes, x)
-        if dtypes.kind(x.dtype) not in ("biufc" if self.operation in ("add", "mul") else "biuf"):
-            raise DTypeError(f"a reduction by {self.operation} does not accept {x}.", "Pass an array of real numbers.")
+        if dtypes.kind(x.dtype) not in "biufc":
+            raise DTypeError(f"a reduction by {self.operation} does not accept {x}.", "Pass an array of numbers.")
         return x.with_shape(without(x.shape, self.axes))
 
     def reduced_shape(self, types: Sequence[ArrayType]) -> Shape:
@@ -54,6 +54,7 @@ class Reduce(Operation):
     def reference(self, x: np.ndarray) -> np.ndarray:
         # NumPy adds pairwise only along the last axis, so float64 is what keeps the other sums accurate.
         wide = np.float64 if self.operation == "add" and dtypes.kind(x.dtype) == "f" else x.dtype.type
+        wide = np.complex128 if x.dtype.kind == "c" else wide
         initial = wide(expr.identity(self.operation, x.dtype))
         return np.asarray(UFUNCS[self.operation].reduce(x, self.axes, wide, initial=initial), x.dtype)
 

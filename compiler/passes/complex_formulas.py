@@ -1,0 +1,236 @@
+"""Elementwise functions of complex numbers, in real arithmetic.
+
+No intermediate value overflows unless the result does, and on a branch cut the sign of a zero picks the side.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from fjax.compiler import dtypes
+from fjax.compiler.array import Array, scalar
+from fjax.compiler.primitive import Primitive
+from fjax.compiler.primitives import elementwise, maths
+from fjax.compiler.primitives.complex_parts import Conj, imag, make_complex, real, times_i, times_minus_i
+from fjax.compiler.primitives.maths import cos, exp, log, sin, sqrt
+
+FORMULAS: dict[type[Primitive], Callable[..., Array]] = {}  # Each takes the primitive, and then its operands.
+_Formula = TypeVar("_Formula", bound=Callable[..., Array])
+_LARGE = 20  # From here on, exp(-x) is lost beside exp(x) even in float64.
+expm1, log1p, atan2 = maths.Expm1(), maths.Log1p(), maths.Atan2()
+
+
+def formula(kind: type[Primitive]) -> Callable[[_Formula], _Formula]:
+    def register(function: _Formula) -> _Formula:
+        FORMULAS[kind] = function
+        return function
+
+    return register
+
+
+def _parts(z: Array) -> tuple[Array, Array]:
+    return real(z), imag(z)
+
+
+def _where(condition: Array, if_true: Any, if_false: Any) -> Array:
+    dtype = (if_true if isinstance(if_true, Array) else if_false).dtype
+    return elementwise.select(
+        condition, *(x if isinstance(x, Array) else scalar(x, dtype) for x in (if_true, if_false))
+    )
+
+
+def _with_sign(size: Array, x: Array) -> Array:
+    bits = dtypes.signed(x.dtype)
+    return _where(elementwise.Bitcast(bits)(x) < scalar(0, bits), -size, size)
+
+
+def _scaled_length(x: Array, y: Array) -> tuple[Array, Array]:
+    """`hypot(x, y) / unit ** 2` and `unit`, a power of two that keeps the squares in range."""
+    step = 2.0 ** (dtypes.float_info(x.dtype).maxexp // 3)
+    long, one = elementwise.maximum(abs(x), abs(y)), scalar(1, x.dtype)
+    by_size = lambda large, small: _where(long > step, large, _where(long < 1 / step, small, one))
+    scale = by_size(step**-2, step**2)
+    a, b = x * scale, y * scale
+    return _where((abs(x) == math.inf) | (abs(y) == math.inf), math.inf, sqrt(a * a + b * b)), by_size(step, 1 / step)
+
+
+@formula(Conj)
+def _conj(_: Primitive, z: Array) -> Array:
+    return make_complex(real(z), -imag(z))
+
+
+@formula(elementwise.Convert)
+def _convert(convert: elementwise.Convert, z: Array) -> Array:
+    if convert.dtype == dtypes.BOOL:
+        return (real(z) != 0) | (imag(z) != 0)
+    if dtypes.kind(convert.dtype) != "c":
+        return convert(real(z))
+    return make_complex(*(elementwise.convert(part, dtypes.to_real(convert.dtype)) for part in _parts(z)))
+
+
+@formula(elementwise.Mul)
+def _multiply(_: Primitive, z: Array, w: Array) -> Array:
+    (a, b), (c, d) = _parts(z), _parts(w)
+    return make_complex(a * c - b * d, a * d + b * c)
+
+
+@formula(elementwise.Div)
+def _divide(_: Primitive, z: Array, w: Array) -> Array:
+    """Smith's method, which divides through by the divisor's larger part."""
+    (a, b), (c, d) = _parts(z), _parts(w)
+    is_flat = abs(c) >= abs(d)
+    a, b, c, d = (_where(is_flat, *pair) for pair in ((a, b), (b, -a), (c, d), (d, -c)))
+    ratio = _where(c == 0, 0, d / c)
+    divisor = c + d * ratio
+    return make_complex((a + b * ratio) / divisor, (b - a * ratio) / divisor)
+
+
+@formula(elementwise.Abs)
+def _abs(_: Primitive, z: Array) -> Array:
+    length, unit = _scaled_length(*_parts(z))
+    return length * (unit * unit)
+
+
+@formula(elementwise.Sign)
+def _sign(_: Primitive, z: Array) -> Array:
+    size = _where(z == 0, 1, abs(z))
+    return make_complex(real(z) / size, imag(z) / size)
+
+
+@formula(elementwise.Eq)
+def _equal(_: Primitive, z: Array, w: Array) -> Array:
+    return (real(z) == real(w)) & (imag(z) == imag(w))
+
+
+@formula(elementwise.Ne)
+def _not_equal(_: Primitive, z: Array, w: Array) -> Array:
+    return ~(z == w)
+
+
+@formula(elementwise.Lt)
+@formula(elementwise.Le)
+def _less(compare: elementwise.Comparison, z: Array, w: Array) -> Array:
+    return _where(real(z) == real(w), compare(imag(z), imag(w)), real(z) < real(w))
+
+
+@formula(elementwise.Max)
+@formula(elementwise.Min)
+def _extreme(extreme: Primitive, z: Array, w: Array) -> Array:
+    return _where((z != z) | ((w == w) & (z >= w if isinstance(extreme, elementwise.Max) else z <= w)), z, w)
+
+
+@formula(maths.Sqrt)
+def _sqrt(_: Primitive, z: Array) -> Array:
+    x, y = _parts(z)
+    length, unit = _scaled_length(x, y)
+    long = sqrt(0.5 * (abs(x) / (unit * unit) + length)) * unit
+    short = _where(long == 0, 0, abs(y) / (2 * long))
+    root = make_complex(_where(x < 0, short, long), _with_sign(_where(x < 0, long, short), y))
+    return _where(abs(y) == math.inf, make_complex(abs(y), y), root)
+
+
+@formula(maths.Rsqrt)
+def _rsqrt(_: Primitive, z: Array) -> Array:
+    return 1 / sqrt(z)
+
+
+def _grown(factor: Array, first: Array, second: Array) -> Array:
+    """`factor * first * second`, where a zero on either side wins over the other's overflow or NaN."""
+    return _where(factor == 0, factor, _where(first == 0, first, factor * first * second))
+
+
+def _exponential(power: maths.Function, x: Array, angle: Array) -> Array:
+    is_large = x > _LARGE
+    first = power(_where(is_large, 0.5 * x, x))
+    second = _where(is_large, first, 1)
+    return make_complex(_grown(cos(angle), first, second), _grown(sin(angle), first, second))
+
+
+@formula(maths.Exp)
+def _exp(_: Primitive, z: Array) -> Array:
+    return _exponential(exp, *_parts(z))
+
+
+@formula(maths.Exp2)
+def _exp2(exp2: maths.Exp2, z: Array) -> Array:
+    return _exponential(exp2, real(z), imag(z) * math.log(2))
+
+
+@formula(maths.Expm1)
+def _expm1(_: Primitive, z: Array) -> Array:
+    (x, y), power = _parts(z), exp(z)
+    return make_complex(_where(abs(x) < 1, expm1(x) * cos(y) - 2 * sin(0.5 * y) ** 2, real(power) - 1), imag(power))
+
+
+@formula(maths.Logistic)
+def _logistic(_: Primitive, z: Array) -> Array:
+    small = exp(_where(real(z) < 0, z, -z))
+    return _where(real(z) < 0, small, 1) / (1 + small)
+
+
+@formula(maths.Log)
+def _log(_: Primitive, z: Array) -> Array:
+    x, y = _parts(z)
+    length, unit = _scaled_length(x, y)
+    long, short = elementwise.maximum(abs(x), abs(y)), elementwise.minimum(abs(x), abs(y))
+    near_one = 0.5 * log1p((long - 1) * (long + 1) + short * short)
+    return make_complex(_where((long > 0.5) & (long < 2), near_one, log(length) + 2 * log(unit)), atan2(y, x))
+
+
+@formula(maths.Log1p)
+def _log1p(_: Primitive, z: Array) -> Array:
+    x, y = _parts(z)
+    plain = log(make_complex(x + 1, y))
+    is_small = (abs(x) < 0.5) & (abs(y) < 0.5)
+    return make_complex(_where(is_small, 0.5 * log1p(x * (2 + x) + y * y), real(plain)), imag(plain))
+
+
+def _hyperbolic(x: Array) -> tuple[Array, Array, Array]:
+    """`sinh(x) / rest`, `cosh(x) / rest`, and `rest`."""
+    is_large = abs(x) > _LARGE
+    grown = expm1(_where(is_large, 0.5 * abs(x), abs(x)))
+    whole = grown + 1
+    sinh, cosh = (0.5 * _where(is_large, whole, small) for small in (grown + grown / whole, whole + 1 / whole))
+    return _with_sign(sinh, x), cosh, _where(is_large, whole, 1)
+
+
+@formula(maths.Sin)
+def _sin(_: Primitive, z: Array) -> Array:
+    x, (sinh, cosh, rest) = real(z), _hyperbolic(imag(z))
+    return make_complex(_grown(sin(x), cosh, rest), _grown(cos(x), sinh, rest))
+
+
+@formula(maths.Cos)
+def _cos(_: Primitive, z: Array) -> Array:
+    x, (sinh, cosh, rest) = real(z), _hyperbolic(imag(z))
+    return make_complex(_grown(cos(x), cosh, rest), -_grown(sin(x), sinh, rest))
+
+
+@formula(maths.Tanh)
+def _tanh(_: Primitive, z: Array) -> Array:
+    """Kahan's form, which stays accurate near the poles."""
+    x, tangent = real(z), maths.Tan()(imag(z))
+    (sinh, cosh, _rest), slope = _hyperbolic(x), 1 + tangent * tangent
+    divisor = 1 + slope * sinh * sinh
+    far = make_complex(elementwise.Sign()(x), _grown(tangent / slope, exp(-2 * abs(x)), scalar(4, x.dtype)))
+    return _where(abs(x) > _LARGE, far, make_complex(slope * sinh * cosh / divisor, tangent / divisor))
+
+
+@formula(maths.Tan)
+def _tan(_: Primitive, z: Array) -> Array:
+    return times_minus_i(maths.Tanh()(times_i(z)))
+
+
+@formula(maths.Pow)
+def _power(_: Primitive, z: Array, w: Array) -> Array:
+    return _where(w == 0, 1, _where((z == 0) & (real(w) > 0), 0, exp(w * log(z))))
+
+
+@formula(maths.IntegerPow)
+def _integer_power(power: maths.IntegerPow, z: Array) -> Array:
+    if power.exponent == 0:
+        return _where(z == z, 1, scalar(1, z.dtype))
+    product: Array = maths.multiply_out(z, abs(power.exponent), elementwise.mul)
+    return 1 / product if power.exponent < 0 else product
