@@ -5,11 +5,13 @@ from fjax.lax.control_flow import *
 from fjax.lax.convolution import *
 from fjax.lax.cumulative import *
 from fjax.lax.elementwise import *
+from fjax.lax.fourier import *
 from fjax.lax.gathering import *
 from fjax.lax.products import *
 from fjax.lax.reductions import *
 from fjax.lax.shapes import *
 from fjax.lax.slicing import *
+from fjax.lax.special import *
 from fjax.lax.sorting import *
 from fjax.namespaces import explain_missing_names, family_exports
 
