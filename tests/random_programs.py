@@ -175,6 +175,12 @@ def pad(b, shape, axis):
 
 
 @step
+def stencil(b, shape, axis):
+    shift = b.pick([1, 2])
+    return [lambda m, x: (m.numpy.roll(x, shift, axis) + m.numpy.roll(x, -1, -1) - x) / 2]
+
+
+@step
 def concatenate(b, shape, axis):
     return lambda m, x, y: m.numpy.concatenate(
         [x, m.numpy.broadcast_to(y, shape), -x][: 2 + axis % 2], axis

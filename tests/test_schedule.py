@@ -94,6 +94,13 @@ def test_what_a_loop_does_not_change_is_computed_before_it():
     assert optimized.index("exp(") < optimized.index("while")
 
 
+def test_the_interior_of_a_stencil_has_no_condition():
+    stencil = lambda m, u: m.numpy.roll(u, 1, 0) + m.numpy.roll(u, -2, 1) + m.numpy.pad(u, 1)[2:, :-2]
+    loops = text(partial(stencil, fjax), (200, 150))
+    assert arena(loops) == 0 and "select" not in loops[loops.rindex("kernel") :]
+    assert_agree(stencil, np.random.default_rng(0).standard_normal((200, 150), np.float32))
+
+
 def test_temporaries_share_the_arena():
     def chain(x, w):
         for _ in range(12):
@@ -166,3 +173,24 @@ def test_integer_arguments_have_float0_gradients_under_jit():
     slope, nothing = fjax.jit(fjax.grad(lambda x, n: x * n, (0, 1), allow_int=True))(1.0, 2)
     assert (float(slope), nothing.dtype) == (2.0, fjax.float0)
     assert fjax.jit(lambda x: x)(np.zeros(2, fjax.float0)).shape == (2,)
+
+
+@pytest.mark.parametrize(("start", "dtype"), [(2048, np.float16), (2**24, np.float32)])
+def test_many_small_addends_are_not_rounded_against_a_large_total(start, dtype):
+    count = fjax.jit(lambda totals, bins: totals + jnp.zeros_like(totals).at[bins].add(1))
+    np.testing.assert_array_equal(count(np.full(2, start, dtype), np.zeros(1000, np.int32)), [start + 1000, start])
+
+
+def test_of_overlapping_windows_the_last_wins():
+    numbers = lax.ScatterDimensionNumbers((1,), (), (0,))
+    function = lambda m, x, values: m.lax.scatter(x, m.numpy.arange(20)[:, None], values, numbers)
+    values = np.arange(60, dtype=np.float32).reshape(20, 3)
+    (result,) = assert_agree(function, np.zeros(22, np.float32), values, with_jax=False)
+    np.testing.assert_array_equal(result, [*values[:, 0], *values[-1, 1:]])
+
+
+@pytest.mark.parametrize("length", [10_007, 100_003])
+def test_a_split_sum_of_products_may_end_in_a_short_block(length):
+    rng = np.random.default_rng(0)
+    x, w = rng.random((5, length), np.float32), rng.random((5, 64), np.float32)
+    assert_agree(lambda m, x, w: [(x[:, :, None] * w[:, None]).sum((0, 1)), (x[0, :, None] * w[0]).sum(0)], x, w)

@@ -15,7 +15,7 @@ from fjax.compiler.dtypes import DType
 from fjax.compiler.expr import Apply, Buffer, Const, Load, Lookup, NotNegative, Position, Reduce, Span
 from fjax.compiler.index import Axis, Capped, Expr, Index, Quotient, Remainder, Term
 from fjax.compiler.schedule.loops import Store
-from fjax.compiler.schedule.vectorize import instruction_costs
+from fjax.compiler.schedule.vectorize import LARGEST_SHUFFLED_STRIDE, instruction_costs
 
 _MOST_INLINED = 8  # With more long operations than this, a loop spills its registers anyway, and calls them.
 
@@ -329,10 +329,8 @@ class Emitter:
         if vector is None:
             pointer = self.address(buffer, offset)
             pointer.store(value if guard is None else guard.select(value, pointer.load(value.type)))
-        elif offset.stride(vector.axis) == 1:
-            access.store_contiguous(self.address(buffer, offset), value, self._active(guard))
-        elif offset.stride(vector.axis) == 2:
-            access.store_alternate(self.address(buffer, offset), value, self._active(guard))
+        elif isinstance(stride := offset.stride(vector.axis), int) and 1 <= stride <= LARGEST_SHUFFLED_STRIDE:
+            access.store_strided(self.address(buffer, offset), stride, value, self._active(guard))
         else:
             access.scatter(
                 self.pointers[buffer].offset(self.value(offset), value.type.of(1)), value, self._active(guard)

@@ -20,7 +20,7 @@ from fjax.compiler.primitives.views import Concatenate, Uninitialized
 from fjax.compiler.schedule.aliasing import Aliases, elide_copies, place_in
 from fjax.compiler.schedule.fusion import fuse_elementwise
 from fjax.compiler.schedule.graph import Graph, Node
-from fjax.compiler.schedule.kernels import make_kernel, routine_kernel
+from fjax.compiler.schedule.kernels import make_kernels, routine_kernel
 from fjax.compiler.schedule.layout import natural_orders
 from fjax.compiler.schedule.loops import Choose, Repeat, Step
 from fjax.compiler.schedule.lower import Computed, Constant, Lowering, Stored, allocate, as_pairs
@@ -183,10 +183,11 @@ class Block:
         def is_private(node: Node, buffer: Buffer) -> bool:
             return buffer not in self._results and self.graph.readers[buffer].keys() == {node}
 
-        return [
-            node.step or make_kernel(node, [b for b in node.writes if is_private(node, b)], self.shared.machine)
-            for node in self.graph.in_order()
-        ]
+        steps: list[Step] = []
+        for node in self.graph.in_order():
+            private = [buffer for buffer in node.writes if is_private(node, buffer)]
+            steps += [node.step] if node.step else make_kernels(node, private, self.shared.machine)
+        return steps
 
     def into(self, targets: Sequence[Stored]) -> list[Step]:
         """The steps, which leave each output in its target. A target may also be an input."""
@@ -200,7 +201,7 @@ class Block:
             is_there = aliases.home(result.buffer) is target.buffer or target.type.size == 0
             if not is_there and not place_in(self.graph, aliases, result.buffer, target.buffer):
                 aliases.join(Lowering(late, self.shared.machine).store(result, row_major=True).buffer, target.buffer)
-        return self.steps() + [make_kernel(node, (), self.shared.machine) for node in late.in_order()]
+        return self.steps() + [copy for node in late.in_order() for copy in make_kernels(node, (), self.shared.machine)]
 
 
 def _updated_operands(cond: Cond) -> dict[int, int]:

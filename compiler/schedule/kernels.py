@@ -9,6 +9,7 @@ from fjax.compiler.errors import Source
 from fjax.compiler.expr import Buffer, whole
 from fjax.compiler.index import Axis
 from fjax.compiler.primitive import Routine
+from fjax.compiler.schedule.borders import peel_borders
 from fjax.compiler.schedule.graph import Node
 from fjax.compiler.schedule.loops import Invocation, Kernel
 from fjax.compiler.schedule.lower import Stored
@@ -26,20 +27,21 @@ def _schedule(stage: Stage, machine: Machine, parallel: bool) -> Schedule:
     return schedule_loops(stage, machine, parallel)
 
 
-def make_kernel(node: Node, private: Collection[Buffer], machine: Machine) -> Kernel:
-    """`private` are the buffers that nothing outside the node uses."""
-    stages = node.stages
-    if len(stages) == 1:
-        tasks, body, scratch, cycles = _schedule(stages[0], machine, parallel=True)
-    else:
-        row, stages, rows = by_rows(node, private, machine)
-        parts = [_schedule(stage, machine, parallel=False) for stage in stages]
-        tasks, body = (whole(row),), tuple(statement for part in parts for statement in part.body)
-        scratch = (*rows, *(buffer for part in parts for buffer in part.scratch))
-        cycles = volume(tasks) * sum(part.cycles for part in parts)
-    buffers = {buffer: None for stage in stages for buffer in stage.buffers if buffer not in scratch}
+def _kernel(stages: Sequence[Stage], schedule: Schedule) -> Kernel:
+    buffers = {buffer: None for stage in stages for buffer in stage.buffers if buffer not in schedule.scratch}
     sources = {source: None for stage in stages for source in stage.sources}
-    return Kernel(tasks, body, tuple(buffers), scratch, cycles, tuple(sources))
+    return Kernel(schedule.tasks, schedule.body, tuple(buffers), schedule.scratch, schedule.cycles, tuple(sources))
+
+
+def make_kernels(node: Node, private: Collection[Buffer], machine: Machine) -> list[Kernel]:
+    """`private` are the buffers that nothing outside the node uses."""
+    if len(node.stages) == 1:
+        return [_kernel([part], _schedule(part, machine, parallel=True)) for part in peel_borders(node.stages[0])]
+    row, stages, rows = by_rows(node, private, machine)
+    parts = [_schedule(part, machine, parallel=False) for stage in stages for part in peel_borders(stage)]
+    tasks, body = (whole(row),), tuple(statement for part in parts for statement in part.body)
+    scratch = (*rows, *(buffer for part in parts for buffer in part.scratch))
+    return [_kernel(stages, Schedule(tasks, body, scratch, volume(tasks) * sum(part.cycles for part in parts)))]
 
 
 def routine_kernel(

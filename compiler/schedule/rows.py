@@ -20,6 +20,7 @@ from fjax.compiler.schedule.loops import Store
 from fjax.compiler.schedule.machine import Machine
 from fjax.compiler.schedule.stage import Stage, coalesce_axes, dense_digits, row_major, split_axes, volume
 from fjax.compiler.schedule.tiling import choose_tiling, factors
+from fjax.compiler.schedule.vectorize import vector_axis
 
 _FEWEST_ROWS = 8  # Rows are the kernel's tasks.
 _SMALLEST_ITERATIONS = 32_768  # Less work than this stays in the cache anyway.
@@ -46,6 +47,8 @@ def _leading_axes(stage: Stage, machine: Machine) -> list[Axis]:
                 axis not in vectors.axes and not (is_shared and rest >= _FEWEST_TILED_ROWS)
             ):
                 return axes[:position]
+    elif (vector := vector_axis(stage, machine)[0]) in axes[:-1] and estimate(axes[-1].extent) < _SMALLEST_ROW:
+        return axes[: axes.index(vector)]
     return axes
 
 

@@ -99,10 +99,14 @@ class Stage:
         """Whether an offset has a fixed stride along each of the stage's own axes. Enclosing loops do not count."""
         return all(offset.stride(span.axis) is not None for span in self.spans + self.reduced)
 
+    @cached_property
+    def counting(self) -> frozenset[Axis]:
+        """The axes that some trip count depends on, as that of a short last block does. They stay scalar."""
+        return frozenset[Axis]().union(*(span.count.axes for span in self.spans + self.reduced))
+
     def whole_axes(self) -> set[Axis]:
         """The axes that run over their whole extent and that no trip count depends on: those that may be reshaped."""
-        spans = self.spans + self.reduced
-        return {span.axis for span in spans if span.is_whole}.difference(*(span.count.axes for span in spans))
+        return {span.axis for span in self.spans + self.reduced if span.is_whole} - self.counting
 
 
 def volume(spans: Iterable[Span]) -> int:

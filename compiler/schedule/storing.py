@@ -14,12 +14,14 @@ from fjax.compiler.primitives.contractions import Dot, Materialize
 from fjax.compiler.primitives.elementwise import Elementwise
 from fjax.compiler.primitives.indexing import Gather, Scatter
 from fjax.compiler.primitives.views import Concatenate, Uninitialized
+from fjax.compiler.schedule.borders import INTERIOR_SHARE
 
 _BYTES_PER_INSTRUCTION = 0.5  # Moving a vector through the shared cache takes as long as about eight instructions.
 _REPEATED = 2.0  # A value that one reader would compute more often than this, as under a broadcast, is stored.
 _FREE_SCALAR_COST = 8  # A scalar is computed outside every loop, so only its code size counts.
 _DEEPEST = 40  # Element rules recurse through their operands.
-_SELECTED_ELEMENTS = 256  # A concatenation this small picks among its parts. A larger one is stored part by part.
+_SELECTED_PARTS = 4  # A concatenation of up to this many parts may be a choice among them.
+_SELECTED_ELEMENTS = 256  # Up to this size, one loop with that choice is quicker than one for each part.
 
 
 class _Work(NamedTuple):
@@ -37,8 +39,10 @@ def is_view(equation: Equation) -> bool:
 
 
 def is_stored_by_parts(equation: Equation) -> bool:
-    is_small = len(equation.inputs) <= 4 and estimate(equation.outputs[0].type.size) <= _SELECTED_ELEMENTS
-    return isinstance(equation.primitive, Concatenate) and not is_small
+    """Whether a value, if it is stored at all, is a concatenation that is stored part by part."""
+    if not isinstance(equation.primitive, Concatenate):
+        return False
+    return len(equation.inputs) > _SELECTED_PARTS or estimate(equation.outputs[0].type.size) > _SELECTED_ELEMENTS
 
 
 def _steps(equation: Equation) -> int:
@@ -50,7 +54,8 @@ def _needs_storage(equation: Equation) -> bool:
     operation = equation.primitive
     if not isinstance(operation, Operation) or isinstance(operation, Scatter | Materialize | Uninitialized):
         return True
-    return is_stored_by_parts(equation) or not is_unrolled(operation.reduced_shape([a.type for a in equation.inputs]))
+    has_many_parts = isinstance(operation, Concatenate) and len(equation.inputs) > _SELECTED_PARTS
+    return has_many_parts or not is_unrolled(operation.reduced_shape([a.type for a in equation.inputs]))
 
 
 def stored_values(program: Program) -> set[Atom]:
@@ -70,12 +75,19 @@ def stored_values(program: Program) -> set[Atom]:
     for equation in program.equations:
         if not _needs_storage(equation) and (var := equation.outputs[0]) not in stored:
             work[var] = _work(equation, work)
-            if work[var].depth > _DEEPEST or (
-                not is_view(equation) and _is_worth_storing(var, work[var], readings[var])
-            ):
+            is_wasteful = is_stored_by_parts(equation) and not _is_shift(equation, work)
+            is_shared = not is_view(equation) and _is_worth_storing(var, work[var], readings[var])
+            if is_wasteful or is_shared or work[var].depth > _DEEPEST:
                 stored.add(var)
                 del work[var]
     return stored
+
+
+def _is_shift(concatenation: Equation, work: dict[Atom, _Work]) -> bool:
+    """Whether it is nearly all one view, as a roll is. To pick among other parts would be to compute them all."""
+    largest = max(estimate(part.type.size) for part in concatenation.inputs)
+    is_free = not any(work[part].cost for part in concatenation.inputs if part in work)
+    return is_free and largest >= INTERIOR_SHARE * estimate(concatenation.outputs[0].type.size)
 
 
 def _count_readings(program: Program, stored: set[Atom]) -> dict[Atom, dict[Hashable, float]]:

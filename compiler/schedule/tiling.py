@@ -58,7 +58,7 @@ def factors(stage: Stage) -> tuple[Load, Load] | None:
 
 
 def _row_spans(stage: Stage, scalars: Load, vectors: Load) -> list[Span]:
-    rows = [span for span in stage.spans if span.axis in scalars.axes and span.axis not in vectors.axes]
+    rows = [span for span in stage.spans if span.axis in scalars.axes - vectors.axes - stage.counting]
     return sorted(rows, key=lambda span: -spacing(stage.stores[0].offset, span.axis))
 
 
@@ -71,7 +71,7 @@ def _tile_cycles(height: int, registers: int, lanes: int, depth: int) -> float:
 def tilings(stage: Stage, column: Axis, machine: Machine) -> Iterator[Tiling]:
     """The ways to tile a stage with `column` in the vectors."""
     operands = factors(stage)
-    if operands is None or (column in operands[0].axes) == (column in operands[1].axes):
+    if operands is None or column in stage.counting or (column in operands[0].axes) == (column in operands[1].axes):
         return
     scalars, vectors = operands if column in operands[1].axes else operands[::-1]
     lanes, depth, rows = machine.lanes(vectors.dtype), volume(stage.reduced), _row_spans(stage, scalars, vectors)

@@ -20,6 +20,7 @@ from fjax.compiler.schedule.stage import Stage, partition, spacing, unit_axis, v
 # Costs are in cycles, and need only rank the choices.
 _INSTRUCTION = 0.4
 _GATHERED_LANE = 1.5
+_SCATTERED_LANE = 3
 _HORIZONTAL = 8  # Combining the lanes of an accumulator.
 _TRANSPOSED_ELEMENT = 0.4
 _EXTRA_STAGE = 100
@@ -47,13 +48,18 @@ def register_lanes(stage: Stage, machine: Machine) -> int:
     return min(map(machine.lanes, [*values, stage.stores[0].buffer.dtype]))
 
 
-def _access_cycles(offset: Index, axis: Axis, lanes: int, shuffles: bool) -> float:
-    stride = offset.stride(axis)
-    if stride in (0, 1) or (stride == -1 and shuffles):
-        return 1
-    if shuffles and isinstance(stride, int) and 1 < stride <= LARGEST_SHUFFLED_STRIDE:
-        return 1.5 * stride
+def _load_cycles(read: Load, axis: Axis, lanes: int) -> float:
+    stride = read.offset.stride(axis)
+    if isinstance(stride, int) and -1 <= stride <= LARGEST_SHUFFLED_STRIDE:
+        return (1 if stride <= 1 else 1.5 * stride) + read.checked
     return lanes * _GATHERED_LANE
+
+
+def _store_cycles(offset: Index, axis: Axis, lanes: int) -> float:
+    stride = offset.stride(axis)
+    if isinstance(stride, int) and 1 <= stride <= LARGEST_SHUFFLED_STRIDE:
+        return 1 if stride == 1 else 2 * stride
+    return lanes * _SCATTERED_LANE
 
 
 def _copy_cycles(stage: Stage, read: Load, axis: Axis, lanes: int) -> float:
@@ -85,7 +91,7 @@ def cycles_along(stage: Stage, axis: Axis | None, lanes: int) -> tuple[float, li
         if isinstance(node, Apply) and node.axes:
             total += runs(node.axes) * costs.get(node.name, 1) * _INSTRUCTION
         elif isinstance(node, Load) and node.axes:
-            direct = runs(node.axes) * (_access_cycles(node.offset, axis, used, not node.checked) if axis else 1)
+            direct = runs(node.axes) * (_load_cycles(node, axis, used) if axis else 1)
             if (
                 axis
                 and direct > runs(node.axes)
@@ -95,7 +101,7 @@ def cycles_along(stage: Stage, axis: Axis | None, lanes: int) -> tuple[float, li
                 copied.append(node)
             total += direct
     for store in stage.stores:
-        total += runs(store.offset.axes) * (_access_cycles(store.offset, axis, used, store.offset.stride(axis) == 2) if axis else 1)
+        total += runs(store.offset.axes) * (_store_cycles(store.offset, axis, used) if axis else 1)
     if axis in reduced:
         total += volume(stage.spans) * _HORIZONTAL * len(stage.reductions)
     elif reduced and extent < _ACCUMULATORS * lanes:
@@ -107,7 +113,8 @@ def cycles_along(stage: Stage, axis: Axis | None, lanes: int) -> tuple[float, li
 def vector_axis(stage: Stage, machine: Machine) -> tuple[Axis | None, float, list[Load]]:
     """The cheapest axis, with `cycles_along` it. Lanes of a scatter must not collide, so they need a fixed stride."""
     lanes = register_lanes(stage, machine)
-    axes = [axis for axis in stage.axes if all(store.offset.stride(axis) for store in stage.stores)]
+    barred = stage.counting.union([axis for axis in stage.axes if axis in stage.ordered][:-1])  # It runs innermost.
+    axes = [axis for axis in stage.axes if axis not in barred and all(x.offset.stride(axis) for x in stage.stores)]
     candidates = [*reversed(axes), *(span.axis for span in reversed(stage.reduced)), None]
     return min(((axis, *cycles_along(stage, axis, lanes)) for axis in candidates), key=lambda choice: choice[1])
 

@@ -1,5 +1,7 @@
 """The varied workloads in JAX's API."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 from jax import lax, nn
@@ -53,7 +55,7 @@ def odd_mlp_train():
         return dense(layers[-1], x)
 
     sample, sizes = Sampler(), (37, 201, 333, 67, 10)
-    layers = [sample.dense(a, b) for a, b in zip(sizes, sizes[1:])]
+    layers = [sample.dense(a, b) for a, b in itertools.pairwise(sizes)]
     return training_step(model, (layers, sample.normal(77, 37), sample.labels(77)), adam(1e-4))
 
 
@@ -150,7 +152,7 @@ def graph_messages():
 
 def particles():
     def advance(position, velocity):
-        radius = jnp.linalg.norm(position, axis=-1, keepdims=True)
+        radius = jnp.sqrt((position**2).sum(-1, keepdims=True))
         field = jnp.stack([-position[:, 1], position[:, 0], jnp.sin(position[:, 2])], -1) / (1 + radius)
         return position + 0.01 * (velocity + 0.01 * (jnp.cross(velocity, field) - position / radius**3))
 
