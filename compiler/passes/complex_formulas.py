@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array, scalar
 from fjax.compiler.primitive import Primitive
-from fjax.compiler.primitives import elementwise, maths
+from fjax.compiler.primitives import elementwise, maths, views
 from fjax.compiler.primitives.complex_parts import Conj, imag, make_complex, real, times_i, times_minus_i
 from fjax.compiler.primitives.maths import cos, exp, log, sin, sqrt
 
@@ -223,6 +223,11 @@ def _tan(_: Primitive, z: Array) -> Array:
     return times_minus_i(maths.Tanh()(times_i(z)))
 
 
+@formula(maths.Atan2)
+def _atan2(_: Primitive, y: Array, x: Array) -> Array:
+    return times_minus_i(log((x + times_i(y)) / sqrt(x * x + y * y)))
+
+
 @formula(maths.Pow)
 def _power(_: Primitive, z: Array, w: Array) -> Array:
     return _where(w == 0, 1, _where((z == 0) & (real(w) > 0), 0, exp(w * log(z))))
@@ -231,6 +236,6 @@ def _power(_: Primitive, z: Array, w: Array) -> Array:
 @formula(maths.IntegerPow)
 def _integer_power(power: maths.IntegerPow, z: Array) -> Array:
     if power.exponent == 0:
-        return _where(z == z, 1, scalar(1, z.dtype))
+        return views.full(z.shape, 1, z.dtype)
     product: Array = maths.multiply_out(z, abs(power.exponent), elementwise.mul)
     return 1 / product if power.exponent < 0 else product

@@ -6,7 +6,7 @@ product, and the sign of an imaginary part flips wherever it crosses between com
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -117,6 +117,15 @@ def imag(x: Array) -> Array:
 
 def conj(x: Array) -> Array:
     return Conj()(x) if is_complex(x) else x
+
+
+def squared_magnitude(x: Array) -> Array:
+    return real(x) ** 2 + imag(x) ** 2 if is_complex(x) else x**2
+
+
+def by_parts(function: Callable[[Array], Array], x: Array) -> Array:
+    """A real function of a real array, or of each part of a complex one."""
+    return make_complex(function(real(x)), function(imag(x))) if is_complex(x) else function(x)
 
 
 def times_i(z: Array) -> Array:

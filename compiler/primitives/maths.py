@@ -197,9 +197,13 @@ class ErfInv(Function):
 
 @primitive
 class Atan2(Elementwise):
-    kinds = "f"
+    """Of complex numbers it is `-i * log((x + i * y) / sqrt(x * x + y * y))`."""
+
+    kinds = "fc"
     cost = 30
-    reference = ufunc(np.arctan2)
+
+    def reference(self, y: np.ndarray, x: np.ndarray) -> Any:
+        return -1j * np.log((x + 1j * y) / np.sqrt(x * x + y * y)) if x.dtype.kind == "c" else np.arctan2(y, x)
 
     def derivative(self, position: int, tangent: Array, result: Array, *primals: Array) -> Tangent:
         y, x = primals

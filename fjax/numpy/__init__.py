@@ -4,6 +4,7 @@ from fjax.namespaces import explain_missing_names, family_exports
 from fjax.numpy import methods
 from fjax.numpy.aliases import *
 from fjax.numpy.arithmetic import *
+from fjax.numpy.complex_numbers import *
 from fjax.numpy.conversion import *
 from fjax.numpy.creation import *
 from fjax.numpy.cumulative import *

@@ -161,7 +161,7 @@ def trunc(x: ArrayLike, /) -> Array:
 
 def rint(x: ArrayLike, /) -> Array:
     """Rounds to the nearest whole float, and halves to the even one."""
-    return elementwise.RoundEven()(*promote(x, inexact=True))
+    return complex_parts.by_parts(elementwise.RoundEven(), *promote(x, inexact=True))
 
 
 def round(a: ArrayLike, decimals: int = 0, out: Any = None) -> Array:
@@ -174,6 +174,8 @@ def round(a: ArrayLike, decimals: int = 0, out: Any = None) -> Array:
         if decimals < 0:
             raise UnsupportedError("integers cannot be rounded to tens or more.", "Convert them to floats first.")
         return x
+    if complex_parts.is_complex(x):
+        return complex_parts.by_parts(lambda part: round(part, decimals), x)
     if decimals == 0:
         return rint(x)
     wide = elementwise.convert(x, dtypes.FLOAT32) if x.dtype == dtypes.FLOAT16 else x  # Scaled, it could overflow.

@@ -8,6 +8,7 @@ from fjax.compiler import dtypes, operators, promotion
 from fjax.compiler.array import Array
 from fjax.compiler.errors import ArgumentError
 from fjax.compiler.primitives import elementwise, reductions, views
+from fjax.compiler.primitives.complex_parts import by_parts, imag, is_complex, real
 from fjax.compiler.promotion import to_array
 from fjax.numpy.arithmetic import Binary
 from fjax.numpy.selection import nonzero
@@ -60,7 +61,8 @@ def isnan(x: ArrayLike, /) -> Array:
 
 def isinf(x: ArrayLike, /) -> Array:
     """Whether each element is infinite."""
-    return abs(to_array(x)) == math.inf
+    array = to_array(x)
+    return isinf(real(array)) | isinf(imag(array)) if is_complex(array) else abs(array) == math.inf
 
 
 def isposinf(x: ArrayLike, /) -> Array:
@@ -75,7 +77,8 @@ def isneginf(x: ArrayLike, /) -> Array:
 
 def isfinite(x: ArrayLike, /) -> Array:
     """Whether each element is neither infinite nor NaN."""
-    return abs(to_array(x)) < math.inf
+    array = to_array(x)
+    return isfinite(real(array)) & isfinite(imag(array)) if is_complex(array) else abs(array) < math.inf
 
 
 @overload
@@ -120,6 +123,8 @@ def nan_to_num(
 ) -> Array:
     """Replaces NaN, and the infinities, by default with the greatest finite values. `copy` changes nothing."""
     array = result = to_array(x)
+    if is_complex(array):
+        return by_parts(lambda part: nan_to_num(part, copy, nan, posinf, neginf), array)
     if dtypes.is_inexact(array.dtype):
         greatest = float(dtypes.float_info(array.dtype).max)
         for found, given, default in ((isnan, nan, 0.0), (isposinf, posinf, greatest), (isneginf, neginf, -greatest)):

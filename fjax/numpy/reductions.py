@@ -10,6 +10,7 @@ from fjax.compiler.dtypes import DType
 from fjax.compiler.errors import ArgumentError, DTypeError, ShapeError
 from fjax.compiler.primitive import replaced
 from fjax.compiler.primitives import elementwise, maths, reductions, views
+from fjax.compiler.primitives.complex_parts import is_complex, squared_magnitude
 from fjax.compiler.primitives.elementwise import convert
 from fjax.compiler.promotion import to_array
 from fjax.lax.shapes import broadcast_in_dim
@@ -225,10 +226,10 @@ def var(
     if correction is not None and not (isinstance(ddof, int) and ddof == 0):
         raise ArgumentError("`ddof` and `correction` are two names for one argument.", "Pass only one of them.")
     x = to_array(a)
-    dtype = dtypes.to_inexact(x.dtype) if dtype is None else dtypes.canonical(dtype)
-    x = convert(x, _accumulator(dtypes.to_inexact(dtype)))
+    dtype = dtypes.to_real(dtypes.to_inexact(x.dtype)) if dtype is None else dtypes.canonical(dtype)
+    x = convert(x, dtypes.to_complex(dtype) if is_complex(x) else _accumulator(dtypes.to_inexact(dtype)))
     centre = _mean(x, axis, True, where) if mean is None else promotion.cast(mean, x.dtype)
-    total = _reduce("add", maths.integer_pow(x - centre, 2), axis, keepdims, None, where)
+    total = _reduce("add", squared_magnitude(x - centre), axis, keepdims, None, where)
     freedom: Any = _count(x, axis, keepdims, where)
     freedom -= ddof if correction is None else correction
     if isinstance(freedom, Array):

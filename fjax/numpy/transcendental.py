@@ -2,13 +2,16 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array
 from fjax.compiler.primitives import elementwise, maths
+from fjax.compiler.primitives.complex_parts import imag, is_complex, make_complex, real, times_i, times_minus_i
 from fjax.compiler.promotion import promote
 from fjax.derivatives import with_derivatives
-from fjax.numpy.arithmetic import Unary, copysign, maximum, minimum
+from fjax.numpy.arithmetic import Unary, copysign, maximum, minimum, rint
+from fjax.numpy.complex_numbers import complex_arccos, complex_arccosh, complex_arcsin, complex_arctanh
 from fjax.numpy.logic import isinf, where
 from fjax.operands import ArrayLike, named
 
@@ -47,6 +50,7 @@ __all__ = [
     "tanh",
 ]  # fmt: skip
 
+_Function = Callable[[Array], Array]
 _LOG_2 = math.log(2)
 _LARGE = 2.0**28  # From here on, 1 is lost beside x * x even in float64, and so is exp(-x) beside exp(x).
 
@@ -67,9 +71,15 @@ def _in_float32(function: Callable[..., Array]) -> Callable[..., Array]:
     return widened
 
 
-def _formula(name: str, value: Callable[[Array], Array], slope: Callable[[Array, Array], Array], doc: str) -> Unary:
-    """A function that is computed piecewise, and has the derivative `slope(x, result)` throughout."""
-    return _inexact(name, with_derivatives(_in_float32(value), lambda t, result, x: t * slope(x, result)), doc)
+def _formula(name: str, of_real: _Function, of_complex: _Function, slope: _Function, doc: str) -> Unary:
+    """A function that is computed piecewise, and has the derivative `slope(x)` throughout."""
+    value = _in_float32(lambda x: of_complex(x) if is_complex(x) else of_real(x))
+    return _inexact(name, with_derivatives(value, lambda t, _, x: t * slope(x)), doc)
+
+
+def _turned(function: _Function) -> _Function:
+    """Goes between an odd trigonometric function and its hyperbolic counterpart."""
+    return lambda z: times_minus_i(function(times_i(z)))
 
 
 def _logarithm(base: int) -> Callable[[Array], Array]:
@@ -127,14 +137,39 @@ def _arccosh(x: Array) -> Array:
     return where(x < _LARGE, log1p(x - 1 + sqrt(x - 1) * sqrt(x + 1)), log(x) + _LOG_2)
 
 
-arctan = _inexact("arctan", lambda x: arctan2(x, 1), "The inverse tangent.")
-arcsin = _formula("arcsin", lambda x: arctan2(x, _other_leg(x)), lambda x, _: 1 / _other_leg(x), "The inverse sine.")
-arccos = _formula("arccos", lambda x: arctan2(_other_leg(x), x), lambda x, _: -1 / _other_leg(x), "The inverse cosine.")
-sinh: Unary = _formula("sinh", _sinh, lambda x, _: cosh(x), "The hyperbolic sine.")
-cosh: Unary = _formula("cosh", _cosh, lambda x, _: sinh(x), "The hyperbolic cosine.")
-arcsinh = _formula("arcsinh", _arcsinh, lambda x, _: maths.rsqrt(x * x + 1), "The inverse of `sinh`.")
-arccosh = _formula("arccosh", _arccosh, lambda x, _: maths.rsqrt((x - 1) * (x + 1)), "The inverse of `cosh`.")
-arctanh = _inexact("arctanh", _in_float32(lambda x: 0.5 * (log1p(x) - log1p(-x))), "The inverse of `tanh`.")
+def _arccosh_slope(x: Array) -> Array:
+    return maths.rsqrt(x - 1) * maths.rsqrt(x + 1) if is_complex(x) else maths.rsqrt((x - 1) * (x + 1))
+
+
+_complex_arcsin = partial(complex_arcsin, arcsinh=_arcsinh)
+arcsin = _formula(
+    "arcsin", lambda x: arctan2(x, _other_leg(x)), _complex_arcsin, lambda x: 1 / _other_leg(x), "The inverse sine."
+)
+arccos = _formula(
+    "arccos",
+    lambda x: arctan2(_other_leg(x), x),
+    partial(complex_arccos, arcsinh=_arcsinh),
+    lambda x: -1 / _other_leg(x),
+    "The inverse cosine.",
+)
+arctan = _formula(
+    "arctan", lambda x: arctan2(x, 1), _turned(complex_arctanh), lambda x: 1 / (1 + x * x), "The inverse tangent."
+)
+sinh: Unary = _formula("sinh", _sinh, _turned(sin), lambda x: cosh(x), "The hyperbolic sine.")
+cosh: Unary = _formula("cosh", _cosh, lambda z: cos(times_i(z)), sinh, "The hyperbolic cosine.")
+arcsinh = _formula(
+    "arcsinh", _arcsinh, _turned(_complex_arcsin), lambda x: maths.rsqrt(x * x + 1), "The inverse of `sinh`."
+)
+arccosh = _formula(
+    "arccosh", _arccosh, partial(complex_arccosh, arcsinh=_arcsinh), _arccosh_slope, "The inverse of `cosh`."
+)
+arctanh = _formula(
+    "arctanh",
+    lambda x: 0.5 * (log1p(x) - log1p(-x)),
+    complex_arctanh,
+    lambda x: 1 / ((1 - x) * (1 + x)),
+    "The inverse of `tanh`.",
+)
 cbrt = _inexact("cbrt", maths.Cbrt(), "The real cube root.")
 
 asin, acos, atan, atan2, asinh, acosh, atanh = arcsin, arccos, arctan, arctan2, arcsinh, arccosh, arctanh
@@ -149,6 +184,9 @@ def hypot(x1: ArrayLike, x2: ArrayLike, /) -> Array:
 
 
 def _log_of_sum(x: Array, y: Array) -> Array:
+    if is_complex(x):
+        total = maximum(x, y) + log1p(exp(minimum(x, y) - maximum(x, y)))
+        return make_complex(real(total), imag(total) - 2 * math.pi * rint(imag(total) / (2 * math.pi)))
     gap = abs(x - y)  # NaN for equal infinities, whose sum is the answer.
     return where(gap != gap, x + y, maximum(x, y) + log1p(exp(-gap)))
 
