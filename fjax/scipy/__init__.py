@@ -1,0 +1,12 @@
+"""SciPy's functions for fjax's arrays. Each subpackage is imported when it is first named."""
+
+from typing import TYPE_CHECKING
+
+from fjax.namespaces import explain_missing_names
+
+if TYPE_CHECKING:
+    from fjax.scipy import linalg as linalg
+    from fjax.scipy import special as special
+    from fjax.scipy import stats as stats
+
+explain_missing_names(__name__)
