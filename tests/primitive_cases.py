@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+from matrix_cases import MATRIX_CASES
 
 
 class Draw(NamedTuple):
@@ -61,6 +62,12 @@ def scan(m, start, w, xs):
     return m.lax.scan(step, start, xs), m.lax.scan(step, start, xs, reverse=True)
 
 
+def complex_numbers(m, x, y):
+    z = m.lax.complex(x, y)
+    w = m.numpy.exp(z) * m.lax.conj(z) / (z + 5j)
+    return w, abs(w), (w @ z.T).real, w.sum(0).imag
+
+
 def until_large(m, x):
     return m.lax.while_loop(lambda s: s[1].sum() < 1000, lambda s: (s[0] + 1, s[1] * 2 + s[0]), (0, abs(x)))
 
@@ -84,6 +91,8 @@ CASES = {
     **{f"integer_{name}": lax(name, integers, integers) for name in ("add", "mul", "div", "rem", "max", "lt")},
     **{name: lax(name, integers, integers) for name in ("bitwise_and", "bitwise_or", "bitwise_xor")},
     **{name: lax(name, integers, shifts) for name in ("shift_left", "shift_right_logical", "shift_right_arithmetic")},
+    **{name: lax(name, integers) for name in ("population_count", "clz")},
+    "reduce_precision": lambda n: (lambda m, x: m.lax.reduce_precision(x * 7.0, 4, 2), integers(n)),
     "bitwise_not": lax("bitwise_not", integers),
     "nextafter": lambda n: (
         lambda m, x, y: m.lax.nextafter(x / 7, y / 7) > x / 7,
@@ -170,6 +179,10 @@ CASES = {
     "search": lambda n: (lambda m, a, v: m.numpy.searchsorted(m.numpy.sort(a), v), integers(n), integers(2, n)),
     "cumulative": lambda n: (lambda m, x: (m.lax.cumsum(x, 1, True), m.lax.cummax(x, 0)), floats(4, n)),
     "recurrence": lambda n: (lambda m, x: (m.lax.cumlogsumexp(x, 1), m.lax.cumprod(x, 0)), floats(4, n)),
+    "exp2_cbrt": lambda n: (lambda m, x: (m.numpy.exp2(x), m.numpy.cbrt(x)), positive(3, n)),
+    "complex": lambda n: (complex_numbers, floats(3, n), floats(3, n)),
+    "fft": lambda n: (lambda m, x: m.numpy.fft.irfft2(m.numpy.fft.rfft2(x) * (1 + 2j)), floats(3, 2 * n)),
+    **{name: lambda n, f=f: (f, Draw((n, 3, 3), -0.4, 0.4)) for name, f in MATRIX_CASES.items()},
     "call": lambda n: (lambda m, x: m.jit(lambda y: (y * x, y))(x + 1), floats(n)),
     "custom_jvp": lambda n: (custom, floats(n)),
     "cond": lambda n: (lambda m, p, x: m.lax.cond(p > 0, m.numpy.sin, lambda y: y * y.sum(), x), integers(), floats(n)),

@@ -1,18 +1,23 @@
 """Operations close to the primitives, which neither promote dtypes nor add axes, and structured control flow."""
 
+from fjax.lax.bits import *
+from fjax.lax.collectives import *
 from fjax.lax.complex_parts import *
 from fjax.lax.control_flow import *
 from fjax.lax.convolution import *
+from fjax.lax.convolution_forms import *
 from fjax.lax.cumulative import *
 from fjax.lax.elementwise import *
 from fjax.lax.fourier import *
 from fjax.lax.gathering import *
+from fjax.lax.hints import *
+from fjax.lax.implicit import *
 from fjax.lax.products import *
 from fjax.lax.reductions import *
 from fjax.lax.shapes import *
 from fjax.lax.slicing import *
-from fjax.lax.special import *
 from fjax.lax.sorting import *
+from fjax.lax.special import *
 from fjax.namespaces import explain_missing_names, family_exports
 
 __all__ = family_exports(__name__)

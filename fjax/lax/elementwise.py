@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from fjax.compiler import dtypes, promotion
 from fjax.compiler.array import Array, scalar
@@ -14,12 +14,13 @@ from fjax.operands import ArrayLike, DTypeLike, named, to_int
 from fjax.tree_util import tree_map
 
 __all__ = [
-    "RoundingMethod", "abs", "add", "atan2", "bitcast_convert_type", "bitwise_and", "bitwise_not", "bitwise_or",
-    "bitwise_xor", "ceil", "clamp", "convert_element_type", "cos", "div", "eq", "erf", "erf_inv", "erfc", "exp",
-    "expm1", "floor", "ge", "gt", "integer_pow", "is_finite", "le", "log", "log1p", "logistic", "lt", "max", "min",
-    "mul", "ne", "neg", "nextafter", "pow", "reciprocal", "rem", "round", "rsqrt", "select", "select_n", "shift_left",
-    "shift_right_arithmetic", "shift_right_logical", "sign", "sin", "sqrt", "square", "stop_gradient", "sub", "tan",
-    "tanh",
+    "AccuracyMode", "RoundingMethod", "Tolerance", "abs", "acos", "acosh", "add", "asin", "asinh", "atan", "atan2",
+    "atanh", "bitcast_convert_type", "bitwise_and", "bitwise_not", "bitwise_or", "bitwise_xor", "cbrt", "ceil", "clamp",
+    "convert_element_type", "cos", "cosh", "div", "eq", "erf", "erf_inv", "erfc", "exp", "exp2", "expm1", "floor", "ge",
+    "gt", "integer_pow", "is_finite", "le", "log", "log1p", "logistic", "lt", "max", "min", "mul", "ne", "neg",
+    "nextafter", "pow", "reciprocal", "rem", "round", "rsqrt", "select", "select_n", "shift_left",
+    "shift_right_arithmetic", "shift_right_logical", "sign", "sin", "sinh", "sqrt", "square", "stop_gradient", "sub",
+    "tan", "tanh",
 ]  # fmt: skip
 
 
@@ -45,8 +46,43 @@ def _unary(name: str, operation: Operation, doc: str) -> Callable[[ArrayLike], A
     return named(lambda x: operation(to_array(x)), name, doc)
 
 
+class AccuracyMode(enum.Enum):
+    """How accurate a function has to be. It is a hint: each has one implementation, within a few ulps."""
+
+    HIGHEST = 1
+    DEFAULT = 2
+
+
+class Tolerance(NamedTuple):
+    """The error that a function may have. Like `AccuracyMode`, it is a hint."""
+
+    atol: float = 0.0
+    rtol: float = 0.0
+    ulps: int = 0
+
+
+def _approximated(name: str, operation: Operation, doc: str) -> Callable[..., Array]:
+    def function(x: ArrayLike, *, accuracy: AccuracyMode | Tolerance | None = None) -> Array:
+        return operation(to_array(x))
+
+    return named(function, name, doc)
+
+
+def _as_in_numpy(name: str, doc: str) -> Callable[[ArrayLike], Array]:
+    """A function that `fjax.numpy` composes from others. That package builds on this one, so it is imported late."""
+
+    def function(x: ArrayLike) -> Any:
+        from fjax.numpy import transcendental
+
+        if not dtypes.is_inexact((x := to_array(x)).dtype):
+            raise DTypeError(f"lax.{name} does not accept {x.type}.", "Convert it with `.astype(float)`.")
+        return getattr(transcendental, name)(x)
+
+    return named(function, name, doc)
+
+
 def _binary(name: str, operation: Callable[[Array, Array], Array], doc: str) -> Callable[[ArrayLike, ArrayLike], Array]:
-    return named(lambda x, y: operation(*_aligned(name, same_dtype(name, x, y))), name, doc)
+    return named(lambda x, y: operation(*operands_of(name, x, y)), name, doc)
 
 
 neg = _unary("neg", elementwise.neg, "`-x`.")
@@ -57,30 +93,38 @@ ceil = _unary("ceil", elementwise.Ceil(), "Rounds up.")
 bitwise_not = _unary("bitwise_not", elementwise.Not(), "Flips every bit.")
 square = _unary("square", maths.IntegerPow(2), "`x * x`.")
 reciprocal = _unary("reciprocal", maths.IntegerPow(-1), "`1 / x`.")
-sqrt = _unary("sqrt", maths.sqrt, "The square root.")
-rsqrt = _unary("rsqrt", maths.rsqrt, "`1 / sqrt(x)`.")
-exp = _unary("exp", maths.exp, "`e ** x`.")
-expm1 = _unary("expm1", maths.Expm1(), "`exp(x) - 1`, accurate near 0.")
-log = _unary("log", maths.log, "The natural logarithm.")
-log1p = _unary("log1p", maths.Log1p(), "`log(1 + x)`, accurate near 0.")
-tanh = _unary("tanh", maths.Tanh(), "The hyperbolic tangent.")
-logistic = _unary("logistic", maths.Logistic(), "`1 / (1 + exp(-x))`.")
-sin = _unary("sin", maths.sin, "The sine of radians.")
-cos = _unary("cos", maths.cos, "The cosine of radians.")
-tan = _unary("tan", maths.Tan(), "The tangent of radians.")
+sqrt = _approximated("sqrt", maths.sqrt, "The square root.")
+rsqrt = _approximated("rsqrt", maths.rsqrt, "`1 / sqrt(x)`.")
+exp = _approximated("exp", maths.exp, "`e ** x`.")
+expm1 = _approximated("expm1", maths.Expm1(), "`exp(x) - 1`, accurate near 0.")
+log = _approximated("log", maths.log, "The natural logarithm.")
+log1p = _approximated("log1p", maths.Log1p(), "`log(1 + x)`, accurate near 0.")
+tanh = _approximated("tanh", maths.Tanh(), "The hyperbolic tangent.")
+logistic = _approximated("logistic", maths.Logistic(), "`1 / (1 + exp(-x))`.")
+sin = _approximated("sin", maths.sin, "The sine of radians.")
+cos = _approximated("cos", maths.cos, "The cosine of radians.")
+tan = _approximated("tan", maths.Tan(), "The tangent of radians.")
+exp2 = _approximated("exp2", maths.Exp2(), "`2 ** x`.")
+cbrt = _approximated("cbrt", maths.Cbrt(), "The real cube root.")
+asin = _as_in_numpy("asin", "The inverse of `sin`.")
+acos = _as_in_numpy("acos", "The inverse of `cos`.")
+atan = _as_in_numpy("atan", "The inverse of `tan`.")
+sinh = _as_in_numpy("sinh", "The hyperbolic sine.")
+cosh = _as_in_numpy("cosh", "The hyperbolic cosine.")
+asinh = _as_in_numpy("asinh", "The inverse of `sinh`.")
+acosh = _as_in_numpy("acosh", "The inverse of `cosh`.")
+atanh = _as_in_numpy("atanh", "The inverse of `tanh`.")
 erf = _unary("erf", maths.Erf(), "The error function.")
 erfc = _unary("erfc", maths.Erfc(), "`1 - erf(x)`, accurate for large x.")
 erf_inv = _unary("erf_inv", maths.ErfInv(), "The inverse of `erf`.")
 
 add = _binary("add", elementwise.add, "`x + y`.")
 sub = _binary("sub", elementwise.sub, "`x - y`.")
-mul = _binary("mul", elementwise.mul, "`x * y`.")
 div = _binary("div", elementwise.div, "`x / y`; for integers, rounded towards zero.")
 rem = _binary("rem", elementwise.rem, "The remainder of `div`, with the sign of x.")
 max = _binary("max", elementwise.maximum, "The greater operand, or NaN if either is.")
 min = _binary("min", elementwise.minimum, "The lesser operand, or NaN if either is.")
 atan2 = _binary("atan2", maths.Atan2(), "The angle whose tangent is `x / y`, in the quadrant of the point (y, x).")
-nextafter = _binary("nextafter", elementwise.Nextafter(), "The float next to x on the side of y.")
 bitwise_and = _binary("bitwise_and", elementwise.And(), "`x & y`.")
 bitwise_or = _binary("bitwise_or", elementwise.Or(), "`x | y`.")
 bitwise_xor = _binary("bitwise_xor", elementwise.Xor(), "`x ^ y`.")
@@ -97,11 +141,27 @@ gt = _binary("gt", lambda x, y: elementwise.lt(y, x), "`x > y`.")
 ge = _binary("ge", lambda x, y: elementwise.le(y, x), "`x >= y`.")
 
 
+def operands_of(name: str, *values: ArrayLike) -> Sequence[Array]:
+    """The values as the operands of one elementwise primitive."""
+    return _aligned(name, same_dtype(name, *values))
+
+
+def mul(x: ArrayLike, y: ArrayLike, *, out_dtype: DTypeLike = None) -> Array:
+    """`x * y`, computed in `out_dtype` if that is given."""
+    factors = (x, y) if out_dtype is None else (convert_element_type(each, out_dtype) for each in (x, y))
+    return elementwise.mul(*operands_of("mul", *factors))
+
+
+def nextafter(x1: ArrayLike, x2: ArrayLike) -> Array:
+    """The float next to x1 on the side of x2."""
+    return elementwise.Nextafter()(*operands_of("nextafter", x1, x2))
+
+
 def pow(x: ArrayLike, y: ArrayLike) -> Array:
     """`x ** y` for a floating-point x, and a y of the same dtype or of an integer one."""
     if dtypes.kind(promotion.dtype_and_weakness(y)[0]) in "iu":
         y = promotion.cast(y, *promotion.dtype_and_weakness(x))
-    return maths.Pow()(*_aligned("pow", same_dtype("pow", x, y)))
+    return maths.Pow()(*operands_of("pow", x, y))
 
 
 def integer_pow(x: ArrayLike, y: int) -> Array:

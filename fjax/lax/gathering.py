@@ -1,7 +1,7 @@
 """Gather and scatter as XLA's dimension numbers describe them, and what happens to an index that is out of bounds."""
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 from fjax.compiler import dtypes, promotion
@@ -13,13 +13,14 @@ from fjax.compiler.primitive import inserted, without
 from fjax.compiler.primitives import elementwise, views
 from fjax.compiler.primitives.indexing import Gather, Scatter
 from fjax.compiler.promotion import to_array
+from fjax.lax.control_flow import fori_loop
 from fjax.lax.elementwise import same_dtype
 from fjax.lax.slicing import index_in_dim, to_index
 from fjax.operands import ArrayLike, check_choice, named, to_axes, to_shape
 
 __all__ = [
-    "GatherDimensionNumbers", "GatherScatterMode", "ScatterDimensionNumbers", "gather", "scatter", "scatter_add",
-    "scatter_max", "scatter_min", "scatter_mul", "scatter_sub",
+    "GatherDimensionNumbers", "GatherScatterMode", "ScatterDimensionNumbers", "gather", "index_take", "scatter",
+    "scatter_add", "scatter_apply", "scatter_max", "scatter_min", "scatter_mul", "scatter_sub",
 ]  # fmt: skip
 
 
@@ -188,3 +189,44 @@ scatter_sub = _scattering("scatter_sub", "sub", "decreased by its update")
 scatter_mul = _scattering("scatter_mul", "mul", "multiplied by its update")
 scatter_max = _scattering("scatter_max", "max", "raised to at least its update")
 scatter_min = _scattering("scatter_min", "min", "lowered to at most its update")
+
+
+def scatter_apply(
+    operand: ArrayLike,
+    scatter_indices: ArrayLike,
+    func: Callable[[Array], ArrayLike],
+    dimension_numbers: ScatterDimensionNumbers,
+    *,
+    update_shape: Sequence[Dim] = (),
+    indices_are_sorted: bool = False,
+    unique_indices: bool = False,
+    mode: Mode = None,
+) -> Array:
+    """The array, with an elementwise function applied to each element once for each window that covers it."""
+    x = to_array(operand)
+    zeros, ones = views.full(x.shape, 0, dtypes.INT32), views.full(to_shape(update_shape), 1, dtypes.INT32)
+    counts = scatter_add(zeros, scatter_indices, ones, dimension_numbers, unique_indices=unique_indices, mode=mode)
+    return apply_repeatedly(func, x, counts)
+
+
+def apply_repeatedly(func: Callable[[Array], ArrayLike], x: Array, counts: Array) -> Array:
+    """Applies an elementwise function to each element as often as its count says."""
+
+    def step(done: Array, value: Array) -> Array:
+        return elementwise.select(done < counts, promotion.cast(func(value), x.dtype, x.weak_type), value)
+
+    result: Array = fori_loop(0, counts.max(initial=0), step, x)
+    return result
+
+
+def index_take(src: ArrayLike, idxs: Sequence[ArrayLike], axes: Sequence[int]) -> Array:
+    """The slices at the positions `idxs[k][i]` on the axes `axes[k]`, stacked by i. Positions wrap round."""
+    x = to_array(src)
+    axes = to_axes(tuple(axes), x.ndim)
+    starts = [to_index(index, x.shape[axis], wrap=False) % x.shape[axis] for index, axis in zip(idxs, axes)]
+    if len(idxs) != len(axes) or len({start.shape for start in starts}) != 1:
+        raise ShapeError(
+            f"index_take cannot use {len(idxs)} arrays of positions on the axes {axes}.",
+            "Give one for each axis, all of one shape.",
+        )
+    return views.reshape(Gather(axes, (1,) * len(axes))(x, *starts), starts[0].shape + without(x.shape, axes))

@@ -12,7 +12,7 @@ from fjax.compiler.primitives import elementwise
 from fjax.compiler.primitives.contractions import Dot
 from fjax.operands import ArrayLike, DTypeLike, reject, to_ints
 
-__all__ = ["DotDimensionNumbers", "Precision", "PrecisionLike", "dot", "dot_general"]
+__all__ = ["DotDimensionNumbers", "Precision", "PrecisionLike", "batch_matmul", "dot", "dot_general"]
 
 DotDimensionNumbers = tuple[tuple[Sequence[int], Sequence[int]], tuple[Sequence[int], Sequence[int]]]
 
@@ -86,3 +86,14 @@ def dot(
             )
         dimension_numbers = ((left.ndim - 1,), (0,)), ((), ())
     return dot_general(left, right, dimension_numbers, precision, preferred_element_type, out_sharding=out_sharding)
+
+
+def batch_matmul(lhs: ArrayLike, rhs: ArrayLike, precision: PrecisionLike = None) -> Array:
+    """The products of two stacks of matrices, whose leading axes are equal."""
+    left, right = promotion.to_array(lhs), promotion.to_array(rhs)
+    if left.ndim != right.ndim or left.ndim < 2:
+        raise ShapeError(
+            f"batch_matmul cannot multiply {left.type} and {right.type}.", "Both need equally many axes, at least 2."
+        )
+    batch = range(left.ndim - 2)
+    return dot_general(left, right, (((left.ndim - 1,), (left.ndim - 2,)), (batch, batch)), precision)

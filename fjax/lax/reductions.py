@@ -5,8 +5,8 @@ from typing import Any
 
 from fjax.compiler import dtypes, expr, promotion
 from fjax.compiler.array import Array, scalar
-from fjax.compiler.dims import Dim, product, static
-from fjax.compiler.errors import DTypeError, ShapeError, UnsupportedError
+from fjax.compiler.dims import Dim, Shape, product, static
+from fjax.compiler.errors import DTypeError, ShapeError, StructureError
 from fjax.compiler.primitive import without
 from fjax.compiler.primitives import reductions, views
 from fjax.compiler.primitives.reductions import ArgReduce, Reduce
@@ -25,10 +25,11 @@ from fjax.operands import (
     to_ints,
     to_shape,
 )
+from fjax.tree_util import tree_flatten, tree_leaves, tree_unflatten
 
 __all__ = [
-    "argmax", "argmin", "padtype_to_pads", "reduce", "reduce_max", "reduce_min", "reduce_prod", "reduce_sum",
-    "reduce_window",
+    "argmax", "argmin", "padtype_to_pads", "reduce", "reduce_and", "reduce_max", "reduce_min", "reduce_or",
+    "reduce_prod", "reduce_sum", "reduce_window", "reduce_window_shape_tuple", "reduce_xor",
 ]  # fmt: skip
 
 Computation = Callable[[Any, Any], Any]
@@ -41,7 +42,8 @@ _BOOLEAN_OPERATIONS: dict[Computation, str] = {elementwise.bitwise_or: "max", el
 
 
 def _reduction(name: str, operation: str, doc: str) -> Callable[[ArrayLike, Sequence[int]], Array]:
-    def function(operand: ArrayLike, axes: Sequence[int]) -> Array:
+    def function(operand: ArrayLike, axes: Sequence[int], *, out_sharding: Any = None) -> Array:
+        reject(name, out_sharding=out_sharding)
         x = to_array(operand)
         return reductions.reduce(operation, x, to_axes(axes, x.ndim))
 
@@ -71,44 +73,77 @@ def argmin(operand: ArrayLike, axis: int, index_dtype: DTypeLike) -> Array:
     return _position("min", operand, axis, index_dtype)
 
 
-def _operands(name: str, operand: Any, initial: Any, computation: Computation) -> tuple[Array, Array, str | None]:
-    """The array, the initial value, and the `Reduce` operation that does the computation, if there is one."""
-    if isinstance(operand, tuple | list | dict):
-        raise UnsupportedError(f"{name} does not support several operands at once.", "Reduce them one by one.")
-    x = to_array(operand)
-    start = promotion.cast(initial, x.dtype, x.weak_type)
-    if start.ndim:
-        raise ShapeError(f"{name} cannot start from {start.type}.", "The initial value must be a scalar.")
-    return x, start, (_BOOLEAN_OPERATIONS if x.dtype == dtypes.BOOL else _OPERATIONS).get(computation)
+class _Fold:
+    """A computation with its pytree of operands and of initial values, all as lists."""
 
+    def __init__(self, name: str, operands: Any, initial: Any, computation: Computation) -> None:
+        (leaves, self.structure), (starts, structure) = tree_flatten(operands), tree_flatten(initial)
+        if structure != self.structure or not leaves:
+            raise StructureError(
+                f"{name} cannot reduce {self.structure} from {structure}.", "Give an initial value for each operand."
+            )
+        self.name, self.computation, self.arrays = name, computation, [to_array(leaf) for leaf in leaves]
+        self.starts = [promotion.cast(start, x.dtype, x.weak_type) for start, x in zip(starts, self.arrays)]
+        if any(start.ndim for start in self.starts) or len({x.shape for x in self.arrays}) > 1:
+            found = (", ".join(str(x.type) for x in xs) for xs in (self.arrays, self.starts))
+            raise ShapeError(
+                "{} cannot reduce {} from {}.".format(name, *found),
+                "The operands must have one shape, and the initial values must be scalars.",
+            )
+        operations = _BOOLEAN_OPERATIONS if self.arrays[0].dtype == dtypes.BOOL else _OPERATIONS
+        self.operation = operations.get(computation) if len(leaves) == 1 else None  # The `Reduce` that does it.
 
-def _combine(
-    x: Array, axes: tuple[int, ...], start: Array, computation: Computation, operation: str | None, first_wins: bool
-) -> Array:
-    if operation is not None:
-        result = Reduce(operation, axes, first_wins and operation in ("max", "min"))(x) if axes else x
-        return result if known_number(start) == expr.identity(operation, x.dtype) else computation(start, result)
-    # Any other computation is associative too, so neighbours can be combined, all at once, until one is left.
-    kept, (count,) = without(x.shape, axes), static([product(x.shape[axis] for axis in axes)])
-    x = views.reshape(views.transpose(x, axes + without(range(x.ndim), axes)), (count, *kept))
-    x = views.Concatenate(0)(views.broadcast_to(start, (1, *kept)), x)
-    while (length := len(x)) > 1:
-        pairs = to_array(computation(*(views.slice_along(x, 0, first, length // 2, 2) for first in (0, 1))))
-        x = views.Concatenate(0)(pairs, views.slice_along(x, 0, length - 1, 1)) if length % 2 else pairs
-    return views.reshape(x, kept)
+    def _apply(self, *arguments: Sequence[Array]) -> list[Array]:
+        results = tree_leaves(self.computation(*(tree_unflatten(self.structure, each) for each in arguments)))
+        if len(results) != len(self.arrays):
+            raise StructureError(
+                f"{self.name}'s computation took {self.structure} and returned {len(results)} arrays.",
+                "Return what each argument is.",
+            )
+        return [to_array(result) for result in results]
+
+    def over(self, xs: Sequence[Array], axes: tuple[int, ...], first_wins: bool = False) -> Any:
+        if (operation := self.operation) is not None:
+            (x,), (start,) = xs, self.starts
+            result = Reduce(operation, axes, first_wins and operation in ("max", "min"))(x) if axes else x
+            is_identity = known_number(start) == expr.identity(operation, x.dtype)
+            return result if is_identity else self.computation(start, result)
+        # Any other computation is associative too, so neighbours can be combined, all at once, until one is left.
+        shape, join, apply = xs[0].shape, views.Concatenate(0), self._apply
+        kept, (length,) = without(shape, axes), static([product(shape[axis] for axis in axes)])
+        xs = [views.reshape(views.transpose(x, axes + without(range(x.ndim), axes)), (length, *kept)) for x in xs]
+        starts = [views.broadcast_to(start, (1, *kept)) for start in self.starts]
+        while length > 1:
+            pairs = apply(*([views.slice_along(x, 0, first, length // 2, 2) for x in xs] for first in (0, 1)))
+            xs = [join(y, views.slice_along(x, 0, length - 1, 1)) for x, y in zip(xs, pairs)] if length % 2 else pairs
+            length = (length + 1) // 2
+        return tree_unflatten(
+            self.structure, [views.reshape(x, kept) for x in (apply(starts, xs) if length else starts)]
+        )
 
 
 def reduce(
-    operands: ArrayLike,
-    init_values: ArrayLike,
-    computation: Computation,
-    dimensions: Sequence[int],
-    out_sharding: Any = None,
-) -> Array:
-    """Combines the elements along some axes with an associative, elementwise function of two arrays."""
+    operands: Any, init_values: Any, computation: Computation, dimensions: Sequence[int], out_sharding: Any = None
+) -> Any:
+    """Combines the elements along some axes with an associative, elementwise function of two arrays or pytrees."""
     reject("reduce", out_sharding=out_sharding)
-    x, start, operation = _operands("reduce", operands, init_values, computation)
-    return _combine(x, tuple(sorted(to_axes(dimensions, x.ndim))), start, computation, operation, first_wins=False)
+    fold = _Fold("reduce", operands, init_values, computation)
+    return fold.over(fold.arrays, tuple(sorted(to_axes(dimensions, fold.arrays[0].ndim))))
+
+
+def _bitwise(name: str, computation: Computation, start: int, doc: str) -> Callable[..., Array]:
+    def function(operand: ArrayLike, axes: Sequence[int]) -> Any:
+        x = to_array(operand)
+        if dtypes.kind(x.dtype) not in "biu":
+            raise DTypeError(f"{name} does not accept {x.type}.", "Pass booleans or integers.")
+        return reduce(x, start, computation, axes)
+
+    return named(function, name, doc)
+
+
+reduce_and = _bitwise("reduce_and", elementwise.bitwise_and, -1, "The bits that every element along some axes has.")
+reduce_or = _bitwise("reduce_or", elementwise.bitwise_or, 0, "The bits that some element along some axes has.")
+reduce_xor = _bitwise("reduce_xor", elementwise.bitwise_xor, 0, "The bits that are set an odd number of times.")
 
 
 def padtype_to_pads(
@@ -148,26 +183,58 @@ def explicit_padding(padding: Padding, extents: Sequence[Dim], windows: Sequence
     return [(low, high) for low, high in pairs]
 
 
+def _windows(
+    shape: Shape,
+    sizes: Sequence[Dim],
+    strides: Sequence[int] | None,
+    padding: Padding,
+    base_dilation: Sequence[int] | None,
+    window_dilation: Sequence[int] | None,
+) -> tuple[list[Window], list[tuple[Dim, Dim, int]]]:
+    """A window for each axis, and the widths to pad it by first."""
+    rank = len(shape)
+    if len(sizes := to_shape(sizes)) != rank:
+        raise ShapeError(
+            f"a window of sizes {sizes} cannot slide over the shape {shape}.", "Give a size for each axis."
+        )
+    steps = per_axis(strides, rank, "window_strides"), per_axis(window_dilation, rank, "window_dilation")
+    windows = list(map(Window, range(rank), sizes, *steps))
+    pairs, gaps = explicit_padding(padding, shape, windows), per_axis(base_dilation, rank, "base_dilation")
+    return windows, [(low, high, gap - 1) for (low, high), gap in zip(pairs, gaps)]
+
+
 def reduce_window(
-    operand: ArrayLike,
-    init_value: ArrayLike,
+    operand: Any,
+    init_value: Any,
     computation: Computation,
     window_dimensions: Sequence[Dim],
     window_strides: Sequence[int] | None = None,
     padding: Padding = "VALID",
     base_dilation: Sequence[int] | None = None,
     window_dilation: Sequence[int] | None = None,
-) -> Array:
-    """Combines the elements of each window: pooling. Of tied extremes, the first gets the gradient."""
-    x, start, operation = _operands("reduce_window", operand, init_value, computation)
-    sizes = to_shape(window_dimensions)
-    if len(sizes) != x.ndim:
-        raise ShapeError(f"a window of sizes {sizes} cannot slide over {x.type}.", "Give a size for each axis.")
-    strides = per_axis(window_strides, x.ndim, "window_strides")
-    windows = list(map(Window, range(x.ndim), sizes, strides, per_axis(window_dilation, x.ndim, "window_dilation")))
-    pairs, gaps = explicit_padding(padding, x.shape, windows), per_axis(base_dilation, x.ndim, "base_dilation")
-    fill = start if operation is None else scalar(expr.identity(operation, x.dtype), x.dtype, x.weak_type)
-    padded = views.pad(x, [(low, high, gap - 1) for (low, high), gap in zip(pairs, gaps)], fill)
-    sliding = tuple(window for window in windows if (window.size, window.stride) != (1, 1))
-    taps = Unfold(sliding)(padded) if sliding else padded
-    return _combine(taps, tuple(range(x.ndim, taps.ndim)), start, computation, operation, first_wins=True)
+) -> Any:
+    """Combines the elements of each window, as `reduce` does: pooling. Of tied extremes, the first has the gradient."""
+    fold = _Fold("reduce_window", operand, init_value, computation)
+    x, fills = fold.arrays[0], fold.starts
+    windows, widths = _windows(x.shape, window_dimensions, window_strides, padding, base_dilation, window_dilation)
+    if fold.operation is not None:
+        fills = [scalar(expr.identity(fold.operation, x.dtype), x.dtype, x.weak_type)]
+    taps = [views.pad(array, widths, fill) for array, fill in zip(fold.arrays, fills)]
+    if sliding := tuple(window for window in windows if (window.size, window.stride) != (1, 1)):
+        taps = list(map(Unfold(sliding), taps))
+    return fold.over(taps, tuple(range(x.ndim, taps[0].ndim)), first_wins=True)
+
+
+def reduce_window_shape_tuple(
+    operand_shape: Sequence[Dim],
+    window_dimensions: Sequence[Dim],
+    window_strides: Sequence[int],
+    padding: Padding,
+    base_dilation: Sequence[int] | None = None,
+    window_dilation: Sequence[int] | None = None,
+) -> Shape:
+    """The shape of `reduce_window`'s result."""
+    shape = to_shape(operand_shape)
+    windows, widths = _windows(shape, window_dimensions, window_strides, padding, base_dilation, window_dilation)
+    padded = [low + high + (n and n + (n - 1) * gap) for n, (low, high, gap) in zip(shape, widths)]
+    return tuple(max((n - (w.size - 1) * w.dilation - 1) // w.stride + 1, 0) for n, w in zip(static(padded), windows))

@@ -5,7 +5,7 @@ from typing import Any
 
 from fjax.compiler import dtypes, promotion
 from fjax.compiler.array import Array
-from fjax.compiler.dims import Dim, Shape, product
+from fjax.compiler.dims import Dim, Shape, product, static
 from fjax.compiler.errors import ShapeError
 from fjax.compiler.primitive import inserted, replaced, without
 from fjax.compiler.primitives import elementwise, views
@@ -14,8 +14,9 @@ from fjax.lax.elementwise import same_dtype
 from fjax.operands import ArrayLike, DTypeLike, ShapeLike, reject, to_axes, to_axis, to_dim, to_int, to_ints, to_shape
 
 __all__ = [
-    "broadcast", "broadcast_in_dim", "broadcast_shapes", "broadcasted_iota", "collapse", "concatenate", "expand_dims",
-    "full", "full_like", "iota", "pad", "reshape", "rev", "squeeze", "transpose",
+    "broadcast", "broadcast_in_dim", "broadcast_like", "broadcast_shapes", "broadcast_to_rank", "broadcasted_iota",
+    "collapse", "concatenate", "empty", "expand_dims", "full", "full_like", "iota", "pad", "reshape", "rev",
+    "shape_as_value", "squeeze", "stack", "tile", "transpose", "unstack",
 ]  # fmt: skip
 
 
@@ -141,3 +142,46 @@ def concatenate(operands: Sequence[ArrayLike], dimension: int) -> Array:
     parts = same_dtype("concatenate", *operands)
     axis = to_axis(dimension, parts[0].ndim)
     return parts[0] if len(parts) == 1 else views.Concatenate(axis)(*parts)
+
+
+def stack(operands: Sequence[ArrayLike], axis: int = 0) -> Array:
+    """Joins arrays of one shape and dtype along a new axis."""
+    return concatenate([expand_dims(x, [axis]) for x in operands], axis)
+
+
+def unstack(x: ArrayLike, axis: int = 0) -> tuple[Array, ...]:
+    """The slices along an axis, without that axis."""
+    x = to_array(x)
+    axis = to_axis(axis, x.ndim)
+    return tuple(squeeze(views.slice_along(x, axis, i, 1), [axis]) for i in range(*static([x.shape[axis]])))
+
+
+def tile(operand: ArrayLike, reps: Sequence[Dim]) -> Array:
+    """Repeats the whole array along each axis."""
+    x, counts = to_array(operand), to_shape(reps)
+    if len(counts) != x.ndim:
+        raise ShapeError(f"tile cannot repeat {x.type} by {counts}.", "Give a count for each axis.")
+    copies = broadcast_in_dim(x, [n for pair in zip(counts, x.shape) for n in pair], range(1, 2 * x.ndim, 2))
+    return views.reshape(copies, tuple(count * n for count, n in zip(counts, x.shape)))
+
+
+def broadcast_to_rank(x: ArrayLike, rank: int) -> Array:
+    """Adds leading axes of size 1 until there are `rank` axes."""
+    x = to_array(x)
+    return views.reshape(x, (*[1] * (rank - x.ndim), *x.shape))
+
+
+def broadcast_like(arr: ArrayLike, like_arr: ArrayLike) -> Array:
+    """Repeats an array to the shape of another."""
+    return views.broadcast_to(to_array(arr), to_array(like_arr).shape)
+
+
+def empty(shape: ShapeLike, dtype: DTypeLike, *, out_sharding: Any = None) -> Array:
+    """An array whose values do not matter. They are zeros."""
+    return full(shape, 0, dtype, sharding=out_sharding)
+
+
+def shape_as_value(shape: Sequence[Dim]) -> Array:
+    """A shape as an array of integers."""
+    sizes = [promotion.cast(size, dtypes.default("i")) for size in to_shape(shape)]
+    return stack(sizes) if sizes else full((0,), 0, int)

@@ -10,12 +10,17 @@ from fjax.numpy.creation import *
 from fjax.numpy.cumulative import *
 from fjax.numpy.joining import *
 from fjax.numpy.logic import *
+from fjax.numpy.polynomials import *
 from fjax.numpy.products import *
+from fjax.numpy.quantiles import *
 from fjax.numpy.reductions import *
+from fjax.numpy.sampled import *
 from fjax.numpy.scalar_types import *
 from fjax.numpy.selection import *
+from fjax.numpy.sets import *
 from fjax.numpy.shapes import *
 from fjax.numpy.sorting import *
+from fjax.numpy.statistics import *
 from fjax.numpy.subscripts import *
 from fjax.numpy.transcendental import *
 

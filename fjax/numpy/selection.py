@@ -6,21 +6,23 @@ import numpy as np
 
 from fjax.compiler import dtypes, promotion
 from fjax.compiler.array import Array
-from fjax.compiler.dims import Dim, static
-from fjax.compiler.errors import ArgumentError, IndexingError, ShapeError, UnsupportedError
+from fjax.compiler.dims import Dim, at_most, row_major_strides, static
+from fjax.compiler.errors import ArgumentError, ConcretizationTypeError, IndexingError, ShapeError
 from fjax.compiler.primitive import replaced, without
 from fjax.compiler.primitives import views
+from fjax.compiler.primitives.cumulative import Cumulative
+from fjax.compiler.primitives.elementwise import convert, select
 from fjax.compiler.primitives.indexing import Gather
+from fjax.compiler.primitives.ordering import Search
 from fjax.compiler.promotion import to_array
-from fjax.compiler.tracing import Tracer
 from fjax.lax.gathering import GatherScatterMode, Mode, fill_outside
 from fjax.lax.slicing import to_index
 from fjax.numpy.conversion import asarray
 from fjax.numpy.indexing import Selection
 from fjax.numpy.shapes import ravel
-from fjax.operands import ArrayLike, check_choice, is_sequence, reject, to_axis, to_dim, to_int
+from fjax.operands import ArrayLike, check_choice, is_sequence, reject, to_axis, to_dim
 
-__all__ = ["nonzero", "repeat", "take", "take_along_axis"]
+__all__ = ["argwhere", "compress", "extract", "flatnonzero", "nonzero", "place", "repeat", "take", "take_along_axis"]
 
 
 def along(a: ArrayLike, axis: int | None) -> tuple[Array, int]:
@@ -115,29 +117,122 @@ def repeat(
             raise ArgumentError(f"elements cannot be repeated {known.min()} times.", "Pass counts of 0 or more.")
         return take(x, np.repeat(np.arange(len(known)), known), axis, mode="clip")
     # An element's copies end at the total of the counts so far, and a position lies past as many ends as its source.
-    square, table = (extent, extent), (to_dim(total_repeat_length), extent)
-    ends = (views.broadcast_to(counts, square) * (views.iota(square, 1) <= views.iota(square, 0))).sum(1)
-    return take(x, (views.iota(table, 0) >= ends).sum(1), axis, mode="clip")
+    length = to_dim(total_repeat_length)
+    if extent == 0:
+        return views.zeros(x.type.with_shape(replaced(x.shape, [axis], [length])))
+    return take(x, _owners(views.broadcast_to(convert(counts, dtypes.INT32), (extent,)), length), axis, mode="clip")
+
+
+def _owners(counts: Array, length: Dim) -> Array:
+    """For `length` places dealt out in runs of `counts`, the number of the run that each is in."""
+    ends = Cumulative("add", 1)(views.reshape(counts, (1, counts.size)))
+    return views.reshape(Search(right=True)(ends, views.iota((1, length), 1)), (length,))
+
+
+def true_positions(name: str, mask: Array, size: Dim | None) -> Array:
+    """Where a flat mask holds. If there are fewer places than `size`, the mask's length fills up."""
+    if size is not None:
+        if at_most(size := to_dim(size, f"{name}'s size"), -1):
+            raise ArgumentError(f"{name} cannot give {size} results.", "Pass a size of 0 or more.")
+        return convert(_owners(convert(mask, dtypes.INT32), size), dtypes.default("i"))
+    try:
+        return asarray(np.flatnonzero(mask.known_value("index")), dtypes.default("i"))
+    except ConcretizationTypeError:
+        raise ConcretizationTypeError(
+            f"the shape of {name}'s result depends on values that are only being traced.",
+            "Pass `size=`, to fix the number of results; or use `where(mask, x, y)`, which keeps shapes.",
+        ) from None
+
+
+def fill_slices(x: Array, is_kept: Array, fill_value: ArrayLike) -> Array:
+    """x, with `fill_value` in each slice along its first axis that is not kept."""
+    fill = views.broadcast_to(promotion.cast(fill_value, x.dtype, x.weak_type), x.shape)
+    return select(views.broadcast_to(views.reshape(is_kept, (is_kept.size, *[1] * (x.ndim - 1))), x.shape), x, fill)
+
+
+def slices_at(x: Array, positions: Array, fill_value: ArrayLike) -> Array:
+    """The slices along the first axis at `true_positions`, with `fill_value` where those are filled up."""
+    if x.size == 0:
+        values = views.zeros(x.type.with_shape((positions.size, *x.shape[1:])))
+    else:
+        values = take(x, positions, 0, mode="clip")
+    return fill_slices(values, positions < x.shape[0], fill_value)
+
+
+def _coordinates(name: str, a: ArrayLike, size: int | None, fill_value: Any) -> tuple[Array, ...]:
+    x = to_array(a)
+    fills = fill_value if isinstance(fill_value, tuple) else (fill_value,) * x.ndim
+    if len(fills) != x.ndim or any(map(is_sequence, fills)):
+        raise ArgumentError(f"{name} cannot fill with {fills} for {x.type}.", "Give one scalar, or one for each axis.")
+    flat = true_positions(name, ravel(convert(x, dtypes.BOOL)), size)
+    found = [flat // stride % n if x.size else flat for stride, n in zip(row_major_strides(x.shape), x.shape)]
+    if size is None or fill_value is None:  # The position past the end wraps round to 0 on every axis.
+        return tuple(found)
+    return tuple(fill_slices(row, flat < x.size, fill) for row, fill in zip(found, fills))
 
 
 def nonzero(a: ArrayLike, *, size: int | None = None, fill_value: Any = None) -> tuple[Array, ...]:
-    """For each axis, the positions of the elements that are not zero, cut or filled up to `size` if it is given.
+    """For each axis, the positions of the elements that are not zero.
 
-    The array must be concrete.
+    A traced array needs a `size`, to which they are cut, or filled up with `fill_value`, by default 0.
     """
     x = to_array(a)
     if not x.ndim:
         raise ShapeError("nonzero has no positions to give for a scalar.", "Give it an axis with `atleast_1d`.")
-    if size is not None and isinstance(x, Tracer):
-        raise UnsupportedError(
-            "nonzero does not support traced arrays.", "Use `where(mask, x, y)`, which keeps shapes."
+    return _coordinates("nonzero", x, size, fill_value)
+
+
+def flatnonzero(a: ArrayLike, *, size: int | None = None, fill_value: Any = None) -> Array:
+    """`nonzero` of the flattened array."""
+    return _coordinates("flatnonzero", ravel(a), size, fill_value)[0]
+
+
+def argwhere(a: ArrayLike, *, size: int | None = None, fill_value: Any = None) -> Array:
+    """`nonzero`, as a matrix with a row for each element."""
+    x = to_array(a)
+    columns = _coordinates("argwhere", x if x.ndim else ravel(x), size, fill_value)
+    matrix = views.Concatenate(1)(*(views.reshape(column, (column.size, 1)) for column in columns))
+    return views.slice_along(matrix, 1, 0, x.ndim)
+
+
+def compress(
+    condition: ArrayLike,
+    a: ArrayLike,
+    axis: int | None = None,
+    *,
+    size: int | None = None,
+    fill_value: ArrayLike = 0,
+    out: Any = None,
+) -> Array:
+    """The slices along an axis for which `condition` holds. A traced one needs a `size` to cut or fill up to."""
+    reject("compress", out=out)
+    (x, axis), mask = along(a, axis), convert(to_array(condition), dtypes.BOOL)
+    length = x.shape[axis]
+    if mask.ndim != 1 or (at_most(length + 1, mask.size) and size is None and mask[length:].any()):
+        raise ShapeError(
+            f"the condition {mask.type} does not fit axis {axis} of {x.type}.", "Give a truth value for each slice."
         )
-    found = np.nonzero(x.known_value("index"))
-    if size is not None:
-        size, fills = to_int(size, "the size"), fill_value if isinstance(fill_value, tuple) else (fill_value,) * x.ndim
-        if len(fills) != x.ndim:
-            raise ArgumentError(
-                f"nonzero cannot fill with {fills} for {x.type}.", "Give one value, or one for each axis."
-            )
-        found = tuple(np.append(row, np.full(size, fill or 0))[:size] for row, fill in zip(found, fills))
-    return tuple(asarray(row, dtypes.default("i")) for row in found)
+    if size is not None and at_most(length + 1, to_dim(size)):
+        raise ArgumentError(f"{size} slices cannot be kept out of {length}.", "Pass a smaller size.")
+    positions = true_positions("compress", views.pad(mask, [(0, length - mask.size, 0)]), size)
+    return views.move_axis(slices_at(views.move_axis(x, axis, 0), positions, fill_value), 0, axis)
+
+
+def extract(condition: ArrayLike, arr: ArrayLike, *, size: int | None = None, fill_value: ArrayLike = 0) -> Array:
+    """`compress`, with both arrays flattened."""
+    return compress(ravel(condition), ravel(arr), size=size, fill_value=fill_value)
+
+
+def place(arr: ArrayLike, mask: ArrayLike, vals: ArrayLike, *, inplace: bool = True) -> Array:
+    """A copy of the array with `vals`, repeated as needed, in the places where the mask holds."""
+    if inplace:
+        raise ArgumentError("place cannot change an array, since arrays are immutable.", "Pass `inplace=False`.")
+    x, chosen, values = to_array(arr), ravel(convert(to_array(mask), dtypes.BOOL)), ravel(vals)
+    if chosen.size != x.size or values.size == 0:
+        raise ShapeError(
+            f"place cannot put {values.type} into {x.type} by a mask of {chosen.size} elements.",
+            "Give a truth value for each element, and at least one value.",
+        )
+    numbers = Cumulative("add", 0)(convert(chosen, dtypes.INT32)) - 1
+    placed = convert(take(values, numbers, mode="wrap"), x.dtype, x.weak_type)
+    return views.reshape(select(chosen, placed, ravel(x)), x.shape)

@@ -86,7 +86,7 @@ def partition(a: ArrayLike, kth: int, axis: int = -1) -> Array:
 
 def argpartition(a: ArrayLike, kth: int, axis: int = -1) -> Array:
     """Positions that partition an array: of the kth + 1 least elements in order, and then of the rest as they lie."""
-    x, axis, positions, count = _split_at(a, kth, axis)
+    _, axis, positions, count = _split_at(a, kth, axis)
     ranks = sorted_positions([positions], axis)
     return sorted_positions([select(ranks < count, ranks, scalar(count, ranks.dtype))], axis)
 

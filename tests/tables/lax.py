@@ -1,6 +1,6 @@
 """The array operations of `fjax.lax`, against JAX."""
 
-from oracle import cases, lines
+from oracle import cases, concrete_cases, lines
 
 from fjax import errors
 
@@ -26,6 +26,12 @@ ELEMENTWISE = [
     lax.bitcast_convert_type(ints, jnp.uint32), lax.bitcast_convert_type(ints, jnp.int8)
     lax.bitcast_convert_type(octets, int)
     lax.stop_gradient((v, w))[0] * w
+    lax.asin(unit), lax.acos(unit), lax.atan(m), lax.sinh(m), lax.cosh(m), lax.asinh(m), lax.acosh(1 + unit)
+    lax.atanh(unit), lax.cbrt(m), lax.exp2(m, accuracy=lax.AccuracyMode.DEFAULT), lax.mul(small, small, out_dtype=int)
+    lax.population_count(ints), lax.population_count(small), lax.clz(ints), lax.clz(octets), lax.clz(i)
+    lax.mulhi(ints * 20000003, ints[::-1] * 19000001), lax.mulhi(octets, octets[::-1]), lax.mulhi(small, small[::-1])
+    lax.reduce_precision(m, 5, 3), lax.reduce_precision(edges, 3, 0), lax.reduce_precision(half, 8, 4)
+    lax.optimization_barrier((v, 1)), lax.stage(2.0), lax.composite(lambda x: 2 * x, "my.double")(w)
     """),
 ]
 SHAPES = """
@@ -43,6 +49,8 @@ lax.dynamic_slice(v, (-i,), (2,), allow_negative_indices=False); lax.dynamic_ind
 lax.dynamic_update_slice(n, column, (i + 4, -2)); lax.dynamic_update_slice(v, w, (i,))
 lax.dynamic_update_slice_in_dim(m, column, i, 1)
 lax.dynamic_update_index_in_dim(m, v, i, 0)
+lax.stack([v, w], 1), lax.unstack(m, 1), lax.tile(m, (2, 3)), lax.broadcast_to_rank(v, 3), lax.broadcast_like(s, m)
+lax.shape_as_value(m.shape), lax.empty((0, 2), float), lax.index_take(t, (wild, counts), (2, 0))
 """
 INDEXED = [
     *lines("""
@@ -64,6 +72,7 @@ lax.dot(m, n), lax.dot(v, n), lax.dot(v, w, precision="highest"); lax.dot_genera
 lax.dot_general(t, u, (((0, 1), (0, 2)), ((2,), (1,))))
 lax.dot_general(m, v, (((), ()), ((1,), (0,))), lax.Precision.HIGH)
 lax.dot_general(brain, brain, (((1,), (1,)), ((), ())), preferred_element_type=jnp.float32)
+lax.batch_matmul(t, u)
 """
 CONVOLUTIONS = """
 lax.conv(image, kernel, (1, 1), "VALID"); lax.conv(image, kernel, (2, 3), "SAME")
@@ -80,6 +89,13 @@ lax.conv_general_dilated(image, kernel, (1, 2), "SAME", dimension_numbers=("CWNH
 lax.conv(t, u.mT, (1,), "SAME"); lax.conv(q[None], q[None, :, :2, :2, :2], (1, 2, 1), "SAME")
 lax.conv(m, unit, (), "VALID")
 lax.conv(ints[None], ints[None, :, :2], (1,), "SAME"); lax.conv(half[None], half[None], (1,), "SAME")
+[lax.conv_transpose(t, u[..., :2], (k,), p) for k in (1, 2, 3) for p in ("SAME", "VALID", [(1, 0)])]
+lax.conv_transpose(image[:, :4], kernel, (2, 2), "SAME", (2, 1), ("NCHW", "OIHW", "NCHW"), transpose_kernel=True)
+lax.conv_transpose(t, u, (2,), [(1, 0)], use_consistent_padding=True)
+lax.conv_general_dilated_patches(q, (2, 3), (1, 2), "SAME", rhs_dilation=(2, 1))
+lax.conv_general_dilated_patches(q, (2, 1), (1, 1), [(1, 0), (0, 0)], (2, 1), None, ("NHWC", "WHIO", "CNHW"))
+lax.conv_general_dilated_local(t, image[:2, :, :3, 0], (1,), "VALID", (2,))
+lax.conv_general_dilated_local(u, image[:, :, :2, 0], (1,), "SAME", (2,), None, None, ("NHC", "HIO", "CHN"))
 """
 WINDOWS = """
 lax.reduce_window(image, -jnp.inf, lax.max, (1, 1, 2, 2), (1, 1, 2, 2), "SAME")
@@ -91,6 +107,8 @@ lax.reduce(t, 0.0, lax.add, (0, 2)); lax.reduce(m, 1.0, lambda a, b: a * b, (1,)
 lax.reduce(mask, False, lax.bitwise_or, (0,))
 lax.reduce_sum(t, (1,)), lax.reduce_prod(t, (0, 2)), lax.reduce_max(t, (0,)), lax.reduce_min(small, (0,))
 lax.argmax(t, 1, jnp.int8), lax.argmin(tied, 0, int)
+lax.reduce_and(mask, (0,)), lax.reduce_or(ints, (1,)), lax.reduce_xor(ints, (0, 1)), lax.reduce_and(octets, (0,))
+lax.reduce((m, unit), (0.0, 1.0), lambda a, b: (a[0] + b[0], a[1] * b[1]), (1,))
 """
 # JAX has no gradient for these, or one that disagrees with finite differences.
 VALUES = """
@@ -102,6 +120,15 @@ lax.reduce_window(ints, 0, lax.add, (2, 2)); lax.reduce_window(v, 0.0, lax.add, 
 lax.reduce_window(m, s, lax.max, (1, 2))
 lax.nextafter(v, w) > v; lax.reduce(m, 0.5, lambda a, b: a * b, (1,))
 lax.scatter_max(n, wild[:, None], u, lax.ScatterDimensionNumbers((0, 2), (), (1,)), mode="clip")
+lax.reduce_window((m, ints), (0.0, 0), lambda a, b: (a[0] + b[0], lax.max(a[1], b[1])), (2, 3), (1, 2), "SAME")
+lax.scatter_apply(v, rows[:, None], jnp.cos, lax.ScatterDimensionNumbers((), (0,), (0,)), update_shape=rows.shape)
+lax.approx_max_k(m, 2), lax.approx_min_k(m, 1, 0)
+"""
+DESCRIPTIONS = """
+lax.dtype(1.0), lax.dce_sink(v), lax.conv_general_permutations(("NHWC", "HWIO", "CHWN"))
+lax.conv_shape_tuple((4, 3, 9), (6, 3, 2), (2,), "SAME", 2), lax.reduce_window_shape_tuple((7,), (2,), (2,), [(1, 0)], (2,))
+lax.conv_general_shape_tuple((1, 9, 3), (2, 3, 4), (2,), [(1, 2)], ("NHC", "HIO", "NCH"))
+lax.conv_transpose_shape_tuple((1, 5, 3), (2, 3, 4), (3,), "VALID", ("NHC", "HIO", "NHC"))
 """
 
 ROWS = [
@@ -112,11 +139,13 @@ ROWS = [
     *cases(CONVOLUTIONS),
     *cases(WINDOWS),
     *cases(VALUES, gradients=False),
+    *concrete_cases(DESCRIPTIONS),
 ]
 
 MISTAKES = {
     errors.DTypeError: """
         lax.add(m, ints); lax.add(m, half); lax.exp(ints); lax.select(ints, m, m); lax.argmax(v, 0, float)
+        lax.sinh(ints); lax.clz(v); lax.mulhi(v, w); lax.reduce_or(v, (0,))
     """,
     errors.ShapeError: """
         lax.add(m, v); lax.slice(v, (1,), (5,)); lax.dynamic_slice(m, (0,), (1, 1)); lax.dynamic_slice(v, (i,), (5,))
@@ -124,7 +153,7 @@ MISTAKES = {
         lax.bitcast_convert_type(rows.astype("i1"), int)
         lax.conv(image, q, (1, 1), "SAME"); lax.conv(image, t, (1, 1), "SAME"); lax.conv(image, kernel, (1,), "SAME")
         lax.conv(image, kernel, (0, 1), "SAME"); lax.conv(image, kernel, (1, 1), (1, 1))
-        lax.reduce_window(m, 0.0, lax.add, (2,))
+        lax.reduce_window(m, 0.0, lax.add, (2,)); lax.tile(m, (2,)); lax.batch_matmul(t, m)
         lax.gather(n, ints, lax.GatherDimensionNumbers((1,), (0,), (0,)), (1, 5))
         lax.scatter(n, counts[:, None], m, lax.ScatterDimensionNumbers((1,), (0,), (0,)))
     """,
@@ -132,5 +161,5 @@ MISTAKES = {
         lax.conv(image, kernel, (1, 1), "FULL"); lax.conv_general_dilated(image, kernel, (1, 1), "SAME", (2, 2))
         lax.conv_general_dilated(image, kernel, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWX"))
     """,
-    errors.UnsupportedError: "lax.reduce((v, w), (0.0, 0.0), lambda a, b: a, (0,))",
+    errors.StructureError: "lax.reduce((v, w), 0.0, lax.add, (0,)); lax.reduce(v, 0.0, lambda a, b: (a, b), (0,))",
 }

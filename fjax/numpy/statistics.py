@@ -1,0 +1,197 @@
+"""Counts, histograms and covariances."""
+
+import builtins
+from collections.abc import Sequence
+from typing import Any
+
+from fjax.compiler import dtypes, promotion
+from fjax.compiler.array import Array
+from fjax.compiler.dims import product
+from fjax.compiler.errors import ArgumentError, ConcretizationTypeError, DTypeError, ShapeError
+from fjax.compiler.primitives import maths, views
+from fjax.compiler.primitives.elementwise import convert
+from fjax.compiler.promotion import to_array
+from fjax.numpy.conversion import asarray
+from fjax.numpy.creation import linspace
+from fjax.numpy.logic import where
+from fjax.numpy.shapes import ravel
+from fjax.numpy.sorting import searchsorted
+from fjax.operands import ArrayLike, DTypeLike, is_sequence, reject, to_dim, to_int
+
+__all__ = ["bincount", "corrcoef", "cov", "histogram", "histogram2d", "histogram_bin_edges", "histogramdd"]
+
+
+def _tally(places: Array, weights: Array | None, length: Any) -> Array:
+    """How many places name each position, or the sum of their weights. Those outside are dropped."""
+    amounts = promotion.cast(1, dtypes.default("i")) if weights is None else weights
+    totals: Array = views.full((length,), 0, amounts.dtype).at[places].add(amounts, wrap_negative_indices=False)
+    return totals
+
+
+def _weights(name: str, weights: ArrayLike | None, shape: Sequence[Any]) -> Array | None:
+    found = None if weights is None else to_array(weights)
+    if found is not None and found.shape != tuple(shape):
+        raise ShapeError(f"{name} cannot use the weights {found.type}.", f"Give them the shape {tuple(shape)}.")
+    return found
+
+
+def bincount(
+    x: ArrayLike,
+    weights: ArrayLike | None = None,
+    minlength: int = 0,
+    *,
+    length: int | None = None,
+    out_sharding: Any = None,
+) -> Array:
+    """How often each integer from 0 up occurs, or the sum of its weights. Negative ones count as 0.
+
+    Traced integers need a `length`, from which on they are dropped.
+    """
+    reject("bincount", out_sharding=out_sharding)
+    x = to_array(x)
+    if dtypes.kind(x.dtype) not in "biu":
+        raise DTypeError(f"bincount cannot count {x.type}.", "Pass integers, or use `histogram`.")
+    if x.ndim != 1:
+        raise ShapeError(f"bincount cannot count {x.type}.", "Flatten it first.")
+    x = convert(x, dtypes.INT32) if x.dtype.itemsize < 4 else x
+    if length is None:
+        try:
+            length = max(to_int(minlength, "minlength"), int(x.max(initial=0)) + 1 if x.size else 0)
+        except ConcretizationTypeError:
+            raise ConcretizationTypeError(
+                "the shape of bincount's result depends on values that are only being traced.", "Pass `length=`."
+            ) from None
+    return _tally(x.clip(0), _weights("bincount", weights, x.shape), to_dim(length))
+
+
+def histogram_bin_edges(a: ArrayLike, bins: Any = 10, range: Any = None, weights: ArrayLike | None = None) -> Array:
+    """The edges of `histogram`'s bins, which do not depend on the weights."""
+    if isinstance(bins, str):
+        raise ArgumentError(
+            f"the rule {bins!r} would make a shape depend on values.", "Pass a number of bins, or edges."
+        )
+    (x,) = promotion.promote_dtypes(a, inexact=True)
+    if is_sequence(bins):
+        return asarray(bins, x.dtype)
+    if range is not None and len(range) != 2:
+        raise ArgumentError(f"a histogram cannot have the range {range}.", "Pass (lowest, highest).")
+    ends = range if range is not None else (x.min(), x.max()) if x.size else (0, 1)
+    low, high = (promotion.cast(end, x.dtype) for end in ends)
+    margin = where(low == high, 0.5, 0)
+    edges: Array = linspace(low - margin, high + margin, to_int(bins, "the number of bins") + 1, dtype=x.dtype)
+    return edges
+
+
+def _histogram(columns: Sequence[Array], edges: Sequence[Array], weights: Array | None, density: bool | None) -> Array:
+    shape, place, is_inside = tuple(each.size - 1 for each in edges), to_array(0), to_array(True)
+    for x, each, count in zip(columns, edges, shape):
+        number = where(x == each[-1], count, searchsorted(each, x, "right")) - 1
+        place, is_inside = place * count + number, is_inside & (number >= 0) & (number < count)
+    counts = views.reshape(_tally(where(is_inside, place, -1), weights, product(shape)), shape)
+    if density:
+        counts = counts / counts.sum()
+        for axis, each in enumerate(edges):
+            counts = counts / views.reshape(each[1:] - each[:-1], (shape[axis], *[1] * (len(shape) - axis - 1)))
+    return counts
+
+
+def histogram(
+    a: ArrayLike, bins: Any = 10, range: Any = None, weights: ArrayLike | None = None, density: bool | None = None
+) -> tuple[Array, Array]:
+    """The count or the weight in each bin, and the edges. `bins` is the edges, or how many bins divide the `range`.
+
+    Only the last bin includes its upper edge. With `density`, the result integrates to 1.
+    """
+    shares = _weights("histogram", weights, to_array(a).shape)
+    x, *rest = (ravel(each) for each in promotion.promote_dtypes(a, *[shares] * (shares is not None), inexact=True))
+    edges = histogram_bin_edges(x, bins, range)
+    return convert(_histogram([x], [edges], rest[0] if rest else None, density), x.dtype), edges
+
+
+def histogramdd(
+    sample: ArrayLike, bins: Any = 10, range: Any = None, weights: ArrayLike | None = None, density: bool | None = None
+) -> tuple[Array, list[Array]]:
+    """`histogram` of the rows of a matrix, as points. `bins` and `range` may have an entry for each column."""
+    points = to_array(sample)
+    shares = _weights("histogramdd", weights, points.shape[:1])
+    points, *rest = promotion.promote_dtypes(points, *[shares] * (shares is not None), inexact=True)
+    rank: Any = points.shape[-1] if points.ndim == 2 else 0
+    bins, ranges = bins if is_sequence(bins) else [bins] * rank, [None] * rank if range is None else range
+    if not 0 < rank == len(bins) == len(ranges):
+        raise ShapeError(
+            f"histogramdd cannot sort {points.type} by {len(bins)} sets of bins and {len(ranges)} ranges.",
+            "Pass a matrix with a row for each point, and bins and a range for each column.",
+        )
+    columns = [points[:, i] for i in builtins.range(rank)]
+    edges = list(map(histogram_bin_edges, columns, bins, ranges))
+    return _histogram(columns, edges, rest[0] if rest else None, density), edges
+
+
+def histogram2d(
+    x: ArrayLike,
+    y: ArrayLike,
+    bins: Any = 10,
+    range: Any = None,
+    weights: ArrayLike | None = None,
+    density: bool | None = None,
+) -> tuple[Array, Array, Array]:
+    """`histogramdd` of the points (x, y): the counts, and the edges along x and along y."""
+    points = views.Concatenate(1)(*(ravel(each)[:, None] for each in promotion.promote_dtypes(x, y)))
+    pair = [bins, bins] if is_sequence(bins) and len(bins) != 2 else bins
+    counts, (across, down) = histogramdd(points, pair, range, weights, density)
+    return counts, across, down
+
+
+def _variables(x: Array, rowvar: bool) -> Array:
+    if x.ndim > 2:
+        raise ShapeError(f"{x.type} is not a table of observations.", "Pass a vector or a matrix.")
+    return views.reshape(x, (1, x.size)) if x.ndim < 2 else x if rowvar else x.T
+
+
+def cov(
+    m: ArrayLike,
+    y: ArrayLike | None = None,
+    rowvar: bool = True,
+    bias: bool = False,
+    ddof: int | None = None,
+    fweights: ArrayLike | None = None,
+    aweights: ArrayLike | None = None,
+    dtype: DTypeLike = None,
+) -> Array:
+    """The covariances of the rows of m and y, or of their columns unless `rowvar`.
+
+    The divisor is the count less `ddof`, by default 1, or 0 with `bias`. `fweights` count repeated observations,
+    and `aweights` say how reliable each is.
+    """
+    tables = promotion.promote_dtypes(m, *([] if y is None else [y]), inexact=True)
+    dtype = tables[0].dtype if dtype is None else dtypes.canonical(dtype)
+    if not dtypes.is_inexact(dtype):
+        raise DTypeError(f"covariances cannot be {dtype}.", "Pass a floating-point dtype.")
+    x = convert(views.Concatenate(0)(*(_variables(table, rowvar) for table in tables)), dtype)
+    lost, count = int(not bias) if ddof is None else ddof, x.shape[1]
+    repeats, trust = (_weights("cov", each, (count,)) for each in (fweights, aweights))
+    if repeats is not None and dtypes.kind(repeats.dtype) not in "iu":
+        raise DTypeError(f"fweights cannot be {repeats.type}.", "Pass integers, or use `aweights`.")
+    if repeats is None and trust is None:
+        weighted = centred = x - x.mean(1, keepdims=True)
+        freedom: Any = count - lost
+    else:
+        repeats, trust = (promotion.cast(1 if each is None else abs(each), dtype) for each in (repeats, trust))
+        shares = repeats * trust
+        total = shares.sum()
+        centred = x - (x * shares).sum(1, keepdims=True) / total
+        weighted, freedom = centred * shares, total - lost * (shares * trust).sum() / total
+    result: Array = (centred @ weighted.T.conj() / freedom).squeeze()
+    return result
+
+
+def corrcoef(x: ArrayLike, y: ArrayLike | None = None, rowvar: bool = True, dtype: DTypeLike = None) -> Array:
+    """Pearson's correlation coefficients of the rows of x and y, or of their columns unless `rowvar`."""
+    covariances = cov(x, y, rowvar, dtype=dtype)
+    if not covariances.ndim:
+        return covariances / covariances
+    deviations = maths.sqrt(covariances.diagonal().real)
+    result = covariances / deviations[:, None] / deviations
+    if dtypes.kind(result.dtype) == "c":
+        return result.real.clip(-1, 1) + 1j * result.imag.clip(-1, 1)
+    return result.clip(-1, 1)

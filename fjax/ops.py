@@ -1,0 +1,65 @@
+"""Reductions over segments: the groups of an array's leading slices that share a number."""
+
+from collections.abc import Callable
+from typing import Any
+
+from fjax.compiler import dtypes, expr
+from fjax.compiler.array import Array
+from fjax.compiler.errors import ArgumentError, ConcretizationTypeError, DTypeError
+from fjax.compiler.primitives import views
+from fjax.compiler.promotion import to_array
+from fjax.lax.gathering import Mode
+from fjax.operands import ArrayLike, named, reject, to_int
+
+__all__ = ["segment_max", "segment_min", "segment_prod", "segment_sum"]
+
+_DETAILS = """ of the slices of `data` with each of the `segment_ids`.
+
+    Traced numbers need `num_segments`. Those that are negative or too large are dropped, unless `mode` is "clip".
+    `indices_are_sorted` and `bucket_size` are hints.
+    """
+
+
+def _count(name: str, ids: Array, num_segments: int | None) -> int:
+    try:
+        count = (
+            int(ids.max(initial=-1 if dtypes.kind(ids.dtype) == "i" else 0)) + 1
+            if num_segments is None
+            else num_segments
+        )
+    except ConcretizationTypeError:
+        raise ConcretizationTypeError(
+            f"the shape of {name}'s result depends on values that are only being traced.", "Pass `num_segments=`."
+        ) from None
+    if (count := to_int(count, "num_segments")) < 0:
+        raise ArgumentError(f"{name} cannot give {count} segments.", "Pass 0 or more.")
+    return count
+
+
+def _by_segment(name: str, operation: str, summary: str) -> Callable[..., Array]:
+    def function(
+        data: ArrayLike,
+        segment_ids: ArrayLike,
+        num_segments: int | None = None,
+        indices_are_sorted: bool = False,
+        unique_indices: bool = False,
+        bucket_size: int | None = None,
+        mode: Mode = None,
+        out_sharding: Any = None,
+    ) -> Array:
+        reject(name, out_sharding=out_sharding)
+        x, ids = to_array(data), to_array(segment_ids)
+        if dtypes.kind(ids.dtype) not in "iu":
+            raise DTypeError(f"{name} cannot number segments with {ids.type}.", "Pass integers.")
+        shape = (_count(name, ids, num_segments), *x.shape[ids.ndim :])
+        update = getattr(views.full(shape, expr.identity(operation, x.dtype), x.dtype).at[ids], operation)
+        result: Array = update(x, unique_indices=unique_indices, mode=mode, wrap_negative_indices=False)
+        return result
+
+    return named(function, name, summary + _DETAILS)
+
+
+segment_sum = _by_segment("segment_sum", "add", "The sum")
+segment_prod = _by_segment("segment_prod", "mul", "The product")
+segment_max = _by_segment("segment_max", "max", "The maximum")
+segment_min = _by_segment("segment_min", "min", "The minimum")
