@@ -37,6 +37,12 @@ def test_chained_row_reductions_are_one_kernel_with_no_temporary():
     assert (kernels(loops), arena(loops), loops.count("tanh(")) == (1, 0, 1)
 
 
+def test_long_attention_never_stores_its_scores():
+    attend = lambda m, q, k, v: m.nn.softmax(q @ k.swapaxes(-1, -2)) @ v
+    assert arena(text(partial(attend, fjax), *[(5, 1024, 32)] * 3)) == 0
+    assert_agree(attend, *np.random.default_rng(0).standard_normal((3, 5, 1024, 32), np.float32), tolerance=1e-4)
+
+
 def test_bias_and_activation_ride_in_the_epilogue():
     loops = text(lambda x, w, b: nn.relu(x @ w + b), (100, 200), (200, 300), (300,))
     assert (kernels(loops), arena(loops)) == (1, 0)
@@ -64,6 +70,12 @@ def test_channels_first_convolutions_run_channels_last_without_copies_between():
 
 def test_an_update_in_a_loop_copies_nothing():
     loops = text(lambda x: lax.fori_loop(0, 50, lambda i, x: x.at[i].set(x[i + 1] * 2), x), (100_000,))
+    assert "for " not in loops[loops.index("repeat") :]
+
+
+def test_swapping_two_elements_in_a_loop_copies_nothing():
+    swap = lambda i, x: x.at[i].set(x[2 * i]).at[2 * i].set(x[i])
+    loops = text(lambda x: lax.fori_loop(0, 50, swap, x), (100_000,))
     assert "for " not in loops[loops.index("repeat") :]
 
 

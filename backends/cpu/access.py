@@ -79,3 +79,9 @@ def scatter(pointers: Value, value: Value, mask: Value | None) -> None:
 
 def _or_all(mask: Value | None, like: Value) -> Value:
     return like.function.constant(BOOL.of(like.type.lanes), True) if mask is None else mask
+
+
+def prefetch(pointer: Value) -> None:
+    """Asks for a cache line, which may lie outside every buffer: a prefetch never faults."""
+    options = (pointer.function.constant(I32, option) for option in (0, 3, 1))  # For reading, to keep, as data.
+    pointer.function.call_void("llvm.prefetch.p0", pointer, *options)

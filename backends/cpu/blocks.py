@@ -117,7 +117,7 @@ def emit_transposition(emitter: Emitter, block: Transposition) -> None:
         emitter.value(block.columns.count),
         *(emitter.dim(s or 0) for s in strides),
     ]
-    lanes, element = emitter.target.machine.lanes(dtype), Type("f", 8 * dtype.itemsize)
+    lanes, element = emitter.target.machine.lanes(dtype), Type("f" if dtype.itemsize >= 4 else "u", 8 * dtype.itemsize)
     function = Function(emitter.function.module, [POINTER, POINTER, I64, I64, I64, I64])
     into, source, rows, columns, into_stride, source_stride = function.parameters
     vector = element.of(lanes)
@@ -134,6 +134,7 @@ def emit_transposition(emitter: Emitter, block: Transposition) -> None:
             # Past the edge, the last line is read again instead of what lies beyond it.
             line = function.constant(I64, lane) if is_whole else function.intrinsic("smin", columns - column - 1, lane)
             vectors.append(access.load_contiguous(reads.offset(line * source_stride, element), vector, row_mask))
+            access.prefetch(reads.offset(source_stride * (lane + lanes), element))
         done = function.label()
         for lane, value in enumerate(_transposed(vectors)):
             if not is_whole:

@@ -10,13 +10,15 @@ from fjax.backends.cpu import access, elementwise
 from fjax.backends.cpu.builder import I32, I64, Function, Type, Value, Variable
 from fjax.backends.cpu.target import Target
 from fjax.compiler import expr
-from fjax.compiler.dims import Dim, at_most, terms
+from fjax.compiler.dims import Dim, at_most, estimate, terms
 from fjax.compiler.dtypes import DType
 from fjax.compiler.expr import Apply, Buffer, Const, Load, Lookup, NotNegative, Position, Reduce, Span
 from fjax.compiler.index import Axis, Capped, Expr, Index, Quotient, Remainder, Term
 from fjax.compiler.schedule.loops import Store
 from fjax.compiler.schedule.vectorize import LARGEST_SHUFFLED_STRIDE, instruction_costs
 
+_PREFETCHED_BYTES = 512 * 1024
+_PREFETCHED_RUNS = 8
 _MOST_INLINED = 8  # With more long operations than this, a loop spills its registers anyway, and calls them.
 
 
@@ -43,6 +45,18 @@ def dim_value(function: Function, dim: Dim, symbols: Mapping[str, Value]) -> Val
 def is_long(node: Expr) -> bool:
     """Whether it is an operation, such as `exp`, whose code is much longer than a call."""
     return isinstance(node, Apply) and instruction_costs().get(node.name, 1) >= 16
+
+
+def _prefetch_distance(each: Store | Load, spans: Sequence[Span]) -> int:
+    """Bytes to look ahead, for short runs that lie far apart in a large buffer, which hardware does not predict."""
+    if len(spans) < 2 or spans[-1].lanes == 1 or each.offset.stride(spans[-1].axis) != 1:
+        return 0
+    size, stride = each.buffer.dtype.itemsize, each.offset.stride(spans[-2].axis)
+    if not isinstance(stride, int):
+        return 0
+    run = estimate(spans[-1].axis.extent) * size
+    is_sparse = run <= 512 and stride * size >= 2 * run and estimate(each.buffer.bytes) >= _PREFETCHED_BYTES
+    return _PREFETCHED_RUNS * stride * size if is_sparse else 0
 
 
 def _fits_32_bits(node: Index | Term) -> bool:
@@ -311,10 +325,15 @@ class Emitter:
         self._reductions = [node for node in nodes if isinstance(node, Reduce)]
         self.is_compact = self.is_cold or sum(map(is_long, nodes)) > _MOST_INLINED
 
+        accesses: list[Store | Load] = [*stores, *(node for node in nodes if isinstance(node, Load))]
+        ahead = [] if self._reductions else [(x, gap) for x in accesses if (gap := _prefetch_distance(x, spans))]
+
         def assign() -> None:
             values = [(self.value(store.value), self.value(store.guard) if store.guard else None) for store in stores]
             for term in (term for store in stores for term in store.offset.children if not isinstance(term, Axis)):
                 self.value(term)
+            for each, distance in ahead:
+                access.prefetch(self.address(each.buffer, each.offset).offset(distance))
             for store, (value, guard) in zip(stores, values):
                 self._store(store, value, guard)
 

@@ -79,6 +79,15 @@ def repeated_transpose(outer: Transpose, operands: Sequence[Array], made: Histor
     return views.transpose(sources[0], [inner.order[axis] for axis in outer.order])
 
 
+@rewrites(Pad)
+def pad_before_transpose(pad: Pad, operands: Sequence[Array], made: History) -> Array | None:
+    """pad(transpose(x)) -> transpose(pad(x)), so that a convolution and its gradient share one padded image."""
+    turn, sources = made(operands[0])
+    if not isinstance(turn, Transpose):
+        return None
+    return turn(Pad(tuple(pad.widths[axis] for axis in views.inverse(turn.order)))(sources[0], operands[1]))
+
+
 @rewrites(Elementwise)
 def compute_before_broadcast(operation: Elementwise, operands: Sequence[Array], made: History) -> Array | None:
     """f(broadcast(x), broadcast(y)) -> broadcast(f(x, y)), so that each value is computed once."""

@@ -12,6 +12,7 @@ from fjax.compiler.expr import Buffer, Const, Operand
 from fjax.compiler.ir import ArrayType, Atom, Equation, Literal, Program
 from fjax.compiler.primitive import Operation, Primitive, Routine
 from fjax.compiler.primitives.calls import Cond
+from fjax.compiler.primitives.checkpoint import Barrier
 from fjax.compiler.primitives.complex_parts import Complex, Part
 from fjax.compiler.primitives.contractions import Dot, Materialize
 from fjax.compiler.primitives.indexing import Scatter
@@ -73,6 +74,10 @@ class Block:
                 return self._loop(primitive, operands)
             case Cond():
                 return self._branch(primitive, operands, types)
+            case Barrier():
+                operands = self._passed(operands)
+                self.graph.tie([value.buffer for value in operands if isinstance(value, Stored)])
+                return operands
             case Routine():
                 return self._routine(primitive, operands, types)
         (var,) = equation.outputs

@@ -34,7 +34,7 @@ def _restricted(stage: Stage, axis: Axis, positions: range) -> Stage:
 def peel_borders(stage: Stage) -> list[Stage]:
     """Stages that together cover the same positions: the borders, and last the interior."""
     borders: list[Stage] = []
-    if stage.iterations >= _SMALLEST_ITERATIONS and not stage.ordered and any(read.checked for read in stage.loads):
+    if stage.iterations >= _SMALLEST_ITERATIONS and not stage.ordered and sum(read.checked for read in stage.loads) > 1:
         for axis in stage.axes:
             if len(borders) < 2 * _MOST_AXES and (inside := _interior(stage, axis)):
                 sides = range(inside.start), range(inside.stop, axis.extent)  # type: ignore[arg-type]

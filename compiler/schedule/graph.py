@@ -39,6 +39,7 @@ class Graph:
         self.nodes: dict[Node, None] = {}
         self.writers: dict[Buffer, dict[Node, None]] = defaultdict(dict)
         self.readers: dict[Buffer, dict[Node, None]] = defaultdict(dict)
+        self._gates: dict[Buffer, list[Node]] = {}  # See `tie`.
         self._count = 0
 
     def in_order(self) -> list[Node]:
@@ -48,10 +49,16 @@ class Graph:
         self._count += 1
         self.nodes[node], node.position = None, self._count
         for buffer in [*node.reads, *node.overwrites]:
-            for writer in self.writers[buffer]:
-                self._link(writer, node)
+            for writer in [*self.writers[buffer], *self._gates.get(buffer, ())]:
+                if writer in self.nodes:
+                    self._link(writer, node)
         self._register(node)
         return node
+
+    def tie(self, buffers: Sequence[Buffer]) -> None:
+        """Makes every node that is appended from now on, and reads one of the buffers, wait for all of them."""
+        writers = [writer for buffer in buffers for writer in self.writers[buffer]]
+        self._gates.update(dict.fromkeys(buffers, writers))
 
     def restage(self, node: Node, stages: Sequence[Stage]) -> None:
         """Gives a node other stages, which need nothing that it does not already wait for."""

@@ -37,7 +37,7 @@ def make_kernels(node: Node, private: Collection[Buffer], machine: Machine) -> l
     """`private` are the buffers that nothing outside the node uses."""
     if len(node.stages) == 1:
         return [_kernel([part], _schedule(part, machine, parallel=True)) for part in peel_borders(node.stages[0])]
-    row, stages, rows = by_rows(node, private, machine)
+    row, stages, rows = by_rows(node, private)
     parts = [_schedule(part, machine, parallel=False) for stage in stages for part in peel_borders(stage)]
     tasks, body = (whole(row),), tuple(statement for part in parts for statement in part.body)
     scratch = (*rows, *(buffer for part in parts for buffer in part.scratch))

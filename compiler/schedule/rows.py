@@ -26,30 +26,42 @@ _FEWEST_ROWS = 8  # Rows are the kernel's tasks.
 _SMALLEST_ITERATIONS = 32_768  # Less work than this stays in the cache anyway.
 _SMALLEST_ROW = 128
 _ROW_BYTES = 16 * 1024  # Rows are joined up to this size, which spreads the latency of their reductions.
-_FEWEST_TILED_ROWS = 96  # What a row must leave of a contraction's own rows.
+_HUGE_BYTES = 16 << 20  # Passing this much through memory, as long attention would, costs more than packing again.
+_FEWEST_TILED_ROWS = 64  # What a row must leave of a contraction's own rows.
 _MOST_STAGES = 24
 
 
-@memoized
-def _leading_axes(stage: Stage, machine: Machine) -> list[Axis]:
-    """The axes, outermost first, that may count rows."""
-    store = stage.stores[0]
+def _stored_order(stage: Stage) -> list[Axis]:
+    """The stage's axes, outermost first, if it writes each of its buffers whole and once; otherwise none."""
     if stage.ordered or any(store.combine or store.guard or store.buffer.size != stage.size for store in stage.stores):
         return []
-    axes = dense_digits(store.offset, stage.axes) or []
-    if axes and (operands := factors(stage)) and (tiling := choose_tiling(coalesce_axes(stage), machine)):
-        # Batch axes divide freely. Other rows share a panel, which must then need no packing and stay in the cache.
-        scalars, vectors = sorted(operands, key=lambda read: axes[-1] in read.axes)
-        is_shared = not tiling.packs and estimate(vectors.buffer.bytes) <= machine.cache_bytes // 4
-        for position, axis in enumerate(axes):
-            rest = volume(whole(other) for other in axes[position + 1 :] if other not in vectors.axes)
-            if axis not in scalars.axes or (
-                axis not in vectors.axes and not (is_shared and rest >= _FEWEST_TILED_ROWS)
-            ):
-                return axes[:position]
-    elif (vector := vector_axis(stage, machine)[0]) in axes[:-1] and estimate(axes[-1].extent) < _SMALLEST_ROW:
-        return axes[: axes.index(vector)]
-    return axes
+    return dense_digits(stage.stores[0].offset, stage.axes) or []
+
+
+@memoized
+def _most_rows(stage: Stage, machine: Machine) -> Dim:
+    """The finest division that leaves a stage its vectors and its tiles."""
+    axes = _stored_order(stage)
+    if not (axes and (operands := factors(stage)) and (tiling := choose_tiling(coalesce_axes(stage), machine))):
+        vector = vector_axis(stage, machine)[0]
+        is_needed = vector in axes[:-1] and estimate(axes[-1].extent) < _SMALLEST_ROW
+        return product(axis.extent for axis in (axes[: axes.index(vector)] if vector and is_needed else axes))
+    # Batch axes divide freely. Other rows share a panel, which each then reads again, or even packs again.
+    scalars, vectors = sorted(operands, key=lambda read: axes[-1] in read.axes)
+    is_shared = not tiling.packs and estimate(vectors.buffer.bytes) <= machine.cache_bytes // 4
+    is_huge = max(estimate(buffer.bytes) for buffer in (scalars.buffer, stage.stores[0].buffer)) > _HUGE_BYTES
+    panel = volume(stage.reduced) * estimate(axes[-1].extent) * vectors.dtype.itemsize
+    fewest = _FEWEST_TILED_ROWS if is_shared or (is_huge and panel <= machine.cache_bytes) else math.inf
+    rows: Dim = 1
+    for position, axis in enumerate(axes):
+        rest = volume(whole(other) for other in axes[position + 1 :] if other not in vectors.axes)
+        if axis not in scalars.axes:
+            break
+        if axis not in vectors.axes and rest < fewest:
+            most = int(estimate(axis.extent) * rest / fewest) if is_huge and isinstance(axis.extent, int) else 0
+            return rows * next((parts for parts in range(most, 0, -1) if axis.extent % parts == 0), 1)
+        rows = rows * axis.extent
+    return rows
 
 
 def _row_count(offset: Index, buffer: Buffer, axes: Sequence[Axis]) -> Dim:
@@ -67,17 +79,18 @@ def _row_count(offset: Index, buffer: Buffer, axes: Sequence[Axis]) -> Dim:
 def _common(a: Dim, b: Dim) -> Dim:
     if isinstance(a, int) and isinstance(b, int):
         return math.gcd(a, b)
+    if a == 0:
+        return b
     return a if divide_exactly(b, a) is not None else b if divide_exactly(a, b) is not None else 1
 
 
 def _shared_rows(stages: Sequence[Stage], rows: Dim, stage: Stage, machine: Machine) -> Dim:
-    """How many rows remain if `stage` joins `stages`, which have `rows`."""
-    axes, written = _leading_axes(stage, machine), {store.buffer for other in stages for store in other.stores}
+    """How many rows remain if `stage` joins `stages`, which have `rows`, or 0 if there are none yet."""
+    axes, written = _stored_order(stage), {store.buffer for other in stages for store in other.stores}
     accesses: list[Store | Load] = [*stage.stores, *(read for read in stage.loads if read.buffer in written)]
     for access in accesses:
-        count = _row_count(access.offset, access.buffer, axes)
-        rows = count if rows == 0 else _common(rows, count)
-    return rows
+        rows = _common(rows, _row_count(access.offset, access.buffer, axes))
+    return rows if rows == 1 else _common(rows, _most_rows(stage, machine))
 
 
 def fuse_rows(graph: Graph, aliases: Aliases, machine: Machine) -> None:
@@ -113,7 +126,7 @@ def _coarsened(stages: Sequence[Stage], rows: Dim) -> Dim | None:
     return rows if work >= _SMALLEST_ROW else None
 
 
-def by_rows(node: Node, private: Collection[Buffer], machine: Machine) -> tuple[Axis, list[Stage], list[Buffer]]:
+def by_rows(node: Node, private: Collection[Buffer]) -> tuple[Axis, list[Stage], list[Buffer]]:
     """A node's row axis, its stages for one row, and the scratch that stands in for its `private` buffers."""
     rows = _coarsened(node.stages, node.rows)
     assert rows is not None
@@ -121,7 +134,7 @@ def by_rows(node: Node, private: Collection[Buffer], machine: Machine) -> tuple[
     scratch = {b: Buffer(b.dtype, size) for b in private if isinstance(size := divide_exactly(b.size, rows), int)}
     stages = []
     for stage in node.stages:
-        axes, count = _leading_axes(stage, machine), 0
+        axes, count = _stored_order(stage), 0
         while (share := divide_exactly(product(axis.extent for axis in axes[:count]), rows)) is None:
             count += 1
         within = [] if share == 1 else [Axis(share)]

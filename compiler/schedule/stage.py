@@ -79,7 +79,8 @@ class Stage:
             mapping = {**mapping, **renewed}
         change = Substitution(mapping)
         stores = tuple(store.map(change) for store in self.stores) if mapping else self.stores
-        return replace(self, spans=self.spans if spans is None else tuple(spans), stores=stores)
+        spans = (span._replace(count=change(span.count)) for span in (self.spans if spans is None else spans))
+        return replace(self, spans=tuple(spans), stores=stores)
 
     def replace_axes(self, groups: Mapping[Axis, Sequence[Axis]], mapping: Mapping[Axis, Index]) -> Stage:
         """Runs over `groups[axis]` in place of each axis, which now has the value `mapping[axis]`."""

@@ -13,7 +13,7 @@ from fjax.compiler.primitive import Operation
 from fjax.compiler.primitives.contractions import Dot, Materialize
 from fjax.compiler.primitives.elementwise import Elementwise
 from fjax.compiler.primitives.indexing import Gather, Scatter
-from fjax.compiler.primitives.views import Concatenate, Uninitialized
+from fjax.compiler.primitives.views import Concatenate, Slice, Uninitialized
 from fjax.compiler.schedule.borders import INTERIOR_SHARE
 
 _BYTES_PER_INSTRUCTION = 0.5  # Moving a vector through the shared cache takes as long as about eight instructions.
@@ -62,7 +62,12 @@ def stored_values(program: Program) -> set[Atom]:
     definitions: dict[Atom, Equation] = {var: equation for equation in program.equations for var in equation.outputs}
     stored: set[Atom] = {*program.inputs}
     stored.update(atom for atom in program.outputs if atom in definitions and not is_view(definitions[atom]))
+    changed = {equation.inputs[0] for equation in program.equations if isinstance(equation.primitive, Scatter)}
     for equation in program.equations:
+        # A piece of an array that is about to change is read first, so that the change can be made in place.
+        if isinstance(equation.primitive, Gather | Slice) and equation.inputs[0] in changed:
+            whole = estimate(equation.inputs[0].type.size)
+            stored.update(var for var in equation.outputs if 4 * estimate(var.type.size) <= whole)
         if _needs_storage(equation):
             stored.update(equation.outputs)
             if isinstance(equation.primitive, Dot):  # Tiles read their operands many times, through strides.

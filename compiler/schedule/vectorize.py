@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ from fjax.compiler.dims import estimate
 from fjax.compiler.expr import Apply, Buffer, Load, Span, load
 from fjax.compiler.index import Axis, Index
 from fjax.compiler.ir import memoized
+from fjax.compiler.lists import chosen, others
 from fjax.compiler.primitive import PRIMITIVES
 from fjax.compiler.schedule.loops import Loop, Nest, Statement, Transposition
 from fjax.compiler.schedule.machine import Machine
@@ -21,13 +22,16 @@ from fjax.compiler.schedule.stage import Stage, partition, spacing, unit_axis, v
 _INSTRUCTION = 0.4
 _GATHERED_LANE = 1.5
 _SCATTERED_LANE = 3
-_HORIZONTAL = 8  # Combining the lanes of an accumulator.
+_HORIZONTAL = 5  # Combining the lanes of an accumulator.
 _TRANSPOSED_ELEMENT = 0.4
 _EXTRA_STAGE = 100
+_CACHED_ELEMENTS = 100_000
+_UNCACHED_ELEMENT = 0.3  # Writing a larger copy out, and reading it back.
 LARGEST_SHUFFLED_STRIDE = 4  # Up to this stride, a wide load and a shuffle beat a gather.
 TASK_CYCLES = 2000  # Claiming a task and finding its position takes about 50.
 PARALLEL_CYCLES = 12_000  # Below this, fetching operands from another core's cache costs what a second thread gains.
 _ACCUMULATORS = 4  # Independent sums hide the latency of an addition.
+_STRIP = 256
 _LIGHT_BODY = 24  # A loop with more instructions than this is not bound by that latency.
 
 
@@ -68,8 +72,9 @@ def _copy_cycles(stage: Stage, read: Load, axis: Axis, lanes: int) -> float:
     if read.checked or not stage.has_strides(read.offset) or not all(span.is_whole for span in spans) or is_copy(stage):
         return math.inf
     source = unit_axis(read.offset, (span.axis for span in spans))
-    each = _TRANSPOSED_ELEMENT if source and _fills_blocks(source, axis, lanes, read) else _GATHERED_LANE
-    return _EXTRA_STAGE + volume(spans) * each
+    each = _TRANSPOSED_ELEMENT / _block_share(source, axis, lanes) if source else math.inf
+    traffic = _UNCACHED_ELEMENT if volume(spans) > _CACHED_ELEMENTS else 0
+    return _EXTRA_STAGE + volume(spans) * (min(each, _GATHERED_LANE) + traffic)
 
 
 def cycles_along(stage: Stage, axis: Axis | None, lanes: int) -> tuple[float, list[Load]]:
@@ -77,29 +82,25 @@ def cycles_along(stage: Stage, axis: Axis | None, lanes: int) -> tuple[float, li
     reduced = {span.axis for span in stage.reduced}
     extent = estimate(axis.extent) if axis else 1
     per_vector, used = -(-extent // lanes) / extent, min(extent, lanes)
-    total, copied, costs = stage.iterations * per_vector, [], instruction_costs()
-
-    results = volume(stage.spans)
+    total, copied, costs, results = stage.iterations * per_vector, [], instruction_costs(), volume(stage.spans)
 
     def runs(axes: frozenset[Axis]) -> float:
         count = results if reduced.isdisjoint(axes) else stage.iterations
-        return (
-            count * per_vector if axis in axes else count / extent if axis not in reduced or axes & reduced else count
-        )
+        if axis in axes:
+            return count * per_vector
+        return count if axis in reduced and reduced.isdisjoint(axes) else count / extent
 
     for node in stage.nodes:
         if isinstance(node, Apply) and node.axes:
             total += runs(node.axes) * costs.get(node.name, 1) * _INSTRUCTION
         elif isinstance(node, Load) and node.axes:
             direct = runs(node.axes) * (_load_cycles(node, axis, used) if axis else 1)
-            if (
-                axis
-                and direct > runs(node.axes)
-                and (by_copy := _copy_cycles(stage, node, axis, lanes) + runs(node.axes)) < direct
-            ):
-                direct = by_copy
-                copied.append(node)
-            total += direct
+            stride = node.offset.stride(axis) if axis else 0
+            by_copy = (
+                _copy_cycles(stage, node, axis, lanes) + runs(node.axes) if axis and stride not in (0, 1) else math.inf
+            )
+            total += min(direct, by_copy)
+            copied += [node] * (by_copy < direct)
     for store in stage.stores:
         total += runs(store.offset.axes) * (_store_cycles(store.offset, axis, used) if axis else 1)
     if axis in reduced:
@@ -119,9 +120,9 @@ def vector_axis(stage: Stage, machine: Machine) -> tuple[Axis | None, float, lis
     return min(((axis, *cycles_along(stage, axis, lanes)) for axis in candidates), key=lambda choice: choice[1])
 
 
-def _fills_blocks(rows: Axis, columns: Axis, lanes: int, read: Load) -> bool:
-    used = min(estimate(rows.extent), lanes) * min(estimate(columns.extent), lanes)
-    return read.dtype.itemsize >= 4 and rows is not columns and 4 * used >= lanes * lanes
+def _block_share(rows: Axis, columns: Axis, lanes: int) -> float:
+    """How much of the square blocks that would transpose two axes is used."""
+    return math.prod(n / (-(-n // lanes) * lanes) for n in (estimate(rows.extent), estimate(columns.extent)))
 
 
 def is_copy(stage: Stage) -> bool:
@@ -136,9 +137,9 @@ def transposed_axes(stage: Stage, machine: Machine) -> tuple[Axis, Axis] | None:
     if not is_copy(stage) or not isinstance(read, Load):
         return None
     rows, columns = unit_axis(read.offset, stage.axes), unit_axis(store.offset, stage.axes)
-    return (
-        (rows, columns) if rows and columns and _fills_blocks(rows, columns, machine.lanes(read.dtype), read) else None
-    )
+    if not rows or not columns or rows is columns:
+        return None
+    return (rows, columns) if _block_share(rows, columns, machine.lanes(read.dtype)) >= 0.25 else None
 
 
 def _lanes(stage: Stage, axis: Axis, machine: Machine) -> int:
@@ -156,25 +157,37 @@ def _lanes(stage: Stage, axis: Axis, machine: Machine) -> int:
     return lanes
 
 
-def _in_loop_order(stage: Stage, spans: Sequence[Span], last: Sequence[Axis | None]) -> list[Span]:
-    """Outermost first: axes that run in any order, by the stride of the largest access; ordered ones; then `last`."""
+def _leading_access(stage: Stage, spans: Sequence[Span]) -> Index:
+    """The offset of the largest access, whose order in memory the loops should follow."""
     accesses = [(store.offset, store.buffer) for store in stage.stores] + [(x.offset, x.buffer) for x in stage.loads]
     axes = {span.axis for span in spans}
-    leading = max(accesses, key=lambda access: (len(access[0].axes & axes), estimate(access[1].bytes)))[0]
+    return max(accesses, key=lambda access: (len(access[0].axes & axes), estimate(access[1].bytes)))[0]
+
+
+def _in_loop_order(stage: Stage, spans: Sequence[Span], last: Sequence[Axis | None]) -> list[Span]:
+    """Outermost first: axes that run in any order, by the stride of the largest access; ordered ones; then `last`."""
+    leading = _leading_access(stage, spans)
     key = lambda span: (1, 0) if span.axis in stage.ordered else (0, -spacing(leading, span.axis))
     rest = sorted((span for span in spans if span.axis not in last), key=key)
     return rest + [span for axis in last for span in spans if span.axis is axis]
 
 
-def _tasks(
-    stage: Stage, spans: list[Span], cycles: float, multiples: dict[Axis, int]
-) -> tuple[tuple[Span, ...], Stage]:
-    """Splits off the outer loops as tasks. Returns them, and the stage over the rest, in order."""
+def _in_strips(stage: Stage, leading: Index, lanes: int) -> Stage:
+    """Cuts a long innermost loop into strips, if outer loops would otherwise return to the same cache lines."""
+    *outer, last = stage.spans
+    closer = [0 < spacing(leading, span.axis) < spacing(leading, last.axis) for span in outer]
+    cut = partition([last], _STRIP, {last.axis: lanes})
+    if stage.ordered or True not in closer or not cut.mapping:
+        return stage
+    return stage.substitute(cut.mapping, [*others(outer, closer), *cut.outer, *chosen(outer, closer), *cut.inner])
+
+
+def _tasks(stage: Stage, cycles: float, multiples: Mapping[Axis, int]) -> tuple[tuple[Span, ...], Stage]:
+    """Splits off the outer loops as tasks. Returns them, and the stage over the rest."""
+    spans = stage.spans
     free = next((position for position, span in enumerate(spans) if span.axis in stage.ordered), len(spans))
-    cut = partition(spans[:free], max(int(TASK_CYCLES * volume(spans[:free]) / cycles), 1), multiples)
-    for axis, multiple in list(multiples.items()):
-        if axis in cut.mapping:
-            multiples[cut.inner[0].axis] = multiple
+    uncut = {span.axis: estimate(span.axis.extent) for span in spans if not span.count.axes.isdisjoint(stage.axes)}
+    cut = partition(spans[:free], max(int(TASK_CYCLES * volume(spans[:free]) / cycles), 1), {**multiples, **uncut})
     return cut.outer, stage.substitute(cut.mapping, [*cut.inner, *spans[free:]])
 
 
@@ -182,27 +195,37 @@ def is_parallel(stage: Stage, cycles: float) -> bool:
     return cycles >= PARALLEL_CYCLES or not all(isinstance(axis.extent, int) for axis in stage.axes)
 
 
+def _widened(spans: Sequence[Span], lanes: int) -> tuple[Span, ...]:
+    return (*spans[:-1], spans[-1]._replace(lanes=lanes))
+
+
 def schedule_loops(stage: Stage, machine: Machine, parallel: bool) -> Schedule:
     if transposed := transposed_axes(stage, machine):
         return _schedule_transposition(stage, transposed, machine, parallel)
     axis, cycles, _ = vector_axis(stage, machine)
-    lanes = {axis: _lanes(stage, axis, machine)} if axis else {}
-    spans, tasks = _in_loop_order(stage, stage.spans, [axis]), tuple[Span, ...]()
+    lanes, is_outer = _lanes(stage, axis, machine) if axis else 1, axis in stage.axes
+    reduced = _in_loop_order(stage, stage.reduced, [axis])
+    stage = stage.substitute(
+        {},
+        _in_loop_order(stage, stage.spans, [axis]),
+        _widened(reduced, lanes) if reduced and not is_outer else reduced,
+    )
+    if is_outer:
+        stage = _in_strips(stage, _leading_access(stage, stage.spans), lanes)
+    tasks: tuple[Span, ...] = ()
     if parallel and is_parallel(stage, cycles):
-        tasks, stage = _tasks(stage, spans, cycles, lanes)
-        spans = list(stage.spans)
-    widen = lambda spans: tuple(span._replace(lanes=lanes.get(span.axis, 1)) for span in spans)
-    stage = stage.substitute({}, reduced=widen(_in_loop_order(stage, stage.reduced, [axis])))
-    return Schedule(tasks, (Nest(widen(spans), stage.stores),), (), cycles)
+        tasks, stage = _tasks(stage, cycles, {stage.axes[-1]: lanes} if is_outer else {})
+    return Schedule(tasks, (Nest(_widened(stage.spans, lanes) if is_outer else stage.spans, stage.stores),), (), cycles)
 
 
 def _schedule_transposition(stage: Stage, axes: tuple[Axis, Axis], machine: Machine, parallel: bool) -> Schedule:
-    cycles, tasks = stage.iterations * _TRANSPOSED_ELEMENT, tuple[Span, ...]()
-    *outer, columns = _in_loop_order(stage, stage.spans, axes)
+    read = stage.stores[0].value
+    assert isinstance(read, Load)
+    cycles, lanes, tasks = stage.iterations * _TRANSPOSED_ELEMENT, register_lanes(stage, machine), tuple[Span, ...]()
+    stage = _in_strips(stage.substitute({}, _in_loop_order(stage, stage.spans, axes)), read.offset, lanes)
     if parallel and is_parallel(stage, cycles):
-        tasks, stage = _tasks(stage, outer, cycles, {axes[0]: register_lanes(stage, machine)})
-        outer = list(stage.spans)
-    (store,), rows = stage.stores, outer.pop()
+        tasks, stage = _tasks(stage, cycles, {axes[0]: lanes, stage.axes[-1]: estimate(stage.axes[-1].extent)})
+    (*outer, rows, columns), (store,) = stage.spans, stage.stores
     assert isinstance(store.value, Load)
     block = Transposition(load(store.buffer, store.offset), store.value, rows, columns)
     return Schedule(tasks, (Loop(tuple(outer), (block,)),), (), cycles)
