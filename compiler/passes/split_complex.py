@@ -21,8 +21,10 @@ from fjax.compiler.passes.simplify import simplify
 from fjax.compiler.primitive import Linear, Primitive, Routine, without
 from fjax.compiler.primitives import elementwise, views
 from fjax.compiler.primitives.calls import Cond
+from fjax.compiler.primitives.checkpoint import Barrier
 from fjax.compiler.primitives.complex_parts import Complex, Part, imag, is_complex, make_complex, part_type, real
 from fjax.compiler.primitives.contractions import Dot, Materialize
+from fjax.compiler.primitives.cumulative import Cumulative, Running
 from fjax.compiler.primitives.indexing import Gather, Scatter
 from fjax.compiler.primitives.loops import Scan, While
 from fjax.compiler.primitives.reductions import Reduce
@@ -78,17 +80,19 @@ class _Splitting(Trace):
 
     def process(self, primitive: Primitive, operands: Sequence[Array]) -> list[Array]:
         types = primitive.result_types([x.type for x in operands])
-        if isinstance(primitive, While | Cond):
+        if isinstance(primitive, While | Cond | Barrier):
             return self.paired(types, self.parent.process(primitive.map_programs(_split_inner), self.flat(operands)))
-        if not any(map(is_complex, [*operands, *types])):
+        if not any(map(is_complex, operands)) and not any(map(is_complex, types)):
             return self.parent.process(primitive, operands)
-        # Sums act on each part alone, whether they reduce, accumulate or scatter.
-        if isinstance(primitive, _PART_BY_PART) or getattr(primitive, "operation", None) in ("add", "set"):
+        if isinstance(primitive, Running) and types[0].size == 0:
+            return [operands[-1]]
+        is_linear = isinstance(primitive, Reduce | Scatter | Cumulative) and primitive.operation in ("add", "set")
+        if is_linear or isinstance(primitive, _PART_BY_PART):
             halves = zip(*(self.parts(x) if is_complex(x) else [x, x] for x in operands))
             result = _Planar(self, types[0], [primitive.bind(*half)[0] for half in halves])
             result.is_real = all(map(_is_real, operands))
             return [result]
-        if isinstance(primitive, Routine):
+        if isinstance(primitive, Routine) and not isinstance(primitive, Running):
             return self.taken_apart(self.parent.process(primitive, self.interleaved(operands)))
         return [self._operation(primitive, operands, types[0])]
 
@@ -109,6 +113,8 @@ class _Splitting(Trace):
                 return _contract(primitive, *operands)
             case Reduce():
                 return (_product if primitive.operation == "mul" else _extreme)(primitive, *operands)
+            case Running():
+                return _accumulate(primitive, *operands)
             case Scatter():
                 return _scatter(primitive, *operands)
         if primitive.__class__ not in FORMULAS:
@@ -163,6 +169,22 @@ def _scatter(scatter: Scatter, array: Array, values: Array, *indices: Array) -> 
     rows = [views.reshape(x, (count, *x.shape[lead:])) for x in (values, *indices)]
     body = stage_closed(update, [array.type, *(x.type.with_shape(x.shape[1:]) for x in rows)])
     return Scan(body, count, 0, 1).expand(array, *rows)[0]
+
+
+def _accumulate(running: Running, *operands: Array) -> Array:
+    """A loop along the axis, which starts from the first element."""
+
+    def step(total: Array, *row: Array) -> list[Array]:
+        if isinstance(running, Cumulative):
+            return [_COMBINERS[running.operation](total, *row)] * 2
+        return [row[0] * total + row[1]] * 2
+
+    lines, rest = [views.move_axis(x, running.axis, 0) for x in operands], operands[0].shape[running.axis] - 1
+    first = views.slice_along(lines[-1], 0, rest if running.reverse else 0, 1)
+    start = views.reshape(first, first.shape[1:])
+    scan = Scan(stage_closed(step, [start.type] * (1 + len(lines))), rest, 0, 1, running.reverse)
+    _, totals = scan.expand(start, *(views.slice_along(x, 0, int(not running.reverse), rest) for x in lines))
+    return views.move_axis(views.Concatenate(0)(*[first, totals][:: -1 if running.reverse else 1]), 0, running.axis)
 
 
 def _has_complex(program: Program) -> bool:

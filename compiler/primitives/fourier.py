@@ -238,7 +238,7 @@ def roots(powers: Any, order: int, inverse: bool) -> np.ndarray:
 
 
 def _is_smooth(length: int) -> bool:
-    return math.prod(PRIMES) ** length.bit_length() % length == 0
+    return pow(math.prod(PRIMES), length.bit_length(), length) == 0
 
 
 def _constant(values: np.ndarray, dtype: DType) -> Array:

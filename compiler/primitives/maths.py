@@ -79,7 +79,9 @@ class Exp(Function):
 
 @primitive
 class Exp2(Function):
-    reference = ufunc(np.exp2)
+    def reference(self, x: np.ndarray) -> Any:
+        # For complex numbers NumPy multiplies by log(2) first, which costs digits.
+        return np.exp2(x.astype(np.clongdouble)).astype(x.dtype) if x.dtype.kind == "c" else np.exp2(x)
 
     def slope(self, x: Array, result: Array) -> Array:
         return math.log(2) * result
@@ -87,7 +89,9 @@ class Exp2(Function):
 
 @primitive
 class Expm1(Function):
-    reference = ufunc(np.expm1)
+    def reference(self, x: np.ndarray) -> Any:
+        # For complex numbers NumPy's `expm1` overflows sooner than its `exp`.
+        return np.where(x.real < 1, np.expm1(x), np.exp(x) - 1) if x.dtype.kind == "c" else np.expm1(x)
 
     def slope(self, x: Array, result: Array) -> Array:
         return exp(x)  # `result + 1` would round to 0 for very negative x.

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from fjax.namespaces import explain_missing_names
 
 if TYPE_CHECKING:
+    from fjax.scipy import fft as fft
     from fjax.scipy import linalg as linalg
     from fjax.scipy import special as special
     from fjax.scipy import stats as stats
