@@ -16,8 +16,10 @@ from fjax.compiler.dims import estimate, product
 from fjax.compiler.ir import ArrayType
 from fjax.compiler.primitive import Operation, Primitive, Routine
 from fjax.compiler.primitives.calls import Call, Cond
+from fjax.compiler.primitives.checkpoint import Barrier, Checkpoint
 from fjax.compiler.primitives.custom import CustomJvp
 from fjax.compiler.primitives.indexing import Scatter
+from fjax.compiler.primitives.linear_solve import ImplicitSolve
 from fjax.compiler.tracing import EAGER, concrete, evaluate, stage_closed, using
 
 # In units of `Operation.cost`. NumPy needs about a millisecond for this much, and a compile takes ten or more.
@@ -51,7 +53,9 @@ def evaluate_primitive(primitive: Primitive, operands: Sequence[Array]) -> list[
                 return list(map(Concrete, results, types))
             case Call(program):
                 return compile_program(program, (False,) * len(operands)).call(operands)
-            case CustomJvp(program):
+            case Barrier():
+                return list(operands)
+            case CustomJvp(program) | Checkpoint(program) | ImplicitSolve(program):
                 return evaluate(program, operands)
             case Cond():
                 return evaluate(primitive.branch_at(concrete(operands[0]).known_value()), operands[1:])
@@ -63,7 +67,7 @@ def _compiled(primitive: Primitive, types: Sequence[ArrayType]) -> _Runner:
 
 
 def _is_heavy(operation: Operation, types: Sequence[ArrayType], result: ArrayType) -> bool:
-    if any(dtypes.kind(type.dtype) in "c0" for type in (*types, result)):
+    if any(type.dtype == dtypes.FLOAT0 for type in (*types, result)):
         return False
     if isinstance(operation, Scatter):
         return estimate(types[1].size) * _SLOW_NUMPY_COST > _COMPILED_WORK

@@ -1,12 +1,23 @@
 """The settings that change what a traced program means."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+class Modes(NamedTuple):
+    """The rarer switches. They are one value, so that a jitted call sees at a glance that none has changed."""
+
+    rank_promotion: str = "allow"
+    dtype_promotion: str = "standard"
+    disable_jit: bool = False
 
 
 @dataclass
 class Settings:
     x64: bool  # Whether 64-bit types are kept, instead of being narrowed to 32 bits.
+    modes: Modes = field(default_factory=Modes)
+    device_count: int = -1  # Unless it is positive, the environment decides.
 
 
 settings = Settings(x64=os.environ.get("JAX_ENABLE_X64", "").lower() in ("1", "true", "yes", "on"))

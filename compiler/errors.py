@@ -124,5 +124,13 @@ class BackendError(FjaxError, RuntimeError):
     """A platform was asked for that is not there."""
 
 
+class CallbackError(FjaxError, RuntimeError):
+    """A callback returned other types than it was declared to."""
+
+
+class SettingError(ArgumentError, AttributeError):
+    """`config` has no setting of this name."""
+
+
 class UnsupportedError(FjaxError, NotImplementedError):
     """JAX accepts this, and fjax does not."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any, ClassVar, NamedTuple, TypeVar, dataclass_transform
 
@@ -74,6 +74,10 @@ class Primitive:
     def programs(self) -> Iterator[tuple[str, Program]]:
         """The sub-programs, by name."""
         return iter(())
+
+    def named_axes(self) -> frozenset[Hashable]:
+        """The named axes that it communicates over, apart from those of its sub-programs."""
+        return frozenset()
 
     def map_programs(self, change: Callable[[Program], Program]) -> Primitive:
         """The primitive with each sub-program replaced by an equivalent one."""

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from fjax.compiler import dtypes
+from fjax.compiler import dtypes, strictness
 from fjax.compiler.array import Array, Concrete, as_array, scalar
+from fjax.compiler.config import settings
 from fjax.compiler.dims import Dim, Polynomial, Shape
 from fjax.compiler.dtypes import DType
 from fjax.compiler.errors import ShapeError
@@ -39,6 +40,8 @@ def cast(value: Any, dtype: DType, weak: bool = False) -> Array:
 
 def promote_dtypes(*values: Any, inexact: bool = False) -> list[Array]:
     """The values as arrays of their common dtype, which is a floating-point one if `inexact`."""
+    if settings.modes.dtype_promotion == "strict":
+        strictness.check_dtypes(values, list(map(dtype_and_weakness, values)))
     values = tuple([value if type(value) in dtypes.PYTHON_KINDS else to_array(value) for value in values])
     dtype, weak = dtypes.promote(*map(dtype_and_weakness, values))
     if inexact:
@@ -90,4 +93,6 @@ def promote(*values: Any, inexact: bool = False) -> Sequence[Array]:
             return first, scalar(second, first.type.dtype)
         if type(first) in (float, int) and _is_strong_float(second):
             return scalar(first, second.type.dtype), second
+    if settings.modes.rank_promotion != "allow":
+        strictness.check_ranks(values)
     return promote_shapes(promote_dtypes(*values, inexact=inexact))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -11,6 +11,7 @@ import numpy as np
 
 from fjax.compiler import errors
 from fjax.compiler.array import Array, Concrete
+from fjax.compiler.dims import Dim
 from fjax.compiler.errors import Source, UnexpectedTracerError, user_source
 from fjax.compiler.ir import ArrayType, Atom, Equation, Literal, Program, Var
 
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from fjax.compiler.primitives.custom import CustomFunction
 
 FlatFunction = Callable[..., Sequence[Array]]
+NamedAxes = tuple[tuple[Hashable, Dim], ...]  # Names and sizes, outermost first.
 
 
 class Trace:
@@ -57,6 +59,8 @@ EAGER = Trace()  # `fjax` installs its `process`, which needs the back ends.
 class _State(threading.local):
     trace: Trace = EAGER
     source: Source | None = None  # Set while a pass replays an equation, so that what it becomes keeps its line.
+    axes: NamedAxes = ()  # Those of the enclosing calls of vmap.
+    batched_axis: Hashable = None  # The name of the axis that `vectorize` rules are being applied for.
 
 
 state = _State()
@@ -73,6 +77,15 @@ def using(trace: Trace) -> Iterator[None]:
         yield
     finally:
         state.trace = outer
+
+
+@contextmanager
+def naming_axes(axes: NamedAxes) -> Iterator[None]:
+    outer, state.axes = state.axes, axes
+    try:
+        yield
+    finally:
+        state.axes = outer
 
 
 _CONVERSION_ERRORS = {
@@ -148,10 +161,10 @@ class StagedTracer(Tracer):
 
 
 class Staging(Trace):
-    """Records equations. A `selective` one leaves to its parent whatever has none of its tracers as an operand."""
+    """Records equations."""
 
-    def __init__(self, name: str, selective: bool = False) -> None:
-        self.name, self.selective = name, selective
+    def __init__(self, name: str) -> None:
+        self.name = name
         self.equations: list[Equation] = []
         self.captured: dict[int, tuple[Array, Var]] = {}  # By id: the values from outside that it used.
         self.aliases: dict[int, Var] = {}
@@ -195,14 +208,9 @@ class Staging(Trace):
         return [StagedTracer(self, var, source) for var in outputs]
 
     def process(self, primitive: Primitive, operands: Sequence[Array]) -> list[Array]:
-        if self.selective and not any(map(self.owns, operands)):
-            return self.parent.process(primitive, operands)
         return self.record(primitive, operands)
 
     def process_custom(self, custom: CustomFunction, operands: Sequence[Array]) -> list[Array]:
-        # An outer differentiation would run the rule outside this trace, whose tracers the rule may close over.
-        if self.selective and not any(isinstance(operand, Tracer) for operand in operands):
-            return self.parent.process_custom(custom, operands)
         primitive, captured = custom.stage([operand.type for operand in operands])
         return primitive.bind(*captured, *operands)  # From the innermost trace, which may own what was captured.
 
@@ -224,12 +232,12 @@ def stage(
     types: Sequence[ArrayType],
     name: str,
     *,
-    selective: bool = False,
+    trace: Staging | None = None,
     aliases: Sequence[Array] = (),
     input_names: Callable[[], Sequence[str]] = tuple,
 ) -> Closure:
     """Traces a function of arrays. Wherever it uses one of `aliases`, it reads the input at that position instead."""
-    trace = Staging(name, selective)
+    trace = trace or Staging(name)
     inputs = [trace.new_input(type) for type in types]
     trace.aliases = {id(value): tracer.variable for value, tracer in zip(aliases, inputs)}
     trace.input_names = lambda: {tracer.variable: name for tracer, name in zip(inputs, input_names())}

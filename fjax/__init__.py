@@ -1,40 +1,129 @@
 """fjax: a JAX-style array compiler."""
 
-from fjax import dtypes, errors, lax, nn, numpy, random, tree, tree_util
-from fjax._api.autodiff import grad, jvp, value_and_grad, vjp
-from fjax._api.config import config, enable_x64
+from fjax import dlpack, dtypes, errors, image, lax, nn, numpy, ops, random, tree, tree_util
+from fjax._api.autodiff import grad, jvp, linear_transpose, linearize, value_and_grad, vjp
+from fjax._api.callbacks import pure_callback
+from fjax._api.checkpoint import checkpoint, remat
+from fjax._api.config import (
+    check_tracer_leaks,
+    checking_leaks,
+    config,
+    default_device,
+    default_matmul_precision,
+    default_prng_impl,
+    disable_jit,
+    enable_x64,
+    numpy_dtype_promotion,
+    numpy_rank_promotion,
+    threefry_partitionable,
+    transfer_guard,
+)
 from fjax._api.custom_jvp import custom_jvp
-from fjax._api.jit import block_until_ready, jit
-from fjax._api.shapes import ShapeDtypeStruct, eval_shape
+from fjax._api.custom_vjp import closure_convert, custom_gradient, custom_vjp
+from fjax._api.devices import (
+    Device,
+    copy_to_host_async,
+    default_backend,
+    device_count,
+    device_get,
+    device_put,
+    device_put_replicated,
+    device_put_sharded,
+    devices,
+    effects_barrier,
+    local_device_count,
+    local_devices,
+    process_count,
+    process_index,
+    process_indices,
+)
+from fjax._api.inspection import ensure_compile_time_eval, make_jaxpr, named_call, named_scope
+from fjax._api.jacobians import hessian, jacfwd, jacobian, jacrev
+from fjax._api.jit import block_until_ready, clear_caches, jit
+from fjax._api.pmap import pmap
+from fjax._api.shapes import ShapeDtypeStruct, eval_shape, typeof
 from fjax._api.vmap import vmap
 from fjax.backends.eager import evaluate_primitive as _evaluate_primitive
 from fjax.compiler.array import Array
 from fjax.compiler.dtypes import FLOAT0 as float0
 from fjax.compiler.tracing import install_evaluator as _install_evaluator
+from fjax.namespaces import explain_missing_names as _explain_missing_names
+
+# The release of JAX whose interface this is, which libraries test. `importlib.metadata` has fjax's own version.
+__version__ = "0.10.2"
+__version_info__ = (0, 10, 2)
 
 __all__ = [
     "Array",
+    "Device",
     "ShapeDtypeStruct",
     "block_until_ready",
+    "check_tracer_leaks",
+    "checking_leaks",
+    "checkpoint",
+    "clear_caches",
+    "closure_convert",
     "config",
+    "copy_to_host_async",
+    "custom_gradient",
     "custom_jvp",
+    "custom_vjp",
+    "default_backend",
+    "default_device",
+    "default_matmul_precision",
+    "default_prng_impl",
+    "device_count",
+    "device_get",
+    "device_put",
+    "device_put_replicated",
+    "device_put_sharded",
+    "devices",
+    "disable_jit",
+    "dlpack",
     "dtypes",
+    "effects_barrier",
     "enable_x64",
+    "ensure_compile_time_eval",
     "errors",
     "eval_shape",
     "float0",
     "grad",
+    "hessian",
+    "jacfwd",
+    "jacobian",
+    "jacrev",
+    "image",
     "jit",
     "jvp",
     "lax",
+    "linear_transpose",
+    "linearize",
+    "local_device_count",
+    "local_devices",
+    "make_jaxpr",
+    "named_call",
+    "named_scope",
     "nn",
     "numpy",
+    "ops",
+    "numpy_dtype_promotion",
+    "numpy_rank_promotion",
+    "pmap",
+    "process_count",
+    "process_index",
+    "process_indices",
+    "pure_callback",
     "random",
+    "remat",
+    "threefry_partitionable",
+    "transfer_guard",
     "tree",
     "tree_util",
+    "typeof",
     "value_and_grad",
     "vjp",
     "vmap",
 ]
 
 _install_evaluator(_evaluate_primitive)
+_explain_missing_names(__name__)  # Which also imports `scipy`, `debug` and the other subpackages when first used.

@@ -10,9 +10,11 @@ from fjax.tree_util import tree_leaves_with_path as leaves_with_path
 from fjax.tree_util import tree_map as map
 from fjax.tree_util import tree_map_with_path as map_with_path
 from fjax.tree_util import tree_reduce as reduce
+from fjax.tree_util import tree_reduce_associative as reduce_associative
 from fjax.tree_util import tree_structure as structure
 from fjax.tree_util import tree_transpose as transpose
 from fjax.tree_util import tree_unflatten as unflatten
+from fjax.tree_util._registry import static
 
 __all__ = [
     "all",
@@ -24,6 +26,8 @@ __all__ = [
     "map",
     "map_with_path",
     "reduce",
+    "reduce_associative",
+    "static",
     "structure",
     "transpose",
     "unflatten",

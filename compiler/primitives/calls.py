@@ -16,7 +16,7 @@ from fjax.compiler.lists import chosen, cut, either, merge, others, present, spr
 from fjax.compiler.primitive import Flags, Interpreter, Primitive, Recorder, Tangents, Unknown, primitive
 from fjax.compiler.primitives import elementwise, views
 from fjax.compiler.tracing import evaluate, stage_closed
-from fjax.compiler.transforms.batch import batch_program, evaluate_batched, force_mapped
+from fjax.compiler.transforms.batch import batch_program, evaluate_batched, force_mapped, needs_turns
 from fjax.compiler.transforms.forward import jvp_program
 from fjax.compiler.transforms.linear import known_operands, linear_flags, split_linear, transpose_program
 from fjax.compiler.transforms.prune import prune
@@ -167,6 +167,10 @@ class Cond(Primitive):
         if not mapped[0]:
             cond, flags = self._joined(lambda branch, forced: batch_program(branch, mapped[1:], size, forced))
             return cond.bind(*operands), flags
+        if needs_turns(self):
+            from fjax.compiler.primitives.loops import in_turn  # It imports this module.
+
+            return in_turn(self, operands, mapped, size)
         # Every branch runs on every example, and each example keeps its own branch's results.
         index, *rest = operands
         index = elementwise.minimum(elementwise.maximum(index, index * 0), index * 0 + (len(self.branches) - 1))

@@ -13,10 +13,11 @@ from fjax.compiler.dims import Dim
 from fjax.compiler.errors import DifferentiationError
 from fjax.compiler.ir import ArrayType, Program
 from fjax.compiler.lists import chosen, cut, present, spread
-from fjax.compiler.primitive import Flags, Interpreter, Primitive, Recorder, Tangents, Unknown, primitive
+from fjax.compiler.primitive import Flags, Interpreter, Primitive, Recorder, Tangents, Unknown, not_linear, primitive
 from fjax.compiler.primitives.calls import Call, nonzero
-from fjax.compiler.tracing import FlatFunction, Tracer, evaluate, stage, state
-from fjax.compiler.transforms.batch import batch_program, force_mapped, vmap
+from fjax.compiler.tracing import FlatFunction, Tracer, evaluate, naming_axes, stage, state
+from fjax.compiler.transforms.batch import batch_program, batched_types, force_mapped, vmap
+from fjax.compiler.transforms.linear import known_operands
 
 Rule = Callable[[Sequence[Array], Tangents], tuple[Sequence[Array], Tangents]]
 
@@ -43,13 +44,14 @@ class CustomFunction(NamedTuple):
 
     def stage(self, types: Sequence[ArrayType]) -> tuple[CustomJvp, list[Array]]:
         """The call as a primitive, and what the function closed over. The rule, which usually calls it, waits."""
-        program, captured = stage(self.function, types, "a custom_jvp function")
-        count = len(captured)
+        program, captured = stage(self.function, types, "a function with a custom derivative")
+        count, axes = len(captured), state.axes
 
+        @naming_axes(axes)
         def rule(primals: Sequence[Array], tangents: Tangents) -> tuple[Sequence[Array], Tangents]:
             if any(present(tangents[:count])):
                 raise DifferentiationError(
-                    "a custom_jvp function closes over a value that is being differentiated, unseen by its rule.",
+                    "a custom_jvp or custom_vjp function closes over a value that is being differentiated.",
                     "Pass that value to the function as an argument.",
                 )
             if not any(isinstance(value, Tracer) for value in captured):
@@ -95,12 +97,71 @@ class CustomJvp(Primitive):
 
     def vectorize(self, operands: Sequence[Array], mapped: Flags, size: Dim) -> tuple[Sequence[Array], Flags]:
         everywhere = (True,) * len(self.program.outputs)  # The rule may depend on more operands than the function.
+        axis_name = state.batched_axis
 
         def rule(primals: Sequence[Array], tangents: Tangents) -> tuple[Sequence[Array], Tangents]:
             found: list[bool] = []
             flat, flags = _rule_on_arrays(self.rule, present(tangents), found), chosen(mapped, present(tangents))
-            values, are_mapped = vmap(flat, [*primals, *nonzero(tangents)], (*mapped, *flags), size)
+            values, are_mapped = vmap(
+                flat, [*primals, *nonzero(tangents)], (*mapped, *flags), size, axis_name=axis_name
+            )
             results, result_tangents = cut(force_mapped(values, are_mapped, [True] * len(values), size), len(found))
             return results, spread(result_tangents, found)
 
         return CustomJvp(batch_program(self.program, mapped, size, everywhere)[0], rule).bind(*operands), everywhere
+
+
+def _no_forward_mode() -> DifferentiationError:
+    return DifferentiationError(
+        "forward-mode differentiation (jvp, jacfwd) cannot pass through a custom_vjp function.",
+        "Use reverse mode (grad, vjp, jacrev), or give the function a `custom_jvp` rule, which serves both.",
+    )
+
+
+@primitive
+class OpaqueLinear(Primitive):
+    """(*residuals, *tangents): a linear map of which only the transpose is known. It is a `custom_vjp`'s tangent."""
+
+    # From (residuals, the results' cotangents) to a cotangent for each of the tangents.
+    backward: Callable[[Sequence[Array], Tangents], Tangents] = field(repr=False)
+    residual_count: int
+    types: tuple[ArrayType, ...] = field(repr=False)
+
+    def result_types(self, types: Sequence[ArrayType]) -> Sequence[ArrayType]:
+        return self.types
+
+    def interpret(self, run: Interpreter, operands: Sequence[np.ndarray]) -> list[np.ndarray]:
+        raise _no_forward_mode()
+
+    def expand(self, *operands: Array) -> Sequence[Array]:
+        raise _no_forward_mode()
+
+    def push_forward(self, primals: Sequence[Array], tangents: Tangents) -> tuple[Sequence[Array], Tangents]:
+        raise _no_forward_mode()
+
+    def pull_back(self, cotangents: Tangents, operands: Sequence[Array | Unknown]) -> Tangents:
+        residuals = known_operands(operands[: self.residual_count])
+        if len(residuals) != self.residual_count:
+            raise not_linear(self)
+        return [*[None] * len(residuals), *self.backward(residuals, cotangents)]
+
+    def vectorize(self, operands: Sequence[Array], mapped: Flags, size: Dim) -> tuple[Sequence[Array], Flags]:
+        count, axis_name = self.residual_count, state.batched_axis
+
+        def backward(residuals: Sequence[Array], cotangents: Tangents) -> Tangents:
+            given, found = present(cotangents), list[bool]()
+
+            def flat(*inputs: Array) -> list[Array]:
+                shares = self.backward(inputs[:count], spread(inputs[count:], given))
+                found[:] = present(shares)
+                return nonzero(shares)
+
+            flags = mapped[:count] + (True,) * sum(given)
+            shares, are_mapped = vmap(flat, [*residuals, *nonzero(cotangents)], flags, size, axis_name=axis_name)
+            return spread(force_mapped(shares, are_mapped, [True] * len(shares), size), found)
+
+        # A tangent that the examples share is broadcast, and the transpose of that sums their cotangents.
+        operands = force_mapped(operands, mapped, mapped[:count] + (True,) * (len(operands) - count), size)
+        everywhere = (True,) * len(self.types)
+        batched = OpaqueLinear(backward, count, tuple(batched_types(self.types, everywhere, size)))
+        return batched.bind(*operands), everywhere

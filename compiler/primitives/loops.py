@@ -19,10 +19,10 @@ from fjax.compiler.primitives import elementwise, reductions, views
 from fjax.compiler.primitives.calls import check_operands, nonzero
 from fjax.compiler.primitives.indexing import Gather, Scatter
 from fjax.compiler.tracing import evaluate, stage_closed
-from fjax.compiler.transforms.batch import batch_program, force_mapped
+from fjax.compiler.transforms.batch import batch_program, force_mapped, needs_turns
 from fjax.compiler.transforms.forward import jvp_program
 from fjax.compiler.transforms.linear import Split, known_operands, linear_flags, pull_back, split_linear
-from fjax.compiler.transforms.prune import drop_dead_code, prune
+from fjax.compiler.transforms.prune import drop_dead_code, has_effects, prune
 
 _Item = TypeVar("_Item")
 
@@ -103,6 +103,8 @@ class While(Primitive):
         fixed = mapped[:count]
         moving = fixpoint(mapped[count:], lambda flags: batch_program(self.body, fixed + flags, size, flags)[1])
         (diverges,) = batch_program(self.condition, fixed + moving, size)[1]
+        if diverges and needs_turns(self):
+            return in_turn(self, operands, mapped, size)
         moving = tuple(flag or diverges for flag in moving)
         condition = batch_program(self.condition, fixed + moving, size)[0]
         body = batch_program(self.body, fixed + moving, size, moving)[0]
@@ -198,7 +200,8 @@ class Scan(Primitive):
         residuals = known.outputs[count:]
         invariant = [atom for atom in residuals if atom not in varying]
         stacked = [atom for atom in residuals if atom in varying and atom not in saved]
-        outside, needed = prune(Program(known.inputs, known.equations, invariant), (True,) * len(invariant))
+        pure = [e for e in known.equations if not has_effects(e.primitive)]
+        outside, needed = prune(Program(known.inputs, pure, invariant), (True,) * len(invariant))
         saved.update(zip(invariant, evaluate(outside, chosen(known_constants, needed[: len(constant_vars)]))))
         body = Program(known.inputs, known.equations, [*known.outputs[:count], *stacked])
         first = Scan(body, self.length, len(known_constants), len(known_carry), self.reverse)
@@ -273,11 +276,19 @@ class Scan(Primitive):
         return While(condition, stage_closed(step, types)).bind(*inputs)[1:]
 
 
+def in_turn(primitive: Primitive, operands: Sequence[Array], mapped: Flags, size: Dim) -> tuple[Sequence[Array], Flags]:
+    """Vectorises by a loop over the examples."""
+    shared, rows = others(operands, mapped), chosen(operands, mapped)
+    step = lambda *inputs: primitive.bind(*merge(mapped, inputs[len(shared) :], inputs[: len(shared)]))
+    body = stage_closed(step, [*(x.type for x in shared), *(x.type.with_shape(x.shape[1:]) for x in rows)])
+    return Scan(body, size, len(shared), 0).bind(*shared, *rows), (True,) * len(body.outputs)
+
+
 def _dependents(program: Program, first: int) -> set[Atom]:
-    """The variables that depend on the inputs from `first` on."""
+    """The variables that depend on the inputs from `first` on, or on an effect."""
     found: set[Atom] = set(program.inputs[first:])
     for equation in program.equations:
-        if not found.isdisjoint(equation.inputs):
+        if not found.isdisjoint(equation.inputs) or has_effects(equation.primitive):
             found.update(equation.outputs)
     return found
 

@@ -1,14 +1,67 @@
 """Vectorisation. A mapped array always has its mapped axis first: moving it there is a view, which costs nothing."""
 
-from collections.abc import Callable, Sequence
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import TYPE_CHECKING
 
 from fjax.compiler.array import Array
 from fjax.compiler.dims import Dim
 from fjax.compiler.ir import ArrayType, Atom, Program, memoized
 from fjax.compiler.lists import chosen, either
-from fjax.compiler.primitive import Flags
+from fjax.compiler.primitive import Flags, Operation, Primitive
 from fjax.compiler.primitives import views
-from fjax.compiler.tracing import Environment, FlatFunction, keeping_sources, stage, stage_closed, state
+from fjax.compiler.tracing import (
+    Environment,
+    FlatFunction,
+    Staging,
+    Tracer,
+    keeping_sources,
+    naming_axes,
+    stage,
+    stage_closed,
+    state,
+)
+from fjax.compiler.transforms.prune import has_effects
+
+if TYPE_CHECKING:
+    from fjax.compiler.primitives.custom import CustomFunction
+
+
+def uses_axis(primitive: Primitive, axis_name: Hashable) -> bool:
+    """Whether it holds a collective over the axis, and so has to be batched even if no operand is mapped."""
+    if axis_name is None or isinstance(primitive, Operation):
+        return False
+    return axis_name in primitive.named_axes() or any(_uses_axis(inner, axis_name) for _, inner in primitive.programs())
+
+
+@memoized
+def _uses_axis(program: Program, axis_name: Hashable) -> bool:
+    return any(uses_axis(equation.primitive, axis_name) for equation in program.equations)
+
+
+def needs_turns(control_flow: Primitive) -> bool:
+    """Whether examples that part ways must run one by one, lest one has effects on a path that it does not take."""
+    return has_effects(control_flow) and not uses_axis(control_flow, state.batched_axis)
+
+
+class _Mapping(Staging):
+    """Records what depends on the mapped axis, and effects, which keep their order. Its parent computes the rest."""
+
+    def __init__(self, name: str, axis_name: Hashable) -> None:
+        super().__init__(name)
+        self.axis_name = axis_name
+
+    def process(self, primitive: Primitive, operands: Sequence[Array]) -> list[Array]:
+        if any(map(self.owns, operands)) or uses_axis(primitive, self.axis_name) or has_effects(primitive):
+            return self.record(primitive, operands)
+        return self.parent.process(primitive, operands)
+
+    def process_custom(self, custom: CustomFunction, operands: Sequence[Array]) -> list[Array]:
+        # An outer differentiation would run the rule outside this trace, whose tracers the rule may close over.
+        if any(isinstance(operand, Tracer) for operand in operands):
+            return super().process_custom(custom, operands)
+        return self.parent.process_custom(custom, operands)
 
 
 def vmap(
@@ -18,6 +71,7 @@ def vmap(
     size: Dim,
     name: str = "vmap",
     input_names: Callable[[], Sequence[str]] = tuple,
+    axis_name: Hashable = None,
 ) -> tuple[list[Array], Flags]:
     """Applies a function along the leading axis of its mapped arguments. The others reach it as they are."""
 
@@ -26,9 +80,14 @@ def vmap(
         return function(*(next(remaining) if is_mapped else x for x, is_mapped in zip(arguments, mapped)))
 
     types = [x.type.with_shape(x.shape[1:]) for x in chosen(arguments, mapped)]
-    program, captured = stage(of_mapped, types, name, selective=True, input_names=input_names)
+    with naming_axes(state.axes if axis_name is None else (*state.axes, (axis_name, size))):
+        program, captured = stage(of_mapped, types, name, trace=_Mapping(name, axis_name), input_names=input_names)
     flags = (False,) * len(captured) + (True,) * len(types)
-    return evaluate_batched(program, [*captured, *chosen(arguments, mapped)], flags, size)
+    outer, state.batched_axis = state.batched_axis, axis_name
+    try:
+        return evaluate_batched(program, [*captured, *chosen(arguments, mapped)], flags, size)
+    finally:
+        state.batched_axis = outer
 
 
 def evaluate_batched(
@@ -39,7 +98,7 @@ def evaluate_batched(
     with keeping_sources():
         for primitive, inputs, outputs, state.source in program.equations:
             operands, flags = [values[atom] for atom in inputs], tuple([atom in batched for atom in inputs])
-            if True in flags:
+            if True in flags or uses_axis(primitive, state.batched_axis):
                 results, result_flags = primitive.vectorize(operands, flags, size)
                 batched.update(chosen(outputs, result_flags))
             else:
@@ -56,9 +115,15 @@ def force_mapped(arrays: Sequence[Array], mapped: Sequence[bool], wanted: Sequen
     return [views.with_batch_axis(x, has or not want, size) for x, has, want in zip(arrays, mapped, wanted)]
 
 
-@memoized
 def batch_program(program: Program, mapped: Flags, size: Dim, forced: Flags | None = None) -> tuple[Program, Flags]:
     """The program over mapped inputs, and which of its results are mapped: at least the `forced` ones."""
+    return _batch_program(program, mapped, size, forced, state.batched_axis)
+
+
+@memoized
+def _batch_program(
+    program: Program, mapped: Flags, size: Dim, forced: Flags | None, axis_name: Hashable
+) -> tuple[Program, Flags]:
     flags: Flags = ()
 
     def batched(*inputs: Array) -> list[Array]:

@@ -32,7 +32,7 @@ class Separation(Staging):
     """Records what depends on its own inputs, and has its parent compute everything else."""
 
     def __init__(self) -> None:
-        super().__init__("differentiation", selective=True)
+        super().__init__("differentiation")
 
     def process(self, primitive: Primitive, operands: Sequence[Array]) -> list[Array]:
         unknown = tuple([self.owns(operand) for operand in operands])

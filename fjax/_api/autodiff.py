@@ -1,4 +1,4 @@
-"""`grad`, `value_and_grad`, `jvp` and `vjp`."""
+"""`grad`, `value_and_grad`, `jvp`, `vjp`, `linearize` and `linear_transpose`."""
 
 import functools
 from collections.abc import Iterable, Sequence
@@ -20,16 +20,19 @@ from fjax._api.arguments import (
     tangent_type,
     to_arrays,
 )
+from fjax._api.shapes import types_of
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array, scalar
 from fjax.compiler.dims import static
 from fjax.compiler.errors import ArgumentError, DifferentiationError
 from fjax.compiler.ir import ArrayType, Program
-from fjax.compiler.lists import chosen, cut, merge, others
+from fjax.compiler.lists import chosen, cut, merge, others, spread
 from fjax.compiler.primitive import Flags, Tangent, Tangents, Unknown
 from fjax.compiler.primitives import views
-from fjax.compiler.tracing import Tracer
+from fjax.compiler.tracing import Tracer, evaluate
 from fjax.compiler.transforms import forward, linear
+from fjax.compiler.transforms.prune import drop_dead_code
+from fjax.operands import reject
 from fjax.tree_util import Partial, PyTreeDef, tree_flatten
 from fjax.tree_util._structure import check_same_structure
 
@@ -113,8 +116,8 @@ def jvp(fun: Function, primals: Sequence[Any], tangents: Sequence[Any], has_aux:
 
 
 @dataclass(frozen=True, eq=False)
-class _Backward:
-    """The backward pass of a function, given what the forward pass saved."""
+class _Derivative:
+    """A function's derivative, given what the forward pass saved. Calling it runs it backwards."""
 
     program: Program  # Linear: from the residuals and the arguments' tangents, to the `nonzero` outputs' tangents.
     nonzero: Flags  # Of the results, and then of the auxiliary data.
@@ -132,6 +135,13 @@ class _Backward:
         given = import_tangents(cotangents[0], self.result_structure, self.result_types, "cotangent", self.where)
         return self.pull_back(residuals, given)
 
+    def push_forward(self, residuals: Sequence[Array], *tangents: Any) -> Any:
+        types = self.program.input_types[len(residuals) :]
+        given = import_tangents(tangents, self.structure, types, "tangent", self.where)
+        inputs = views.instantiate(given, [Unknown(type) for type in types])
+        slopes = spread(evaluate(drop_dead_code(self.program), [*residuals, *inputs]), self.nonzero)
+        return self.result_structure.unflatten(export_tangents(slopes[: len(self.result_types)], self.result_types))
+
     def pull_back(self, residuals: Sequence[Array], cotangents: Tangents) -> Any:
         types = self.program.input_types[len(residuals) :]
         padded = [*cotangents, *[None] * (len(self.nonzero) - len(cotangents))]
@@ -141,11 +151,13 @@ class _Backward:
 
 def _forward_pass(
     flat: _Differentiated, arrays: Sequence[Array]
-) -> tuple[Any, _Backward, list[Array], tuple[Any, ...]]:
+) -> tuple[Any, _Derivative, list[Array], tuple[Any, ...]]:
     """The result, the backward pass, its residuals, and the auxiliary data as `_Differentiated.split` gives it."""
     outputs, (program, residuals), nonzero = linear.linearize(flat, arrays)
     results, aux = flat.split(outputs)
-    backward = _Backward(program, nonzero, flat.structure, flat.result_structure, [x.type for x in results], flat.where)
+    backward = _Derivative(
+        program, nonzero, flat.structure, flat.result_structure, [x.type for x in results], flat.where
+    )
     return flat.result_structure.unflatten(results), backward, residuals, aux
 
 
@@ -162,7 +174,42 @@ def vjp(fun: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
     return result, Partial(backward, residuals), *aux
 
 
-def _check_inputs(arrays: Sequence[Array], names: Names, where: str, holomorphic: bool, allow_int: bool) -> None:
+def linearize(fun: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
+    """`fun(*primals)`, and its derivative there as a linear function of tangents, which does not run `fun` again.
+
+    The function is a pytree, so it can pass through `jit`. With `has_aux`, auxiliary data comes back as a third item.
+    """
+    check_callable(fun, "linearize")
+    where = f"linearize of {name_of(fun)}"
+    leaves, structure = tree_flatten(primals)
+    arrays = to_arrays(leaves, lambda: argument_names(fun, primals, {}), where)
+    result, derivative, residuals, aux = _forward_pass(_Differentiated(fun, structure, has_aux, where), arrays)
+    return result, Partial(derivative.push_forward, residuals), *aux
+
+
+def linear_transpose(fun: Function, *primals: Any, reduce_axes: Sequence[Any] = ()) -> Function:
+    """The transpose of a linear function: from a value like its result to a tuple of values like its arguments.
+
+    Only the shapes and dtypes of `primals` are read, so they may be `ShapeDtypeStruct`s.
+    """
+    check_callable(fun, "linear_transpose")
+    reject("linear_transpose", reduce_axes=reduce_axes or None)
+    where = f"linear_transpose of {name_of(fun)}"
+    leaves, structure = tree_flatten(primals)
+    flat = _Differentiated(fun, structure, False, where)
+    types = types_of(leaves, lambda: argument_names(fun, primals, {}), where)
+    if not all(dtypes.is_inexact(type.dtype) for type in types):
+        raise DifferentiationError(f"{where} needs floating-point arguments, and got {types}.", "Convert them.")
+    with (trace := linear.Separation()):
+        inputs = [trace.new_input(type) for type in types]
+        program, constants = trace.finish(inputs, flat(*inputs))
+    nonzero = (True,) * len(program.outputs)
+    return Partial(
+        _Derivative(program, nonzero, structure, flat.result_structure, program.output_types, where), constants
+    )
+
+
+def check_inputs(arrays: Sequence[Array], names: Names, where: str, holomorphic: bool, allow_int: bool) -> None:
     for position, array in enumerate(arrays):
         kind = dtypes.kind(array.dtype)
         if holomorphic and kind != "c":
@@ -194,6 +241,28 @@ def _check_result(result: Any, where: str, holomorphic: bool) -> None:
         )
 
 
+def choose_arguments(
+    fun: Function, numbers: Sequence[int], args: Sequence[Any], kwargs: dict[str, Any], where: str
+) -> tuple[Function, list[Array], PyTreeDef, Names]:
+    """The function of the arguments at `numbers` alone, and the leaves, structure and names of their tuple."""
+    places = [number + len(args) * (number < 0) for number in numbers]
+    if len(set(places)) != len(places) or not all(0 <= place < len(args) for place in places):
+        raise ArgumentError(
+            f"{where} has argnums={', '.join(map(str, numbers))}, "
+            f"and was called with {len(args)} positional arguments.",
+            "List each argument once, and pass those that it lists by position.",
+        )
+
+    def of_chosen(*values: Any) -> Any:
+        replaced = dict(zip(places, values))
+        return fun(*[replaced.get(place, value) for place, value in enumerate(args)], **kwargs)
+
+    names = lambda: [name for place in places for name in leaf_names(args[place], parameter_name(fun, place))]
+    leaves, structure = tree_flatten(tuple([args[place] for place in places]))
+    arrays = to_arrays(leaves, names, where)
+    return of_chosen, arrays, structure, names
+
+
 def value_and_grad(
     fun: Function,
     argnums: int | Sequence[int] = 0,
@@ -207,21 +276,8 @@ def value_and_grad(
 
     @functools.wraps(fun, updated=())
     def with_gradient(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        places = [number + len(args) * (number < 0) for number in numbers]
-        if len(set(places)) != len(places) or not all(0 <= place < len(args) for place in places):
-            raise ArgumentError(
-                f"{where} has argnums={argnums}, and was called with {len(args)} positional arguments.",
-                "List each argument once, and pass those that it lists by position.",
-            )
-
-        def of_chosen(*values: Any) -> Any:
-            replaced = dict(zip(places, values))
-            return fun(*[replaced.get(place, value) for place, value in enumerate(args)], **kwargs)
-
-        names = lambda: [name for place in places for name in leaf_names(args[place], parameter_name(fun, place))]
-        leaves, structure = tree_flatten(tuple([args[place] for place in places]))
-        arrays = to_arrays(leaves, names, where)
-        _check_inputs(arrays, names, where, holomorphic, allow_int)
+        of_chosen, arrays, structure, names = choose_arguments(fun, numbers, args, kwargs, where)
+        check_inputs(arrays, names, where, holomorphic, allow_int)
         value, backward, residuals, aux = _forward_pass(_Differentiated(of_chosen, structure, has_aux, where), arrays)
         _check_result(value, where, holomorphic)
         gradients = backward.pull_back(residuals, [scalar(1, value.dtype, value.weak_type)])

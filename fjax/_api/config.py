@@ -1,48 +1,195 @@
 """The switches that users set, under JAX's names."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import difflib
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import cache
+from typing import Any, NamedTuple
 
-from fjax.compiler.config import settings
-from fjax.compiler.errors import ArgumentError
+from fjax._api.devices import check_placement
+from fjax.compiler.config import Modes, settings
+from fjax.compiler.errors import SettingError, UnsupportedError
+from fjax.operands import check_choice, to_int
+
+
+class _Option(NamedTuple):
+    read: Callable[[], Any]
+    write: Callable[[Any], None]
+
+
+@cache
+def _interned(modes: Modes) -> Modes:
+    """Equal modes are one object, since a jitted call compares them by identity."""
+    return modes
+
+
+def _field(name: str, convert: Callable[[Any], Any]) -> _Option:
+    return _Option(lambda: getattr(settings, name), lambda value: setattr(settings, name, convert(value)))
+
+
+def _mode(name: str, choices: Sequence[Any]) -> _Option:
+    def write(value: Any) -> None:
+        check_choice(name.replace("_", " "), value, choices)
+        settings.modes = _interned(settings.modes._replace(**{name: value}))
+
+    return _Option(lambda: getattr(settings.modes, name), write)
+
+
+def _hint(default: Any, check: Callable[[Any], None] = lambda value: None) -> _Option:
+    """A setting that cannot change a result here, and is only remembered."""
+    current = [default]
+
+    def write(value: Any) -> None:
+        check(value)
+        current[0] = value
+
+    return _Option(lambda: current[0], write)
+
+
+def _only(advice: str, *supported: Any) -> _Option:
+    def check(value: Any) -> None:
+        if value not in supported:
+            raise UnsupportedError(f"this setting cannot be {value!r} in fjax, only {supported[0]!r}.", advice)
+
+    return _hint(supported[0], check)
+
+
+_CPU_ONLY, _ONE_GENERATOR = "Everything runs on the CPU.", "There is one generator, which gives JAX's default bits."
+_PRINT_INSTEAD = "Test values with `fjax.numpy.isfinite`, and look at them with `debug.print`."
+_OPTIONS = {
+    "jax_enable_x64": _field("x64", bool),
+    "jax_num_cpu_devices": _field("device_count", lambda count: to_int(count, "the number of devices")),
+    "jax_disable_jit": _mode("disable_jit", [False, True]),
+    "jax_numpy_rank_promotion": _mode("rank_promotion", ["allow", "warn", "raise"]),
+    "jax_numpy_dtype_promotion": _mode("dtype_promotion", ["standard", "strict"]),
+    "jax_platforms": _only(_CPU_ONLY, "cpu", "", None),
+    "jax_platform_name": _only(_CPU_ONLY, "cpu", "", None),
+    "jax_default_prng_impl": _only(_ONE_GENERATOR, "threefry2x32"),
+    "jax_threefry_partitionable": _only(_ONE_GENERATOR, True),
+    "jax_legacy_prng_key": _only("Raw and typed keys are both accepted.", "allow"),
+    "jax_debug_nans": _only(_PRINT_INSTEAD, False),
+    "jax_debug_infs": _only(_PRINT_INSTEAD, False),
+    "jax_debug_key_reuse": _only("Keys are not tracked.", False),
+    "jax_log_compiles": _only("A `print` in a jitted function runs each time that it is traced.", False),
+    "jax_default_device": _hint(None, lambda value: check_placement(None if value == "cpu" else value, "fjax")),
+    "jax_default_matmul_precision": _hint(None),
+    "jax_check_tracer_leaks": _hint(False),
+    "jax_enable_checks": _hint(False),
+    "jax_traceback_filtering": _hint("auto"),
+    "jax_transfer_guard": _hint(None),
+    "jax_cpu_enable_async_dispatch": _hint(True),
+    "jax_enable_compilation_cache": _hint(True),
+    "jax_compilation_cache_dir": _hint(None),
+    "jax_persistent_cache_min_compile_time_secs": _hint(1.0),
+    "jax_persistent_cache_min_entry_size_bytes": _hint(0),
+    "jax_persistent_cache_enable_xla_caches": _hint(None),
+}
+
+
+def _option(name: str) -> _Option:
+    if name not in _OPTIONS:
+        (nearest,) = difflib.get_close_matches(name, _OPTIONS, 1, 0)
+        raise SettingError(f"fjax has no setting called {name!r}.", f"The nearest is {nearest!r}.")
+    return _OPTIONS[name]
 
 
 class Config:
-    """The type of `fjax.config`. Its settings hold for every thread."""
+    """The type of `fjax.config`. Its settings are also its attributes, and hold for every thread."""
 
     __slots__ = ()
 
     @property
-    def jax_enable_x64(self) -> bool:
+    def x64_enabled(self) -> bool:
         """Whether 64-bit types are kept, and are the defaults."""
         return settings.x64
 
-    x64_enabled = jax_enable_x64
+    @property
+    def values(self) -> dict[str, Any]:
+        """Every setting, by name."""
+        return {name: option.read() for name, option in _OPTIONS.items()}
 
-    def read(self, name: str) -> bool:
+    def read(self, name: str) -> Any:
         """The value of a setting."""
-        _check_name(name)
-        return settings.x64
+        return _option(name).read()
 
-    def update(self, name: str, val: bool) -> None:
+    __getattr__ = read
+
+    def update(self, name: str, val: Any) -> None:
         """Changes a setting."""
-        _check_name(name)
-        settings.x64 = bool(val)
+        _option(name).write(val)
 
+    def parse_flags_with_absl(self) -> None:
+        """Does nothing: fjax defines no command-line flags."""
 
-def _check_name(name: str) -> None:
-    if name != "jax_enable_x64":
-        raise ArgumentError(f"fjax has no setting called {name!r}.", "Its one setting is 'jax_enable_x64'.")
+    config_with_absl = parse_flags_with_absl
 
 
 config = Config()
+settings.modes = _interned(settings.modes)
+config.update("jax_disable_jit", os.environ.get("JAX_DISABLE_JIT", "").lower() in ("1", "true", "yes", "on"))
+config.update("jax_numpy_rank_promotion", os.environ.get("JAX_NUMPY_RANK_PROMOTION", "allow"))
+config.update("jax_numpy_dtype_promotion", os.environ.get("JAX_NUMPY_DTYPE_PROMOTION", "standard"))
 
 
 @contextmanager
-def enable_x64(new_val: bool = True) -> Iterator[None]:
-    """Turns 64-bit types on or off inside a `with` block."""
-    outer, settings.x64 = settings.x64, bool(new_val)
+def _changed(name: str, value: Any) -> Iterator[None]:
+    outer = config.read(name)
+    config.update(name, value)
     try:
         yield
     finally:
-        settings.x64 = outer
+        config.update(name, outer)
+
+
+def enable_x64(new_val: bool = True) -> AbstractContextManager[None]:
+    """Turns 64-bit types on or off inside a `with` block."""
+    return _changed("jax_enable_x64", new_val)
+
+
+def disable_jit(disable: bool = True) -> AbstractContextManager[None]:
+    """Inside a `with` block, jitted functions, loops and branches run as plain Python, where a debugger sees values."""
+    return _changed("jax_disable_jit", bool(disable))
+
+
+def numpy_rank_promotion(new_val: str) -> AbstractContextManager[None]:
+    """Inside a `with` block, broadcasting that adds axes to an array is met with "allow", "warn" or "raise"."""
+    return _changed("jax_numpy_rank_promotion", new_val)
+
+
+def numpy_dtype_promotion(new_val: str) -> AbstractContextManager[None]:
+    """Inside a `with` block, "strict" refuses to mix dtypes other than those of Python numbers; "standard" does not."""
+    return _changed("jax_numpy_dtype_promotion", new_val)
+
+
+def default_device(new_val: Any) -> AbstractContextManager[None]:
+    """A hint for a `with` block, since all devices share their memory."""
+    return _changed("jax_default_device", new_val)
+
+
+def default_matmul_precision(new_val: str | None) -> AbstractContextManager[None]:
+    """A hint for a `with` block, since products always have the full precision of their dtype."""
+    return _changed("jax_default_matmul_precision", new_val)
+
+
+def default_prng_impl(new_val: str) -> AbstractContextManager[None]:
+    """Accepts the one generator, "threefry2x32", for a `with` block."""
+    return _changed("jax_default_prng_impl", new_val)
+
+
+def threefry_partitionable(new_val: bool) -> AbstractContextManager[None]:
+    """Accepts True, the one way that random bits are laid out, for a `with` block."""
+    return _changed("jax_threefry_partitionable", new_val)
+
+
+def transfer_guard(new_val: str) -> AbstractContextManager[None]:
+    """A hint for a `with` block, since arrays never leave the host."""
+    return _changed("jax_transfer_guard", new_val)
+
+
+def check_tracer_leaks(new_val: bool = True) -> AbstractContextManager[None]:
+    """A hint for a `with` block. Using a leaked tracer is always an error."""
+    return _changed("jax_check_tracer_leaks", new_val)
+
+
+checking_leaks = check_tracer_leaks

@@ -4,7 +4,7 @@ import functools
 import inspect
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, Protocol, cast
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 from fjax._api import shortcut, statics
 from fjax._api.arguments import (
@@ -17,6 +17,7 @@ from fjax._api.arguments import (
     parameter_name,
     to_arrays,
 )
+from fjax._api.devices import check_placement
 from fjax._api.shapes import types_of
 from fjax._api.shortcut import MISS, Shortcut
 from fjax._api.stages import Lowered, Traced
@@ -35,6 +36,7 @@ _MAX_SIGNATURES = 2048  # Per function. Bounds the memory of one whose static ar
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 _traces: WeakKeyDictionary[Function, dict[Hashable, Traced]] = WeakKeyDictionary()
+_dispatchers: WeakSet["Dispatcher"] = WeakSet()
 
 
 def _traces_of(function: Function) -> dict[Hashable, Traced]:
@@ -66,7 +68,7 @@ class Jitted(Protocol):
         """Forgets every trace, so that the next call runs the Python function again."""
 
 
-class _Dispatcher:
+class Dispatcher:
     """Everything about a jitted call but its fast path, which is `recent`."""
 
     def __init__(self, function: Function, static: Selection, donated: Selection, backend: str) -> None:
@@ -75,6 +77,7 @@ class _Dispatcher:
         self.traces = _traces_of(function)
         self.compiled: dict[Hashable, tuple[Traced, Executable, Shortcut]] = {}
         self.recent: Shortcut = shortcut.always_miss
+        _dispatchers.add(self)
 
     def clear_cache(self) -> None:
         self.traces.clear()
@@ -101,7 +104,7 @@ class _Dispatcher:
         return static
 
     def trace(self, arguments: _Arguments, structure: PyTreeDef, types: Sequence[ArrayType]) -> Traced:
-        key = (structure, settings.x64, *types)
+        key = (structure, settings.x64, settings.modes, state.axes, *types)
         traced = self.traces.get(key)
         if traced is not None:
             return traced
@@ -121,6 +124,8 @@ class _Dispatcher:
         return (False,) * len(traced.captured) + tuple(flags)
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if settings.modes.disable_jit:
+            return self.function(*args, **kwargs)
         arguments = self.mark_statics(args, kwargs)
         leaves, structure = tree_flatten(arguments)
         names: Names = lambda: argument_names(self.function, *arguments)
@@ -167,6 +172,9 @@ def jit(
     static_argnames: str | Iterable[str] | None = None,
     donate_argnums: int | Iterable[int] | None = None,
     donate_argnames: str | Iterable[str] | None = None,
+    in_shardings: Any = None,
+    out_shardings: Any = None,
+    device: Any = None,
     backend: str | None = None,
     inline: bool = False,
     keep_unused: bool = False,
@@ -176,8 +184,9 @@ def jit(
     A static argument reaches the function as the Python value that it is, and must be hashable. A donated argument is
     deleted by the call, so that a result can take over its memory. `backend` is "cpu", or "reference" for NumPy.
     Inside another transform the function becomes part of the outer computation, which decides both of those.
-    `inline` and `keep_unused` are hints that change nothing. Without `fun`, this returns a decorator.
+    `inline`, `keep_unused` and the placement on devices are hints. Without `fun`, this returns a decorator.
     """
+    check_placement((in_shardings, out_shardings, device), "jit")
 
     def decorate(function: Function) -> Jitted:
         check_callable(function, "jit")
@@ -187,12 +196,12 @@ def jit(
             raise ArgumentError(f"the argument {both[0]!r} is both static and donated.", "Only arrays can be donated.")
         if backend is not None and backend not in BACKENDS:
             raise ArgumentError(f"there is no back end called {backend!r}.", f"Choose from {', '.join(BACKENDS)}.")
-        return _wrap(_Dispatcher(function, static, donated, backend or "cpu"))
+        return _wrap(Dispatcher(function, static, donated, backend or "cpu"))
 
     return cast(Jitted, decorate) if fun is MISS else decorate(fun)
 
 
-def _wrap(dispatcher: _Dispatcher) -> Jitted:
+def _wrap(dispatcher: Dispatcher) -> Jitted:
     """A plain function, which Python calls faster than an object, and which binds as a method."""
 
     @functools.wraps(dispatcher.function, updated=["__dict__"] * inspect.isfunction(dispatcher.function))
@@ -202,6 +211,13 @@ def _wrap(dispatcher: _Dispatcher) -> Jitted:
 
     vars(jitted).update(lower=dispatcher.lower, eval_shape=dispatcher.eval_shape, clear_cache=dispatcher.clear_cache)
     return cast(Jitted, jitted)
+
+
+def clear_caches() -> None:
+    """Forgets the traces of every jitted function, so that each runs its Python code again at its next call."""
+    for dispatcher in list(_dispatchers):
+        dispatcher.clear_cache()
+    _traces.clear()
 
 
 def block_until_ready(x: Any) -> Any:

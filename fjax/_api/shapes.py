@@ -6,21 +6,24 @@ from typing import Any
 import numpy as np
 
 from fjax._api.arguments import Flattened, Function, Names, argument_names, check_callable, name_of, to_arrays
+from fjax._api.devices import devices
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array
 from fjax.compiler.dims import Dim, product
 from fjax.compiler.errors import ShapeError
 from fjax.compiler.ir import ArrayType
 from fjax.compiler.tracing import stage
+from fjax.sharding import SingleDeviceSharding
 from fjax.tree_util import tree_flatten
 
 
 class ShapeDtypeStruct:
     """Stands for any array of this shape and dtype, in `eval_shape` and `jit(f).lower`."""
 
-    __slots__ = ("dtype", "shape", "weak_type")
+    __slots__ = ("dtype", "shape", "sharding", "weak_type")
 
-    def __init__(self, shape: Iterable[Dim], dtype: Any, *, weak_type: bool = False) -> None:
+    def __init__(self, shape: Iterable[Dim], dtype: Any, *, sharding: Any = None, weak_type: bool = False) -> None:
+        self.sharding = sharding
         self.shape, self.dtype, self.weak_type = tuple(shape), np.dtype(dtype), weak_type
 
     @property
@@ -48,6 +51,28 @@ class ShapeDtypeStruct:
     def __repr__(self) -> str:
         name = "key<fry>" if self.dtype == dtypes.KEY else self.dtype.name
         return f"ShapeDtypeStruct(shape={self.shape}, dtype={name}{', weak_type=True' * self.weak_type})"
+
+
+class ShapedArray(ShapeDtypeStruct):
+    """What `typeof` gives."""
+
+    __slots__ = ()
+
+    def __init__(self, shape: Iterable[Dim], dtype: Any, weak_type: bool = False) -> None:
+        super().__init__(shape, dtype, sharding=SingleDeviceSharding(devices()[0]), weak_type=weak_type)
+
+    def __repr__(self) -> str:
+        return f"ShapedArray({self}{', weak_type=True' * self.weak_type})"
+
+    def __str__(self) -> str:
+        name = "key<fry>" if self.dtype == dtypes.KEY else self.dtype.name
+        return f"{name}[{','.join(map(str, self.shape))}]"
+
+
+def typeof(x: Any, /) -> ShapedArray:
+    """The shape, dtype and weakness of an array, a number or a `ShapeDtypeStruct`."""
+    (type,) = types_of([x], lambda: ["`x`"], "typeof")
+    return ShapedArray(type.shape, type.dtype, type.weak)
 
 
 def describe(types: Iterable[ArrayType]) -> list[ShapeDtypeStruct]:

@@ -103,6 +103,7 @@ def generate(
     """A shortcut for (args, kwargs) of this structure. Leaves of other classes than `Array` are converted."""
     writer = _Writer()
     writer.miss_if(f"state.trace is not EAGER or settings.x64 is not {settings.x64}")
+    writer.miss_if(f"settings.modes is not {writer.constant(settings.modes)}")
     for part, name in zip(structure.children(), ("args", "kwargs"), strict=True):
         writer.unpack(part.root, name, check_class=False)
     for name, cls in zip(writer.leaves, leaf_classes, strict=True):

@@ -53,6 +53,9 @@ class Selection(NamedTuple):
         return position in self.numbers or position - count in self.numbers
 
 
+NOTHING = Selection(frozenset(), frozenset())
+
+
 def select(
     function: Function, option: str, argnums: int | Iterable[int] | None, argnames: str | Iterable[str] | None
 ) -> Selection:

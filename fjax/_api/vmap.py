@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from fjax._api.arguments import (
@@ -21,6 +21,7 @@ from fjax.compiler.errors import ArgumentError, ShapeError
 from fjax.compiler.lists import chosen, merge, others, present
 from fjax.compiler.primitives import views
 from fjax.compiler.transforms import batch
+from fjax.operands import reject
 from fjax.tree_util import tree_flatten, tree_leaves
 from fjax.tree_util._mapping import repeat_prefix
 
@@ -59,14 +60,24 @@ def _common_size(arrays: Sequence[Array], axis_size: Dim | None, names: Names, w
     return sizes[0]
 
 
-def vmap(fun: Function, in_axes: Any = 0, out_axes: Any = 0, *, axis_size: Dim | None = None) -> Function:
+def vmap(
+    fun: Function,
+    in_axes: Any = 0,
+    out_axes: Any = 0,
+    axis_name: Hashable = None,
+    axis_size: Dim | None = None,
+    spmd_axis_name: None = None,
+    sum_match: bool = False,
+) -> Function:
     """Applies a function to every slice along an axis of its arguments, as one batched computation.
 
     `in_axes` says which axis of each positional argument is mapped, and `out_axes` where it goes in each result. Each
     is an integer, None for no axis, or a tree of those that is a prefix of the values. Keyword arguments are mapped
-    along their first axis. `axis_size` is needed only if nothing is mapped.
+    along their first axis. `axis_size` is needed only if nothing is mapped. Inside `fun`, collectives such as
+    `lax.psum` reach the other slices through `axis_name`.
     """
     check_callable(fun, "vmap")
+    reject("vmap", spmd_axis_name=spmd_axis_name, sum_match=sum_match or None)
     where = f"vmap of {name_of(fun)}"
     in_axes = tuple(in_axes) if isinstance(in_axes, list) else in_axes
     _check_axes(in_axes, "in_axes")
@@ -84,7 +95,7 @@ def vmap(fun: Function, in_axes: Any = 0, out_axes: Any = 0, *, axis_size: Dim |
         size = _common_size(arrays, axis_size, names, where)
         flat = Flattened(fun, structure, where)
         results, are_mapped = batch.vmap(
-            flat, merge(mapped, arrays, others(leaves, mapped)), mapped, size, where, names
+            flat, merge(mapped, arrays, others(leaves, mapped)), mapped, size, where, names, axis_name
         )
 
         tree = flat.result_structure.unflatten(results)

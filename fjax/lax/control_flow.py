@@ -9,13 +9,14 @@ from fjax._api.bodies import share_captured, stage_body, stage_branches
 from fjax._api.vmap import vmap
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array, Concrete, as_array, scalar
+from fjax.compiler.config import settings
 from fjax.compiler.dims import Dim, Polynomial
 from fjax.compiler.errors import ArgumentError, DTypeError, ShapeError
 from fjax.compiler.lists import cut
 from fjax.compiler.primitives import elementwise, views
 from fjax.compiler.primitives.calls import Cond
 from fjax.compiler.primitives.loops import Scan, While
-from fjax.compiler.promotion import cast
+from fjax.compiler.promotion import cast, promote_dtypes, to_array
 from fjax.compiler.tracing import stage
 from fjax.tree_util import PyTreeDef, tree_map
 
@@ -63,6 +64,8 @@ def scan(
     check_callable(f, "scan")
     arrays, structure = flatten_arrays(xs, "xs", "scan")
     steps = _step_count(xs, arrays, length, "scan")
+    if settings.modes.disable_jit and steps:
+        return _scan_in_python(f, init, structure.unflatten(arrays), range(operator.index(steps)), reverse)
     row_structures: list[PyTreeDef] = []
 
     def step(carry: Any, *rows: Array) -> tuple[Any, list[Array]]:
@@ -82,10 +85,27 @@ def scan(
     return body.structure.unflatten(carry), row_structures[-1].unflatten(ys)
 
 
+def _scan_in_python(f: Function, carry: Any, xs: Any, steps: range, reverse: bool) -> tuple[Any, Any]:
+    ys = {}
+    for step in reversed(steps) if reverse else steps:
+        carry, ys[step] = f(carry, tree_map(operator.itemgetter(step), xs))
+    stack = lambda *rows: views.Concatenate(0)(*(row[None] for row in promote_dtypes(*rows)))
+    return carry, tree_map(stack, *(ys[step] for step in steps))
+
+
+def _is_stepped_through(test: Array) -> bool:
+    """Whether Python is to follow a branch or a loop itself, so that its body sees values."""
+    return settings.modes.disable_jit and isinstance(test, Concrete)
+
+
 def while_loop(cond_fun: Function, body_fun: Function, init_val: Any) -> Any:
     """Runs `value = body_fun(value)` while `cond_fun(value)`. It has forward-mode derivatives only."""
     check_callable(cond_fun, "while_loop")
     check_callable(body_fun, "while_loop")
+    while settings.modes.disable_jit and _is_stepped_through(goes_on := to_array(cond_fun(init_val))):
+        if not goes_on:
+            return init_val
+        init_val = body_fun(tree_map(to_array, init_val))
     body = stage_body(lambda carry: (body_fun(carry), ()), init_val, (), tuple, "while_loop")
 
     def test(*carry: Array) -> list[Array]:
@@ -110,6 +130,10 @@ def fori_loop(lower: Any, upper: Any, body_fun: Function, init_val: Any, *, unro
     if any(bound.dtype != dtype and not bound.weak_type for bound in (first, last)):
         raise DTypeError(f"fori_loop has bounds of two dtypes: {first.type} and {last.type}.", "Convert one of them.")
     is_counted = isinstance(first, Concrete) and isinstance(last, Concrete)
+    if is_counted and settings.modes.disable_jit:
+        for number in range(int(first), int(last)):
+            init_val = body_fun(as_array(number), tree_map(to_array, init_val))
+        return init_val
     counter = as_array(int(first)) if is_counted else cast(lower, dtype, first.weak_type and first.dtype == last.dtype)
     step = lambda carry, i: (body_fun(i, carry), [i + 1])
     body = stage_body(step, init_val, [counter.type], lambda: [f"`{parameter_name(body_fun, 0)}`"], "fori_loop")
@@ -134,6 +158,8 @@ def _choose(
         operands = (operand,)
     for branch in branches.values():
         check_callable(branch, operation)
+    if _is_stepped_through(index):
+        return list(branches.values())[min(max(int(index), 0), len(branches) - 1)](*operands)
     closures, arrays, structure = stage_branches(branches, operands, operation)
     programs, captured = share_captured(closures)
     choice, inputs = Cond(tuple(programs)), [cast(index, dtypes.INT32), *captured, *arrays]

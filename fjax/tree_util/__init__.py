@@ -1,9 +1,12 @@
 """Pytrees: nested containers of arrays, which every transform takes and returns."""
 
 from fjax.namespaces import explain_missing_names
-from fjax.tree_util._keys import DictKey, FlattenedIndexKey, GetAttrKey, KeyPath, SequenceKey, keystr
+from fjax.tree_util._keys import DictKey, FlattenedIndexKey, GetAttrKey, KeyEntry, KeyPath, SequenceKey, keystr
 from fjax.tree_util._mapping import (
     all_leaves,
+    flatten_one_level,
+    flatten_one_level_with_keys,
+    is_tree_node,
     tree_all,
     tree_broadcast,
     tree_flatten_with_path,
@@ -11,6 +14,7 @@ from fjax.tree_util._mapping import (
     tree_map,
     tree_map_with_path,
     tree_reduce,
+    tree_reduce_associative,
     tree_transpose,
 )
 from fjax.tree_util._partial import Partial
@@ -37,11 +41,15 @@ __all__ = [
     "DictKey",
     "FlattenedIndexKey",
     "GetAttrKey",
+    "KeyEntry",
     "KeyPath",
     "Partial",
     "PyTreeDef",
     "SequenceKey",
     "all_leaves",
+    "flatten_one_level",
+    "flatten_one_level_with_keys",
+    "is_tree_node",
     "keystr",
     "register_dataclass",
     "register_pytree_node",
@@ -58,6 +66,7 @@ __all__ = [
     "tree_map",
     "tree_map_with_path",
     "tree_reduce",
+    "tree_reduce_associative",
     "tree_structure",
     "tree_transpose",
     "tree_unflatten",

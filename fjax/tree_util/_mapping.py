@@ -6,7 +6,7 @@ from typing import Any
 
 from fjax.compiler.errors import StructureError
 from fjax.tree_util._keys import KeyPath
-from fjax.tree_util._registry import container_of
+from fjax.tree_util._registry import Container, container_of
 from fjax.tree_util._structure import (
     IsLeaf,
     PyTreeDef,
@@ -61,6 +61,44 @@ def tree_reduce(
     """Folds the leaves from left to right."""
     start = () if initializer is NO_INITIALIZER else (initializer,)
     return functools.reduce(function, tree_leaves(tree, is_leaf), *start)
+
+
+def tree_reduce_associative(
+    operation: Callable[[Any, Any], Any], tree: Any, *, identity: Any = NO_INITIALIZER, is_leaf: IsLeaf = None
+) -> Any:
+    """Combines the leaves in pairs, and then the results in pairs. `identity` is the answer if there are none."""
+
+    def combined(leaves: list[Any]) -> Any:
+        half = len(leaves) // 2
+        return operation(combined(leaves[:half]), combined(leaves[half:])) if half else leaves[0]
+
+    leaves = tree_leaves(tree, is_leaf)
+    if not leaves and identity is NO_INITIALIZER:
+        raise StructureError("a tree with no leaves cannot be reduced.", "Pass `identity`.")
+    return combined(leaves or [identity])
+
+
+def is_tree_node(typ: type) -> bool:
+    """Whether instances of a class are containers."""
+    return container_of(typ) is not None
+
+
+def _container(tree: Any) -> Container:
+    if (container := container_of(type(tree))) is None:
+        raise StructureError(f"a {type(tree).__name__} is a leaf, and has no children.", "Pass a container.")
+    return container
+
+
+def flatten_one_level(tree: Any) -> tuple[list[Any], Any]:
+    """A container's own children, and the rest of its data."""
+    children, data = _container(tree).flatten(tree)
+    return list(children), data
+
+
+def flatten_one_level_with_keys(tree: Any) -> tuple[list[tuple[Any, Any]], Any]:
+    """Like `flatten_one_level`, with a (key, child) pair for each child."""
+    children, data = flatten_one_level(tree)
+    return list(zip(_container(tree).keys(tree), children)), data
 
 
 def tree_all(tree: Any, *, is_leaf: IsLeaf = None) -> bool:

@@ -122,6 +122,11 @@ def register_static(cls: _Class) -> _Class:
     return cls
 
 
+def static(**options: Any) -> Any:
+    """A `dataclasses.field` that `register_dataclass` makes part of the structure, and not a child."""
+    return dataclasses.field(**options | {"metadata": {**(options.get("metadata") or {}), "static": True}})
+
+
 def register_dataclass(
     nodetype: _Class,
     data_fields: Sequence[str] | None = None,

@@ -1,0 +1,55 @@
+"""Calls a Python function from compiled code, on the thread that called the program."""
+
+import ctypes
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+
+from fjax.backends.cpu.builder import I32, I64, POINTER, Variable
+from fjax.backends.cpu.routines import Site
+from fjax.backends.cpu.runtime import objects, system
+from fjax.compiler.dims import static
+from fjax.compiler.ir import ArrayType
+from fjax.compiler.primitives.callbacks import Callback
+
+
+def _view(address: int | None, type: ArrayType) -> np.ndarray:
+    shape, (size,) = static(type.shape), static([type.size * type.dtype.itemsize])
+    if not size or address is None:
+        return np.zeros(shape, type.dtype)
+    return np.ndarray(shape, type.dtype, memoryview((ctypes.c_char * size).from_address(address)))
+
+
+def _run(callback: Callback, types: Sequence[ArrayType], table: int) -> None:
+    """`table` is the address of the addresses of the operands, and then of the results."""
+    addresses = (ctypes.c_void_p * (len(types) + len(callback.types))).from_address(table)[:]
+    # No view of the program's memory is in a frame while the user's code runs, where a traceback would keep it.
+    results = callback.call([np.array(_view(address, type)) for address, type in zip(addresses, types)])
+    for address, type, result in zip(addresses[len(types) :], callback.types, results, strict=True):
+        _view(address, type)[...] = result
+
+
+def emit(site: Site) -> None:
+    function, buffers = site.function, [*site.operands, *site.results]
+    table = function.allocate(POINTER, max(len(buffers), 1))
+    for position, buffer in enumerate(buffers):
+        table.offset(position, POINTER).store(buffer)
+    run = partial(_run, site.routine, site.types)
+    name = f"callback_{len(function.module.keepalive)}"
+    function.module.keepalive.append(run)
+    function.module.imports[name] = id(run)
+
+    mode = system.flush_denormals(function, site.target, flush=False)
+    gil = function.call("PyGILState_Ensure", I32)
+    argument = function.call("PyLong_FromLongLong", POINTER, table.to(I64))
+    failed = Variable(function.constant(I32, 1))
+    with function.when(argument.ne(0)):
+        result = function.call("PyObject_CallOneArg", POINTER, objects.imported(function, name), argument)
+        failed.set(result.eq(0).to(I32))  # The exception stays set on this thread, until the entry point returns.
+        objects.release(result)
+        objects.release(argument)
+    function.call_void("PyGILState_Release", gil)
+    system.set_float_mode(function, site.target, mode)
+    assert site.status is not None
+    site.status.store(failed.get())

@@ -1,0 +1,81 @@
+"""Solving a linear system by any method, with the derivatives of the exact solution."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import field
+
+import numpy as np
+
+from fjax.compiler.array import Array
+from fjax.compiler.dims import Dim
+from fjax.compiler.errors import DifferentiationError
+from fjax.compiler.ir import ArrayType, Program
+from fjax.compiler.lists import cut, present
+from fjax.compiler.primitive import Flags, Interpreter, Primitive, Tangents, Unknown, not_linear, primitive
+from fjax.compiler.primitives import elementwise, views
+from fjax.compiler.primitives.calls import Call
+from fjax.compiler.tracing import evaluate
+from fjax.compiler.transforms.batch import batch_program, force_mapped
+from fjax.compiler.transforms.forward import jvp
+from fjax.compiler.transforms.linear import known_operands
+
+
+@primitive
+class ImplicitSolve(Primitive):
+    """(*constants, *b) gives (*x, *auxiliary), where `product(x)` is b. Every program takes (*constants, *vector)."""
+
+    program: Program = field(repr=False)  # The solver.
+    product: Program = field(repr=False)
+    transposed: tuple[Program, ...] = field(repr=False)  # The same two for the transposed system, or none.
+
+    @property
+    def constant_count(self) -> int:
+        return len(self.product.inputs) - len(self.product.outputs)
+
+    def programs(self) -> Iterator[tuple[str, Program]]:
+        yield from zip(("solve", "product", "transposed_solve", "transposed_product"), self._all())
+
+    def _all(self) -> tuple[Program, ...]:
+        return self.program, self.product, *self.transposed
+
+    def result_types(self, types: Sequence[ArrayType]) -> Sequence[ArrayType]:
+        return Call(self.program).result_types(types)
+
+    def interpret(self, run: Interpreter, operands: Sequence[np.ndarray]) -> list[np.ndarray]:
+        return run(self.program, operands)
+
+    def expand(self, *operands: Array) -> Sequence[Array]:
+        return evaluate(self.program, operands)
+
+    def push_forward(self, primals: Sequence[Array], tangents: Tangents) -> tuple[Sequence[Array], Tangents]:
+        """A x = b gives A dx = db - dA x."""
+        count, results = self.constant_count, self.bind(*primals)
+        constants, x, right = primals[:count], results[: len(primals) - count], tangents[count:]
+        if any(present(tangents[:count])):
+            _, drift = jvp(lambda *values: evaluate(self.product, [*values, *x]), constants, tangents[:count])
+            right = [
+                elementwise.add_tangents(db, d if d is None else elementwise.neg(d)) for db, d in zip(right, drift)
+            ]
+        if not any(present(right)):
+            return results, [None] * len(results)
+        slopes = self.bind(*constants, *views.instantiate(right, x))
+        return results, [*slopes[: len(x)], *[None] * (len(results) - len(x))]
+
+    def pull_back(self, cotangents: Tangents, operands: Sequence[Array | Unknown]) -> Tangents:
+        if not self.transposed:
+            raise DifferentiationError(
+                "reverse mode needs to solve the transposed system of custom_linear_solve.",
+                "Pass `transpose_solve`, or `symmetric=True`.",
+            )
+        constants, b = cut(operands, self.constant_count)
+        if len(known := known_operands(constants)) != len(constants):
+            raise not_linear(self)
+        backward = ImplicitSolve(self.transposed[0], self.transposed[1], (self.program, self.product))
+        return [*[None] * len(known), *backward.bind(*known, *views.instantiate(cotangents[: len(b)], b))[: len(b)]]
+
+    def vectorize(self, operands: Sequence[Array], mapped: Flags, size: Dim) -> tuple[Sequence[Array], Flags]:
+        flags = mapped[: self.constant_count] + (True,) * len(self.product.outputs)
+        solver, product, *rest = (batch_program(p, flags, size, (True,) * len(p.outputs))[0] for p in self._all())
+        results = ImplicitSolve(solver, product, tuple(rest)).bind(*force_mapped(operands, mapped, flags, size))
+        return results, (True,) * len(results)

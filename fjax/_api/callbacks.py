@@ -1,0 +1,89 @@
+"""Calls from transformed or compiled code back to Python, which sees concrete arrays."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fjax._api.arguments import Function, argument_names, check_callable, leaf_names, name_of, to_arrays
+from fjax._api.devices import check_placement
+from fjax._api.shapes import types_of
+from fjax.compiler import dtypes
+from fjax.compiler.array import Array, Concrete
+from fjax.compiler.errors import CallbackError
+from fjax.compiler.ir import ArrayType
+from fjax.compiler.lists import chosen, merge, others
+from fjax.compiler.primitives.callbacks import VMAP_METHODS, Callback, EffectfulCallback
+from fjax.operands import check_choice
+from fjax.tree_util import tree_flatten, tree_leaves
+
+
+def _is_numeric(leaf: Any) -> bool:
+    if isinstance(leaf, np.ndarray | np.generic):
+        return leaf.dtype.kind not in "OSUMm"
+    return isinstance(leaf, Array | int | float | complex)
+
+
+def call_back(
+    kind: type[Callback], callback: Function, like: Any, vmap_method: str | None, args: Any, kwargs: Any, operation: str
+) -> Any:
+    """Calls `callback(*args, **kwargs)` when the program runs. Leaves that are not numbers reach it as they are."""
+    check_callable(callback, operation)
+    where = f"{operation} of {name_of(callback)}"
+    leaves, structure = tree_flatten((args, kwargs))
+    is_numeric = list(map(_is_numeric, leaves))
+    names = lambda: chosen(argument_names(callback, args, kwargs), is_numeric)
+    arrays, constants = to_arrays(chosen(leaves, is_numeric), names, where), others(leaves, is_numeric)
+    expected, result_structure = tree_flatten(like)
+    declared = types_of(expected, lambda: leaf_names(like, "result_shape_dtypes"), where)
+
+    def on_host(operands: Sequence[np.ndarray], types: Sequence[ArrayType]) -> list[np.ndarray]:
+        values = [Concrete(x, ArrayType(x.shape, x.dtype)) for x in operands]
+        positional, named = structure.unflatten(merge(is_numeric, values, constants))
+        result = callback(*positional, **named)
+        return _checked(tree_leaves(result), types, where) if types else []
+
+    types = tuple(ArrayType(type.shape, type.dtype) for type in declared)
+    return result_structure.unflatten(kind(on_host, types, vmap_method).bind(*arrays))
+
+
+def _checked(leaves: Sequence[Any], types: Sequence[ArrayType], where: str) -> list[np.ndarray]:
+    arrays = [leaf.known_value("array") if isinstance(leaf, Array) else np.asarray(leaf) for leaf in leaves]
+    found = [ArrayType(x.shape, dtypes.canonical(x.dtype)) for x in arrays]
+    if found != list(types):
+        raise CallbackError(
+            f"{where} returned {found}, and was declared to return {list(types)}.",
+            "Convert the results, or correct `result_shape_dtypes`. Under vmap, mind the `vmap_method`.",
+        )
+    return [np.array(x, type.dtype) for x, type in zip(arrays, types)]
+
+
+def pure_callback(
+    callback: Function,
+    result_shape_dtypes: Any,
+    *args: Any,
+    sharding: Any = None,
+    vmap_method: str | None = None,
+    **kwargs: Any,
+) -> Any:
+    """`callback(*args, **kwargs)` on concrete arrays, even inside `jit`. Results must be like `result_shape_dtypes`.
+
+    It must have no effects, since a call may be dropped, shared or repeated. Under `vmap`, "sequential" calls it for
+    each slice; "expand_dims" and "broadcast_all" call it once, with a first axis of size 1 or of full size on arguments
+    that are not mapped. An exception in it reaches the caller.
+    """
+    check_choice("`vmap_method`", vmap_method, [*VMAP_METHODS, None])
+    check_placement(sharding, "pure_callback")
+    return call_back(Callback, callback, result_shape_dtypes, vmap_method, args, kwargs, "pure_callback")
+
+
+def io_callback(
+    callback: Function, result_shape_dtypes: Any, *args: Any, sharding: Any = None, ordered: bool = False, **kwargs: Any
+) -> Any:
+    """Like `pure_callback`, for a function with effects: it runs once each time that the program reaches it, in order.
+
+    Under `vmap` it runs for each slice, which `ordered=True` forbids.
+    """
+    check_placement(sharding, "io_callback")
+    method = None if ordered else "sequential"
+    return call_back(EffectfulCallback, callback, result_shape_dtypes, method, args, kwargs, "io_callback")

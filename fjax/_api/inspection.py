@@ -1,0 +1,105 @@
+"""Looking at traces, naming their parts, and stepping out of them."""
+
+import functools
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from fjax._api import statics
+from fjax._api.arguments import Function, argument_names, check_callable, name_of
+from fjax._api.jit import Dispatcher
+from fjax._api.shapes import ShapedArray, describe, typeof, types_of
+from fjax.compiler.array import Array
+from fjax.compiler.errors import ArgumentError
+from fjax.compiler.ir import Equation, Program
+from fjax.compiler.primitive import Primitive
+from fjax.compiler.primitives.custom import CustomFunction
+from fjax.compiler.tracing import EAGER, Trace, Tracer, naming_axes, state
+from fjax.compiler.transforms.batch import uses_axis
+from fjax.compiler.transforms.prune import has_effects
+from fjax.tree_util import tree_flatten
+
+
+@dataclass(frozen=True, repr=False)
+class ClosedProgram:
+    """What `make_jaxpr` gives: a program in fjax's IR, and the values of its first inputs, which were closed over."""
+
+    jaxpr: Program
+    consts: list[Array]
+
+    @property
+    def eqns(self) -> Sequence[Equation]:
+        return self.jaxpr.equations
+
+    @property
+    def in_avals(self) -> list[ShapedArray]:
+        return list(map(typeof, describe(self.jaxpr.input_types[len(self.consts) :])))
+
+    @property
+    def out_avals(self) -> list[ShapedArray]:
+        return list(map(typeof, describe(self.jaxpr.output_types)))
+
+    def __repr__(self) -> str:
+        return repr(self.jaxpr)
+
+
+def make_jaxpr(
+    fun: Function,
+    static_argnums: int | Iterable[int] = (),
+    axis_env: Sequence[tuple[Hashable, int]] | None = None,
+    return_shape: bool = False,
+) -> Function:
+    """A function that traces `fun` for its arguments, and returns the program, which prints readably.
+
+    `axis_env` lists (name, size) for named axes. With `return_shape`, the result of `eval_shape` comes back as well.
+    """
+    check_callable(fun, "make_jaxpr")
+    dispatcher = Dispatcher(fun, statics.select(fun, "static", static_argnums, None), statics.NOTHING, "cpu")
+    dispatcher.where = f"make_jaxpr of {name_of(fun)}"
+
+    @functools.wraps(fun, updated=())
+    def traced(*args: Any, **kwargs: Any) -> Any:
+        arguments = dispatcher.mark_statics(args, kwargs)
+        leaves, structure = tree_flatten(arguments)
+        types = types_of(leaves, lambda: argument_names(fun, *arguments), dispatcher.where)
+        with naming_axes((*state.axes, *((name, size) for name, size in axis_env or ()))):
+            program, captured, result_structure = dispatcher.trace(arguments, structure, types)
+        closed = ClosedProgram(program, list(captured))
+        return (closed, result_structure.unflatten(describe(program.output_types))) if return_shape else closed
+
+    return traced
+
+
+@contextmanager
+def named_scope(name: str) -> Iterator[None]:
+    """A hint that names a `with` block or a function. Programs show each operation's source line instead."""
+    if not isinstance(name, str):
+        raise ArgumentError(f"the name of a scope cannot be {name!r:.60}.", "Pass a string.")
+    yield
+
+
+def named_call(fun: Function, *, name: str | None = None) -> Function:
+    """The function inside a `named_scope`."""
+    check_callable(fun, "named_call")
+    return named_scope(name or name_of(fun))(fun)
+
+
+class _Immediate(Trace):
+    """Computes at once what needs nothing that is traced."""
+
+    def process(self, primitive: Primitive, operands: Sequence[Array]) -> list[Array]:
+        waits = any(isinstance(x, Tracer) for x in operands) or has_effects(primitive)
+        waits = waits or any(uses_axis(primitive, name) for name, _ in state.axes)
+        return (self.parent if waits else EAGER).process(primitive, operands)
+
+    def process_custom(self, custom: CustomFunction, operands: Sequence[Array]) -> list[Array]:
+        waits = any(isinstance(x, Tracer) for x in operands)
+        return (self.parent if waits else EAGER).process_custom(custom, operands)
+
+
+@contextmanager
+def ensure_compile_time_eval() -> Iterator[None]:
+    """Inside a `with` block, operations on concrete arrays give concrete arrays, even while `jit` is tracing."""
+    with _Immediate():
+        yield

@@ -1,0 +1,256 @@
+"""Operations across the slices of an axis that `vmap` or `pmap` has named.
+
+Each takes a pytree, and one name or a tuple of names, which count as one axis with the last varying fastest.
+`axis_index_groups` divides the positions along the axis into groups that each communicate among themselves.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from fjax._api.arguments import flatten_arrays
+from fjax.compiler import dtypes
+from fjax.compiler.array import Array, as_array, scalar
+from fjax.compiler.dims import Dim, product, static
+from fjax.compiler.errors import ArgumentError, ShapeError
+from fjax.compiler.primitives import elementwise, reductions, views
+from fjax.compiler.primitives.collectives import AllGather, AllSum, AxisIndex, rows_at, unbound
+from fjax.compiler.promotion import to_array
+from fjax.compiler.tracing import Tracer, state
+from fjax.operands import check_choice, to_axis
+from fjax.tree_util import tree_map
+
+__all__ = [
+    "all_gather",
+    "all_to_all",
+    "axis_index",
+    "axis_size",
+    "pbroadcast",
+    "pmax",
+    "pmean",
+    "pmin",
+    "ppermute",
+    "pshuffle",
+    "psum",
+    "psum_scatter",
+    "pswapaxes",
+]
+
+Groups = Sequence[Sequence[int]] | None
+
+
+class _Axis:
+    """Named axes taken as one, from the side of one slice."""
+
+    def __init__(self, axis_name: Hashable, groups: Groups = None) -> None:
+        names, sizes = axis_name if isinstance(axis_name, tuple | list) else [axis_name], dict(state.axes)
+        for name in names:
+            if name not in sizes:
+                raise unbound(name)
+        self.parts = [(name, sizes[name]) for name in names]
+        self.size: Dim = product([size for _, size in self.parts])
+        self.groups = None if groups is None else [list(map(int, group)) for group in groups]
+        if self.groups is not None and sorted(i for group in self.groups for i in group) != list(self.positions):
+            raise ArgumentError(
+                f"the groups {groups} do not divide up an axis of size {self.size}.", "List each position once."
+            )
+
+    @property
+    def positions(self) -> range:
+        return range(*static([self.size]))
+
+    @property
+    def group_size(self) -> Dim:
+        if self.groups is None:
+            return self.size
+        if len(set(map(len, self.groups))) != 1:
+            raise ArgumentError(f"the groups {self.groups} differ in size.", "Only psum, pmax and pmin allow that.")
+        return len(self.groups[0])
+
+    def index(self) -> Array:
+        total = None
+        for name, size in self.parts:
+            total = AxisIndex(name, size)() if total is None else total * size + AxisIndex(name, size)()
+        return scalar(0, dtypes.INT32) if total is None else total
+
+    def look_up(self, entry: Callable[[int], Any]) -> Array:
+        """`entry` of this slice's position."""
+        return rows_at(as_array(np.array([entry(position) for position in self.positions])), self.index())
+
+    def group_of(self, position: int) -> list[int]:
+        return next(group for group in self.groups or () if position in group)
+
+    def gather_all(self, x: Array) -> Array:
+        shape = (self.size, *x.shape)
+        for name, size in reversed(self.parts):
+            x = AllGather(name, size)(x)
+        return views.reshape(x, shape)
+
+    def gather(self, x: Array) -> Array:
+        """The values of this slice's group, along a new first axis."""
+        if self.groups is None or not self.group_size:
+            return self.gather_all(x)
+        return rows_at(self.gather_all(x), self.look_up(self.group_of))
+
+    def reduce(self, operation: str, x: Array) -> Array:
+        if self.groups is None and operation == "add":
+            for name, size in self.parts:
+                x = AllSum(name, size)(x)
+            return x
+        values = self.gather_all(x)
+        if self.groups is not None:
+            is_member = self.look_up(lambda own: [other in self.group_of(own) for other in self.positions])
+            neutral = views.broadcast_to(views.zeros(x.type) if operation == "add" else x, values.shape)
+            values = elementwise.select(views.broadcast_mapped(is_member, x.shape), values, neutral)
+        return reductions.reduce(operation, values, [0])
+
+    def own_share(self, x: Array, axis: int, tiled: bool, operation: str) -> Array:
+        """The entry along `axis` at this slice's place in its group, or with `tiled` a run of entries."""
+        count, length = self.group_size, x.shape[axis]
+        if length % count if tiled else length != count:
+            raise ShapeError(
+                f"{operation} cannot share out an axis of size {length} among {count} slices.",
+                "The sizes must be equal, or with `tiled=True` the first must be a multiple of the second.",
+            )
+        if tiled:
+            x = views.reshape(x, (*x.shape[:axis], count, length // count, *x.shape[axis + 1 :]))
+        place = self.index() if self.groups is None else self.look_up(lambda own: self.group_of(own).index(own))
+        return rows_at(views.move_axis(x, axis, 0), place)
+
+
+def _each(function: Callable[[Array], Array], tree: Any, operation: str) -> Any:
+    arrays, structure = flatten_arrays(tree, "x", operation)
+    return structure.unflatten(list(map(function, arrays)))
+
+
+def _joined(parts: Array, axis: int, tiled: bool) -> Array:
+    """Stacks the parts, which lie along the first axis, at `axis`; or with `tiled` concatenates them there."""
+    axis = to_axis(axis, parts.ndim - tiled)
+    x = views.move_axis(parts, 0, axis)
+    return views.reshape(x, (*x.shape[:axis], x.shape[axis] * x.shape[axis + 1], *x.shape[axis + 2 :])) if tiled else x
+
+
+def axis_size(axis_name: Hashable) -> Dim:
+    """The number of slices along a named axis, as a Python integer."""
+    return _Axis(axis_name).size
+
+
+def axis_index(axis_name: Hashable) -> Array:
+    """This slice's position along a named axis."""
+    return _Axis(axis_name).index()
+
+
+def psum(x: Any, axis_name: Hashable, *, axis_index_groups: Groups = None) -> Any:
+    """The sum over a named axis. Booleans are counted, and the sum of a Python number is a Python number."""
+    axis = _Axis(axis_name, axis_index_groups)
+    is_even = len(set(map(len, axis.groups or ()))) <= 1
+
+    def total(leaf: Any) -> Any:
+        if isinstance(leaf, int | float | complex) and is_even:
+            return leaf * axis.group_size
+        array = to_array(leaf)
+        array = elementwise.convert(array, dtypes.INT32) if array.dtype == dtypes.BOOL else array
+        return array * axis.group_size if is_even and not isinstance(array, Tracer) else axis.reduce("add", array)
+
+    return tree_map(total, x)
+
+
+def pmean(x: Any, axis_name: Hashable, *, axis_index_groups: Groups = None) -> Any:
+    """The mean over a named axis."""
+    count = psum(1, axis_name, axis_index_groups=axis_index_groups)
+    return tree_map(lambda total: total / count, psum(x, axis_name, axis_index_groups=axis_index_groups))
+
+
+def pmax(x: Any, axis_name: Hashable, *, axis_index_groups: Groups = None) -> Any:
+    """The maximum over a named axis."""
+    axis = _Axis(axis_name, axis_index_groups)
+    return _each(lambda leaf: axis.reduce("max", leaf), x, "pmax")
+
+
+def pmin(x: Any, axis_name: Hashable, *, axis_index_groups: Groups = None) -> Any:
+    """The minimum over a named axis."""
+    axis = _Axis(axis_name, axis_index_groups)
+    return _each(lambda leaf: axis.reduce("min", leaf), x, "pmin")
+
+
+def all_gather(
+    x: Any,
+    axis_name: Hashable,
+    *,
+    axis_index_groups: Groups = None,
+    axis: int = 0,
+    tiled: bool = False,
+    to: str = "varying",
+) -> Any:
+    """Every slice's value, stacked along a new `axis`, or with `tiled` concatenated along an existing one."""
+    check_choice("`to`", to, ["varying"])
+    named = _Axis(axis_name, axis_index_groups)
+    return _each(lambda leaf: _joined(named.gather(leaf), axis, tiled), x, "all_gather")
+
+
+def psum_scatter(
+    x: Any, axis_name: Hashable, *, scatter_dimension: int = 0, axis_index_groups: Groups = None, tiled: bool = False
+) -> Any:
+    """The sum over a named axis, of which each slice gets an entry along `scatter_dimension`, or if `tiled` a run."""
+    axis = _Axis(axis_name, axis_index_groups)
+    share = lambda total: axis.own_share(total, to_axis(scatter_dimension, total.ndim), tiled, "psum_scatter")
+    return _each(lambda leaf: share(axis.reduce("add", leaf)), x, "psum_scatter")
+
+
+def all_to_all(
+    x: Any,
+    axis_name: Hashable,
+    split_axis: int,
+    concat_axis: int,
+    *,
+    axis_index_groups: Groups = None,
+    tiled: bool = False,
+) -> Any:
+    """Each slice deals its entries along `split_axis` out to all, and stacks those that it gets at `concat_axis`.
+
+    With `tiled`, it deals out runs of entries, and concatenates them.
+    """
+    axis = _Axis(axis_name, axis_index_groups)
+    received = lambda leaf: axis.own_share(axis.gather(leaf), to_axis(split_axis, leaf.ndim) + 1, tiled, "all_to_all")
+    return _each(lambda leaf: _joined(received(leaf), concat_axis, tiled), x, "all_to_all")
+
+
+def pswapaxes(x: Any, axis_name: Hashable, axis: int, *, axis_index_groups: Groups = None) -> Any:
+    """Exchanges a named axis with an ordinary one of the same size."""
+    return all_to_all(x, axis_name, axis, axis, axis_index_groups=axis_index_groups)
+
+
+def ppermute(x: Any, axis_name: Hashable, perm: Sequence[tuple[int, int]]) -> Any:
+    """Sends values along (source, destination) pairs of positions. A slice that is sent nothing gets zeros."""
+    axis, pairs = _Axis(axis_name), [(int(source), int(destination)) for source, destination in perm]
+    for ends in zip(*pairs):
+        if len(set(ends)) != len(ends) or not set(ends) <= set(axis.positions):
+            raise ArgumentError(
+                f"ppermute cannot send along {pairs}, on an axis of size {axis.size}.",
+                "Use each position at most once as a source, and at most once as a destination.",
+            )
+    sources = {destination: source for source, destination in pairs}
+
+    def received(leaf: Array) -> Array:
+        value = rows_at(axis.gather_all(leaf), axis.look_up(lambda own: sources.get(own, own)))
+        if len(sources) == axis.size:
+            return value
+        return elementwise.select(axis.look_up(sources.__contains__), value, views.zeros(value.type))
+
+    return _each(received, x, "ppermute")
+
+
+def pshuffle(x: Any, axis_name: Hashable, perm: Sequence[int]) -> Any:
+    """Gives slice `i` the value of slice `perm[i]`."""
+    if sorted(perm) != list(range(len(perm))):
+        raise ArgumentError(f"{perm} is not a permutation.", "List each position once.")
+    return ppermute(x, axis_name, [(source, destination) for destination, source in enumerate(perm)])
+
+
+def pbroadcast(x: Any, axis_name: Hashable, source: int) -> Any:
+    """Gives every slice the value of the slice at position `source`."""
+    axis = _Axis(axis_name)
+    if source not in axis.positions:
+        raise ArgumentError(f"an axis of size {axis.size} has no position {source}.", "Count from 0.")
+    return _each(lambda leaf: rows_at(axis.gather_all(leaf), as_array(source)), x, "pbroadcast")
