@@ -86,6 +86,7 @@ CASES = {
     **{name: lax(name, floats) for name in ("tanh", "logistic", "sin", "cos", "erf", "erfc")},
     **{name: lax(name, positive) for name in ("sqrt", "rsqrt", "log", "log1p")},
     **{name: lax(name, unit) for name in ("tan", "erf_inv")},
+    **{name: lax(name, positive) for name in ("lgamma", "digamma")},
     **{name: lax(name, floats, floats) for name in ("add", "sub", "mul", "max", "min", "eq", "ne", "lt", "le")},
     **{name: lax(name, floats, positive) for name in ("div", "rem", "atan2")},
     **{f"integer_{name}": lax(name, integers, integers) for name in ("add", "mul", "div", "rem", "max", "lt")},

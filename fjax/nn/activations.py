@@ -6,12 +6,13 @@ from fjax.compiler.array import Array, scalar
 from fjax.compiler.primitives import elementwise, maths
 from fjax.compiler.promotion import promote, to_array
 from fjax.derivatives import with_derivatives
-from fjax.numpy import expm1, logaddexp, maximum, minimum, split, sqrt, tanh, where
+from fjax.numpy import clip, exp, expm1, log, log1p, logaddexp, maximum, minimum, split, sqrt, tanh, where
 from fjax.operands import ArrayLike
 
 __all__ = [
     "celu", "elu", "gelu", "glu", "hard_sigmoid", "hard_silu", "hard_swish", "hard_tanh", "identity", "leaky_relu",
-    "log_sigmoid", "mish", "relu", "relu6", "selu", "sigmoid", "silu", "soft_sign", "softplus", "squareplus", "swish",
+    "log1mexp", "log_sigmoid", "mish", "relu", "relu6", "selu", "sigmoid", "silu", "soft_sign", "softplus",
+    "sparse_plus", "sparse_sigmoid", "squareplus", "swish",
 ]  # fmt: skip
 
 # From Klambauer, Unterthiner, Mayr and Hochreiter, "Self-normalizing neural networks".
@@ -29,6 +30,11 @@ def _only_where(condition: Array, tangent: Array) -> Array:
 # The slopes are read off the result, which the next layer keeps anyway, so the backward pass needs no input.
 _relu = with_derivatives(lambda x: maximum(x, 0), lambda t, y, _: _only_where(y > 0, t))
 _relu6 = with_derivatives(lambda x: minimum(maximum(x, 0), 6.0), lambda t, y, _: _only_where((y > 0) & (y < 6), t))
+
+
+_log1mexp = with_derivatives(
+    lambda x: where(x < math.log(2), log(-expm1(-x)), log1p(-exp(-x))), lambda t, _, x: t / expm1(x)
+)
 
 
 def identity(x: ArrayLike) -> Array:
@@ -65,6 +71,22 @@ def log_sigmoid(x: ArrayLike) -> Array:
 def softplus(x: ArrayLike) -> Array:
     """`log(1 + exp(x))`, without overflow."""
     return logaddexp(x, 0)
+
+
+def log1mexp(x: ArrayLike) -> Array:
+    """`log(1 - exp(-x))` for positive x, accurate whether x is tiny or large."""
+    return _log1mexp(_inexact(x))
+
+
+def sparse_plus(x: ArrayLike) -> Array:
+    """0 up to -1, x from 1 on, and `(x + 1) ** 2 / 4` in between."""
+    x = to_array(x)
+    return where(x <= -1.0, 0.0, where(x >= 1.0, x, (x + 1.0) ** 2 / 4))
+
+
+def sparse_sigmoid(x: ArrayLike) -> Array:
+    """`(x + 1) / 2`, limited to the range from 0 to 1: the derivative of `sparse_plus`."""
+    return 0.5 * clip(to_array(x) + 1.0, 0.0, 2.0)
 
 
 def soft_sign(x: ArrayLike) -> Array:

@@ -14,7 +14,7 @@ from fjax.compiler.promotion import promote, to_array
 from fjax.lax.shapes import expand_dims
 from fjax.operands import ArrayLike, Axes, DTypeLike, check_choice, to_axis, to_dim
 
-__all__ = ["log_softmax", "logsumexp", "one_hot", "softmax", "standardize"]
+__all__ = ["log_softmax", "logmeanexp", "logsumexp", "one_hot", "softmax", "standardize"]
 
 
 def _masked(x: Array, where: ArrayLike | None, fill: float) -> Array:
@@ -54,12 +54,19 @@ def logsumexp(
     """`log(sum(b * exp(a)))`, without overflow. With `return_sign`, the log of the sum's magnitude, and its sign."""
     x, *scales = promote(*([a] if b is None else [a, b]), inexact=True)
     x = _masked(_masked(x, where, -math.inf), scales[0] != 0 if scales else None, -math.inf)
-    peak = _peak(x, axis)
+    peak = _peak(fnp.real(x) if dtypes.kind(x.dtype) == "c" else x, axis)
     peak = fnp.where(fnp.isfinite(peak), peak, 0)
     terms = fnp.exp(x - peak)
     total = fnp.sum(terms * scales[0] if scales else terms, axis, keepdims=keepdims, where=where)
     result = fnp.log(abs(total) if return_sign else total) + views.reshape(peak, total.shape)
     return (result, fnp.sign(total)) if return_sign else result
+
+
+def logmeanexp(x: ArrayLike, axis: Axes = None, where: ArrayLike | None = None, keepdims: bool = False) -> Array:
+    """`log(mean(exp(x)))`, without overflow."""
+    total: Array = logsumexp(x, axis, keepdims=keepdims, where=where)
+    count = fnp.sum(fnp.broadcast_to(True if where is None else where, to_array(x).shape), axis, keepdims=keepdims)
+    return total - convert(fnp.log(count), total.dtype)
 
 
 def standardize(

@@ -2,8 +2,12 @@
 
 from fjax.namespaces import explain_missing_names, family_exports
 from fjax.random.continuous import *
+from fjax.random.counts import *
+from fjax.random.derived import *
 from fjax.random.discrete import *
+from fjax.random.gamma_family import *
 from fjax.random.keys import *
+from fjax.random.selection import *
 
 __all__ = family_exports(__name__)
 explain_missing_names(__name__)

@@ -3,11 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
+from fjax import lax
 from fjax import numpy as fnp
 from fjax.compiler import dtypes, promotion
 from fjax.compiler.array import Array
+from fjax.compiler.dims import Shape, estimate, product
 from fjax.compiler.dtypes import DType
-from fjax.compiler.errors import DTypeError, UnsupportedError
+from fjax.compiler.errors import ArgumentError, DTypeError
 from fjax.compiler.primitive import without
 from fjax.compiler.primitives.elementwise import convert, rem
 from fjax.compiler.promotion import to_array
@@ -78,6 +80,17 @@ def randint(
     return convert(low + convert(modulo(modulo(upper) * weight + modulo(lower)), wide), dtype)
 
 
+def _distinct(scores: Array, axis: int, shape: Shape) -> Array:
+    """The places of the best scores along an axis, in order along the axes that `shape` has in front of the others."""
+    count = estimate(product(shape[: len(shape) + 1 - scores.ndim]))
+    if count > estimate(scores.shape[axis]):
+        raise ArgumentError(
+            f"categorical cannot draw {count} of {scores.shape[axis]} categories without replacement.", "Draw fewer."
+        )
+    _, places = lax.top_k(fnp.moveaxis(scores, axis, -1), count)
+    return fnp.reshape(fnp.moveaxis(places, -1, 0), shape)
+
+
 def categorical(
     key: ArrayLike,
     logits: ArrayLike,
@@ -90,11 +103,11 @@ def categorical(
 ) -> Array:
     """Positions along an axis, drawn with the probabilities `softmax(logits)`. `mode` is that of `gumbel`."""
     reject("categorical", out_sharding=out_sharding)
-    if not replace:
-        raise UnsupportedError("categorical does not support `replace=False`.", "Draw with replacement.")
     scores = to_array(logits)
     axis = to_axis(axis, scores.ndim)
     shape = sample_shape("categorical", shape, without(scores.shape, [axis]))
+    if not replace:
+        return _distinct(gumbel(key, scores.shape, scores.dtype, mode) + scores, axis, shape)
     place = len(shape) + 1 - scores.ndim + axis
     noise = gumbel(key, (*shape[:place], scores.shape[axis], *shape[place:]), scores.dtype, mode)
     return fnp.argmax(noise + scores, place)

@@ -17,14 +17,20 @@ from fjax.compiler.errors import DTypeError, ShapeError, UnsupportedError
 from fjax.compiler.ir import ArrayType
 from fjax.compiler.primitives import elementwise, views
 from fjax.compiler.primitives.elementwise import Bitcast, convert
-from fjax.compiler.primitives.threefry import Threefry
+from fjax.compiler.primitives.threefry import Threefry, encrypt
 from fjax.compiler.promotion import to_array
+from fjax.compiler.tracing import EAGER, state
 from fjax.lax.slicing import index_in_dim
 from fjax.operands import ArrayLike, DTypeLike, ShapeLike, reject, to_shape
 
-__all__ = ["PRNGKey", "bits", "fold_in", "key", "key_data", "split", "wrap_key_data"]
+__all__ = ["PRNGKey", "bits", "clone", "fold_in", "key", "key_data", "key_dtype", "key_impl", "split", "wrap_key_data"]
 
 Words = tuple[Array, Array]
+
+_GENERATOR = "threefry2x32"
+_RAW_KEY, _TYPED_KEY = ArrayType((2,), UINT32), ArrayType((), KEY)
+_ZERO = np.zeros((), UINT32)
+_LARGEST_DIRECT = 4096  # Beyond this many values, dispatching primitives is a small share of the time.
 
 
 def _join(low: Array, high: Array) -> Array:
@@ -65,7 +71,7 @@ def _one_key(key: ArrayLike) -> Words:
 
 
 def _check_generator(impl: Any, dtype: DTypeLike = None) -> None:
-    if impl not in (None, "threefry2x32") or (dtype is not None and dtype != KEY):
+    if impl not in (None, _GENERATOR) or (dtype is not None and dtype != KEY):
         raise UnsupportedError(f"there is no generator called {impl or dtype!r}.", 'Use the default, "threefry2x32".')
 
 
@@ -99,6 +105,24 @@ def wrap_key_data(key_bits_array: ArrayLike, *, impl: str | None = None, dtype: 
     return _typed(_words(key_bits_array))
 
 
+def key_impl(keys: ArrayLike) -> str:
+    """The name of the keys' generator, which is always "threefry2x32"."""
+    _words(keys)
+    return _GENERATOR
+
+
+def key_dtype(impl_spec: str | None = None) -> DType:
+    """The dtype of typed keys."""
+    _check_generator(impl_spec)
+    return KEY
+
+
+def clone(key: ArrayLike) -> Array:
+    """The same key, to say that it is used twice on purpose."""
+    _words(key)
+    return to_array(key)
+
+
 def _positions(shape: Shape) -> Array:
     views.check_shape("a random array", shape)
     if at_most(2**32 + 1, product(shape)):
@@ -108,35 +132,73 @@ def _positions(shape: Shape) -> Array:
     return views.reshape(views.Iota(product(shape), UINT32)(), shape)
 
 
-def _encrypt(key: ArrayLike, counters: Array) -> Words:
-    operands = (*_one_key(key), scalar(0, UINT32), counters)
+def _encrypt(words: Words, counters: Array) -> Words:
+    operands = (*words, scalar(0, UINT32), counters)
     return Threefry("first")(*operands), Threefry("second")(*operands)
+
+
+def _encrypt_now(key: ArrayLike, shape: Shape, first: int = 0) -> np.ndarray | None:
+    """Both words for a few consecutive counters, outside any transform; or None.
+
+    Scripts split keys constantly, and the dozen primitives that take one apart and build others cost more than this.
+    """
+    if state.trace is not EAGER or type(key) is not Concrete or key.type not in (_RAW_KEY, _TYPED_KEY):
+        return None
+    count = product(shape)
+    if type(count) is not int or count > _LARGEST_DIRECT or any(size < 0 for size in shape):
+        return None
+    words = np.frombuffer(key.known_value().tobytes(), UINT32)
+    return encrypt(words[0], words[1], _ZERO, np.arange(first, first + count, dtype=UINT32).reshape(shape))
+
+
+def _like(key: Any, words: np.ndarray) -> Array:
+    data = words.view(KEY)[..., 0] if key.dtype == KEY else words
+    return Concrete(data, ArrayType(data.shape, data.dtype))
 
 
 def _derived(key: ArrayLike, counters: Array) -> Array:
     """A new key for each counter, typed or raw as `key` is."""
-    words = _encrypt(key, counters)
+    words = _encrypt(_one_key(key), counters)
     return _typed(words) if to_array(key).dtype == KEY else _raw(words)
 
 
 def split(key: ArrayLike, num: ShapeLike = 2) -> Array:
     """Independent new keys: a number of them, or an array of some shape."""
-    return _derived(key, _positions(to_shape(num)))
+    shape = to_shape(num)
+    words = _encrypt_now(key, shape)
+    return _derived(key, _positions(shape)) if words is None else _like(key, words)
 
 
 def fold_in(key: ArrayLike, data: ArrayLike) -> Array:
     """A new key that depends on an integer, such as the number of a step."""
+    if type(data) is int and (words := _encrypt_now(key, (), data % 2**32)) is not None:
+        return _like(key, words)
     counter = scalar(data % 2**32, UINT32) if type(data) is int else promotion.cast(data, UINT32)
     if counter.ndim:
         raise ShapeError(f"fold_in takes one integer, and got {counter.type}.", "For several, map with `vmap`.")
     return _derived(key, counter)
 
 
+def split_words(key: ArrayLike, shape: Shape) -> Words:
+    """`split`, as two arrays of words: a key for each element of a sampler that draws until that element is done."""
+    return _encrypt(_one_key(key), _positions(shape))
+
+
+def split_each(words: Words, count: int) -> list[Words]:
+    return [_encrypt(words, scalar(number, UINT32)) for number in range(count)]
+
+
+def bits_at(words: Words, counters: Array, dtype: DType) -> Array:
+    if dtype == UINT64:
+        return _join(*_encrypt(words, counters)[::-1])
+    return convert(Threefry("both")(*words, scalar(0, UINT32), counters), dtype)
+
+
 def random_bits(key: ArrayLike, shape: Shape, dtype: DType) -> Array:
     """Uniform values of an unsigned dtype, whatever the x64 switch says."""
-    if dtype == UINT64:
-        return _join(*_encrypt(key, _positions(shape))[::-1])
-    return convert(Threefry("both")(*_one_key(key), scalar(0, UINT32), _positions(shape)), dtype)
+    if dtype == UINT32 and (words := _encrypt_now(key, shape)) is not None:
+        return Concrete(np.asarray(words[..., 0] ^ words[..., 1]), ArrayType(shape, dtype))
+    return bits_at(_one_key(key), _positions(shape), dtype)
 
 
 def bits(key: ArrayLike, shape: ShapeLike = (), dtype: DTypeLike = None, *, out_sharding: Any = None) -> Array:

@@ -1,0 +1,1 @@
+"""The numerical methods behind the special functions of `lax`, `scipy` and `random`."""

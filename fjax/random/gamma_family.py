@@ -1,0 +1,197 @@
+"""The gamma sampler, and those built on it. All are differentiable in their parameters, at a fixed quantile."""
+
+from typing import Any
+
+from fjax import numpy as fnp
+from fjax._special.gamma import log_quantile_slope
+from fjax._special.tools import anywhere, repeat_while
+from fjax.compiler.array import Array, scalar
+from fjax.compiler.dims import Shape
+from fjax.compiler.dtypes import FLOAT32, UINT32
+from fjax.compiler.errors import ShapeError
+from fjax.compiler.primitives.elementwise import convert, stop_gradient
+from fjax.compiler.primitives.maths import Logistic
+from fjax.compiler.promotion import cast
+from fjax.derivatives import with_derivatives
+from fjax.operands import ArrayLike, DTypeLike, ShapeLike, reject, to_dim, to_shape
+from fjax.random.continuous import (
+    exponential,
+    float_dtype,
+    float_parameters,
+    normal,
+    normal_from_unit,
+    sample_shape,
+    unit_interval,
+)  # fmt: skip
+from fjax.random.discrete import rademacher
+from fjax.random.keys import Words, bits_at, split, split_each, split_words
+
+__all__ = ["ball", "beta", "chisquare", "dirichlet", "f", "gamma", "generalized_normal", "loggamma", "t"]
+
+
+def _marsaglia_tsang(keys: Words, a: Array) -> tuple[Array, Array]:
+    """From "A simple method for generating gamma variables": a value, and the log of the factor that a < 1 needs."""
+
+    def unit(words: Words) -> Array:
+        return unit_interval(lambda drawn: bits_at(words, scalar(0, UINT32), drawn), a.dtype)
+
+    d = fnp.where(a >= 1, a, a + 1) - 1 / 3
+    c = (1 / 3) / fnp.sqrt(d)
+
+    def redraw(state: Any) -> Any:
+        keys, x, wanted = state
+        keys, normal_keys = split_each(keys, 2)
+        x = fnp.where(wanted, normal_from_unit(unit(normal_keys)), x)
+        return keys, x, 1 + x * c <= 0
+
+    def attempt(state: Any) -> Any:
+        keys, x, wanted = state
+        keys, normal_keys, uniform_keys = split_each(keys, 3)
+        _, x, _ = repeat_while(lambda inner: anywhere(inner[2]), redraw, (normal_keys, x, wanted))
+        u, square = unit(uniform_keys), x * x
+        # This is 1 - v + log(v) for v = (1 + x * c) ** 3, whose terms would cancel for a large a.
+        loss = 3 * (fnp.log1p(x * c) - x * c) - (x * c) ** 2 * (3 + x * c)
+        rejected = (u >= 1 - 0.0331 * square * square) & (fnp.log(u) >= square / 2 + d * loss)
+        return keys, x, wanted & rejected
+
+    keys, boost_keys = split_each(keys, 2)
+    _, x, _ = repeat_while(
+        lambda state: anywhere(state[2]), attempt, (keys, fnp.zeros_like(a), fnp.ones(a.shape, bool))
+    )
+    shortfall = fnp.log1p(-unit(boost_keys))
+    boost = fnp.where((a >= 1) | (shortfall == 0), 0, shortfall / a)
+    return fnp.where(a < 0, fnp.nan, d * (1 + x * c) ** 3), boost
+
+
+def _log_slope(a: Array, logarithm: Array) -> Array:
+    return fnp.where(logarithm == -fnp.inf, 0, log_quantile_slope(a, logarithm))
+
+
+# Each passes a value through, and gives it a derivative in the shape a.
+_log_moving = with_derivatives(lambda a, logarithm: logarithm, lambda t, y, a, _: t * _log_slope(a, y))
+_moving = with_derivatives(lambda a, value: value, lambda t, y, a, _: t * (y * _log_slope(a, fnp.log(y))))
+
+
+def _gamma(key: ArrayLike, a: Array, shape: Shape, logarithm: bool) -> Array:
+    shapes = fnp.broadcast_to(a if a.dtype.itemsize >= 4 else convert(a, FLOAT32), shape)
+    value, boost = _marsaglia_tsang(split_words(key, shape), stop_gradient(shapes))
+    result = _log_moving(shapes, fnp.log(value) + boost) if logarithm else _moving(shapes, value * fnp.exp(boost))
+    return convert(result, a.dtype)
+
+
+def gamma(
+    key: ArrayLike, a: ArrayLike, shape: ShapeLike | None = None, dtype: DTypeLike = None, *, out_sharding: Any = None
+) -> Array:
+    """Values with a density proportional to `x ** (a - 1) * exp(-x)`."""
+    reject("gamma", out_sharding=out_sharding)
+    shape, _, (a,) = float_parameters("gamma", shape, dtype, a)
+    return _gamma(key, a, shape, False)
+
+
+def loggamma(
+    key: ArrayLike, a: ArrayLike, shape: ShapeLike | None = None, dtype: DTypeLike = None, *, out_sharding: Any = None
+) -> Array:
+    """The logarithm of `gamma`, which does not underflow for a tiny a."""
+    reject("loggamma", out_sharding=out_sharding)
+    shape, _, (a,) = float_parameters("loggamma", shape, dtype, a)
+    return _gamma(key, a, shape, True)
+
+
+def beta(
+    key: ArrayLike,
+    a: ArrayLike,
+    b: ArrayLike,
+    shape: ShapeLike | None = None,
+    dtype: DTypeLike = None,
+    *,
+    out_sharding: Any = None,
+) -> Array:
+    """Values between 0 and 1 with a density proportional to `x ** (a - 1) * (1 - x) ** (b - 1)`."""
+    reject("beta", out_sharding=out_sharding)
+    shape, _, parameters = float_parameters("beta", shape, dtype, a, b)
+    first, second = (_gamma(each, parameter, shape, True) for each, parameter in zip(split(key), parameters))
+    return Logistic()(first - second)
+
+
+def dirichlet(
+    key: ArrayLike,
+    alpha: ArrayLike,
+    shape: ShapeLike | None = None,
+    dtype: DTypeLike = None,
+    *,
+    out_sharding: Any = None,
+) -> Array:
+    """Vectors of probabilities, along a last axis after `shape`, with the concentrations `alpha`."""
+    reject("dirichlet", out_sharding=out_sharding)
+    weights = cast(alpha, float_dtype("dirichlet", dtype))
+    if not weights.ndim:
+        raise ShapeError("dirichlet needs a vector of concentrations, and got a scalar.", "Pass one for each category.")
+    shape = sample_shape("dirichlet", shape, weights.shape[:-1])
+    logarithms = _gamma(key, weights, (*shape, weights.shape[-1]), True)
+    values = fnp.exp(logarithms - fnp.max(stop_gradient(logarithms), -1, keepdims=True, initial=-fnp.inf))
+    return values / fnp.sum(values, -1, keepdims=True)
+
+
+def chisquare(
+    key: ArrayLike, df: ArrayLike, shape: ShapeLike | None = None, dtype: DTypeLike = None, *, out_sharding: Any = None
+) -> Array:
+    """Chi-squared values with `df` degrees of freedom."""
+    reject("chisquare", out_sharding=out_sharding)
+    shape, _, (df,) = float_parameters("chisquare", shape, dtype, df)
+    return 2 * _gamma(key, df / 2, shape, False)
+
+
+def f(
+    key: ArrayLike,
+    dfnum: ArrayLike,
+    dfden: ArrayLike,
+    shape: ShapeLike | None = None,
+    dtype: DTypeLike = None,
+    *,
+    out_sharding: Any = None,
+) -> Array:
+    """Ratios of two chi-squared values, each divided by its degrees of freedom."""
+    reject("f", out_sharding=out_sharding)
+    shape, _, (above, below) = float_parameters("f", shape, dtype, dfnum, dfden)
+    below_key, above_key = split(key)
+    return (
+        fnp.exp(_gamma(above_key, above / 2, shape, True) - _gamma(below_key, below / 2, shape, True)) * below / above
+    )
+
+
+def t(
+    key: ArrayLike, df: ArrayLike, shape: ShapeLike | None = None, dtype: DTypeLike = None, *, out_sharding: Any = None
+) -> Array:
+    """Values of Student's distribution with `df` degrees of freedom."""
+    reject("t", out_sharding=out_sharding)
+    shape, dtype, (df,) = float_parameters("t", shape, dtype, df)
+    normal_key, gamma_key = split(key)
+    return normal(normal_key, shape, dtype) * fnp.sqrt(df / 2 / _gamma(gamma_key, df / 2, shape, False))
+
+
+def generalized_normal(
+    key: ArrayLike, p: ArrayLike, shape: ShapeLike = (), dtype: DTypeLike = None, *, out_sharding: Any = None
+) -> Array:
+    """Values with a density proportional to `exp(-abs(x) ** p)`."""
+    reject("generalized_normal", out_sharding=out_sharding)
+    shape, dtype, (p,) = float_parameters("generalized_normal", shape, dtype, p)
+    size_key, sign_key = split(key)
+    return rademacher(sign_key, shape, dtype) * fnp.exp(_gamma(size_key, 1 / p, shape, True) / p)
+
+
+def ball(
+    key: ArrayLike,
+    d: int,
+    p: ArrayLike = 2,
+    shape: ShapeLike = (),
+    dtype: DTypeLike = None,
+    *,
+    out_sharding: Any = None,
+) -> Array:
+    """Points spread evenly in the unit ball of the p-norm, with d coordinates along a last axis after `shape`."""
+    reject("ball", out_sharding=out_sharding)
+    direction_key, slack_key = split(key)
+    points = generalized_normal(direction_key, p, (*to_shape(shape), to_dim(d, "the dimension of a ball")), dtype)
+    power = cast(p, points.dtype)
+    total = fnp.sum(abs(points) ** power, -1) + exponential(slack_key, shape, dtype)
+    return points / (total ** (1 / power))[..., None]

@@ -1,0 +1,79 @@
+"""Shuffles, and draws from a given array. For one key, each gives the elements that JAX gives."""
+
+import math
+from typing import Any
+
+from fjax import lax
+from fjax import numpy as fnp
+from fjax.compiler import dtypes
+from fjax.compiler.array import Array
+from fjax.compiler.dims import estimate, product
+from fjax.compiler.errors import ArgumentError, ShapeError
+from fjax.compiler.promotion import promote, to_array
+from fjax.operands import ArrayLike, ShapeLike, reject, to_axis, to_int, to_shape
+from fjax.random.continuous import gumbel, uniform
+from fjax.random.discrete import randint
+from fjax.random.keys import random_bits, split
+
+__all__ = ["choice", "permutation"]
+
+
+def _shuffled(key: ArrayLike, x: Array, axis: int) -> Array:
+    """Sorts by random words, often enough that two elements are unlikely to tie every time."""
+    for _ in range(math.ceil(3 * math.log(max(estimate(x.size), 1)) / math.log(2**32 - 1))):
+        key, sort_key = split(key)
+        _, x = lax.sort_key_val(random_bits(sort_key, x.shape, dtypes.UINT32), x, axis)
+    return x
+
+
+def _is_count(value: Any) -> bool:
+    return isinstance(value, int) or not to_array(value).ndim
+
+
+def permutation(
+    key: ArrayLike, x: ArrayLike, axis: int = 0, independent: bool = False, *, out_sharding: Any = None
+) -> Array:
+    """An array shuffled along an axis, or `arange(x)` for an integer. If `independent`, each line has its own order."""
+    reject("permutation", out_sharding=out_sharding)
+    array = fnp.arange(to_int(x, "the number of elements to permute")) if _is_count(x) else to_array(x)
+    axis = to_axis(axis, array.ndim)
+    if independent or (array.ndim == 1 and array.dtype != dtypes.KEY):
+        return _shuffled(key, array, axis)
+    return fnp.take(array, _shuffled(key, fnp.arange(array.shape[axis]), 0), axis, mode="clip")
+
+
+def choice(
+    key: ArrayLike,
+    a: ArrayLike,
+    shape: ShapeLike = (),
+    replace: bool = True,
+    p: ArrayLike | None = None,
+    axis: int = 0,
+    mode: str | None = None,
+) -> Array:
+    """Elements of an array along an axis, or of `arange(a)`, drawn evenly or with chances proportional to p."""
+    shape, array = to_shape(shape), None if _is_count(a) else to_array(a)
+    axis = to_axis(axis, 1 if array is None else array.ndim)
+    count, wanted = to_int(a if array is None else array.shape[axis], "the number of choices"), product(shape)
+    if wanted != 0 and (count <= 0 or (not replace and estimate(wanted) > count)):
+        raise ArgumentError(
+            f"choice cannot draw {wanted} of {count} elements{'' if replace else ' without replacement'}.",
+            "Draw fewer, or offer more.",
+        )
+    chances = None if p is None else promote(p, inexact=True)[0]
+    if chances is not None and chances.shape != (count,):
+        raise ShapeError(f"choice has {count} elements, and the chances {chances.type}.", "Pass one chance for each.")
+    if wanted == 0:
+        places = fnp.zeros(shape, int)
+    elif chances is None and replace:
+        places = randint(key, shape, 0, count)
+    elif chances is None:
+        order = permutation(key, count)
+        places = order[:wanted].reshape(shape)
+    elif replace:
+        totals = fnp.cumsum(chances)
+        places = fnp.searchsorted(totals, totals[-1] * (1 - uniform(key, shape, totals.dtype))).astype(int)
+    else:
+        scores = gumbel(key, (count,), chances.dtype, mode) + fnp.log(chances)
+        places = lax.top_k(scores, to_int(wanted, "the number of draws"))[1].astype(int).reshape(shape)
+    return places if array is None else fnp.take(array, places, axis, mode="clip")
