@@ -82,3 +82,52 @@ def test_public_names_are_those_of_jax_and_are_documented(module):
     counterpart = getattr(jax, module.__name__.removeprefix("fjax."))
     assert [name for name in module.__all__ if not hasattr(counterpart, name)] == []
     assert [name for name in module.__all__ if callable(value := getattr(module, name)) and not value.__doc__] == []
+
+
+def test_the_derivatives_of_sinc_are_accurate_near_zero():
+    x = np.float32([0, 1e-20, 1e-6, 1e-3, 0.02])
+    angle = np.pi * x.astype(np.float64)
+    slope, bend = np.pi * (-angle / 3 + angle**3 / 30), np.pi**2 * (-1 / 3 + angle**2 / 10)
+    np.testing.assert_allclose(fjax.vmap(fjax.grad(fnp.sinc))(x), slope, rtol=1e-6)
+    np.testing.assert_allclose(fjax.vmap(fjax.grad(fjax.grad(fnp.sinc)))(x), bend, rtol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_floats_come_apart_exactly_at_every_scale(dtype):
+    info = np.finfo(dtype)
+    x = np.array([info.smallest_subnormal, 3 * info.smallest_subnormal, -info.smallest_normal, 0.3, info.max], dtype)
+    exponents = np.int32([-(2**31), -info.maxexp - 3, -2, 0, 2 * info.maxexp, 2**31 - 1])[:, None]
+    with fjax.enable_x64(True), np.errstate(over="ignore"):
+        assert_same(fnp.frexp(x), np.frexp(x), weakness=False)
+        np.testing.assert_array_equal(fnp.frexp(x)[0], np.frexp(x)[0])
+        np.testing.assert_array_equal(fnp.ldexp(x, exponents), np.ldexp(x, exponents))
+
+
+@pytest.mark.parametrize(
+    "expression",
+    lines("""
+    jnp.modf(edges); jnp.nanmax(edges), jnp.i0(jnp.array([90.0])) / 1e37; jnp.kaiser(4, 200)
+    jnp.pad(m, {-1: (1, 2)}), jnp.pad(m, {0: 1}, "edge"); jnp.pad(v[:2], 7, "reflect", reflect_type="odd")
+    jnp.add.reduceat(counts, jnp.array([2, 0, 0]), dtype=m.dtype); jnp.ix_(mask[0], rows); m.byteswap().view("i4")
+    """),
+)
+def test_what_jax_lacks_or_gets_wrong_matches_numpy(expression):
+    wanted = eval(expression, ARRAYS | {"jnp": np})
+    for pair in zip(fjax.tree.leaves(evaluate(expression)), fjax.tree.leaves(wanted), strict=True):
+        np.testing.assert_allclose(*pair, rtol=2e-5)
+
+
+def test_nan_never_ties_with_an_infinity():
+    assert fnp.nanargmax(fnp.array([np.nan, -np.inf])) == fnp.nanargmin(fnp.array([np.nan, np.inf])) == 1
+
+
+def test_a_diagonal_can_wrap_round_a_tall_matrix():
+    wanted = np.zeros((8, 3))
+    np.fill_diagonal(wanted, [1, 2], wrap=True)
+    np.testing.assert_array_equal(fnp.fill_diagonal(fnp.zeros((8, 3)), fnp.array([1, 2]), True, inplace=False), wanted)
+
+
+def test_einsum_follows_a_path_from_either_library():
+    operands = "ij,jk,kl", ARRAYS["m"], ARRAYS["square"], ARRAYS["n"]
+    for path, _ in (fnp.einsum_path(*operands), np.einsum_path(*operands)):
+        np.testing.assert_allclose(fnp.einsum(*operands, optimize=path), np.einsum(*operands), atol=1e-5)

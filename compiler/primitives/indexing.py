@@ -83,11 +83,15 @@ def _like(index: Array, value: Dim) -> Array:
 
 @primitive
 class Gather(Indexed, Linear):
-    """(array, *indices). A start is clamped so that its window fits. `unique` promises that no windows overlap."""
+    """(array, *indices). A start is clamped so that its window fits. `unique` promises that no windows overlap.
+
+    If it `drops`, a window that had to be clamped passes no gradient back, as in JAX's indexing.
+    """
 
     axes: tuple[int, ...]
     sizes: Shape
     unique: bool = False
+    drops: bool = False
     cost = 2
 
     def infer(self, x: ArrayType, *indices: ArrayType) -> ArrayType:
@@ -106,7 +110,7 @@ class Gather(Indexed, Linear):
 
     def transpose(self, cotangent: Array, operands: Sequence[Any]) -> Tangents:
         x, *indices = operands
-        spread = Scatter("add", self.axes, self.sizes, self.unique, clamps=True)
+        spread = Scatter("add", self.axes, self.sizes, self.unique, clamps=not self.drops)
         return [spread(views.zeros(x.type), cotangent, *indices), *[None] * len(indices)]
 
     def batch(self, operands: Sequence[Array], mapped: Flags, size: Dim) -> Array:
@@ -115,9 +119,9 @@ class Gather(Indexed, Linear):
             return views.move_axis(replace(self, axes=shifted(self.axes))(*operands), indices[0].ndim, 0)
         indices = self._batch_indices(indices, mapped[1:], size)
         if not mapped[0]:
-            return Gather(self.axes, self.sizes)(x, *indices)
+            return replace(self, unique=False)(x, *indices)
         shape = indices[0].shape
-        values = Gather((0, *shifted(self.axes)), (1, *self.sizes), self.unique)(x, views.iota(shape, 0), *indices)
+        values = replace(self, axes=(0, *shifted(self.axes)), sizes=(1, *self.sizes))(x, views.iota(shape, 0), *indices)
         return views.reshape(values, without(values.shape, [len(shape)]))
 
     def element(self, at: At, x: Operand, *indices: Operand) -> Expr:

@@ -127,7 +127,8 @@ def gather(
         )
     starts = _starts(x, indices, indexed, batched, batch_sources)
     axes, columns = _completed(starts, x, sizes, shape)
-    values = Gather(axes, tuple(sizes[axis] for axis in axes), unique_indices)(x, *columns)
+    drops = mode is None or GatherScatterMode.from_any(mode) is GatherScatterMode.PROMISE_IN_BOUNDS
+    values = Gather(axes, tuple(sizes[axis] for axis in axes), unique_indices, drops)(x, *columns)
     if mode is not None and GatherScatterMode.from_any(mode) is GatherScatterMode.FILL_OR_DROP:
         values = fill_outside(
             values, [starts[a] for a in indexed], [x.shape[a] - sizes[a] for a in indexed], fill_value

@@ -4,15 +4,26 @@ from fjax.namespaces import explain_missing_names, family_exports
 from fjax.numpy import methods
 from fjax.numpy.aliases import *
 from fjax.numpy.arithmetic import *
+from fjax.numpy.array_api import __array_api_version__ as __array_api_version__
+from fjax.numpy.array_api import __array_namespace_info__ as __array_namespace_info__
 from fjax.numpy.complex_numbers import *
 from fjax.numpy.conversion import *
+from fjax.numpy.coordinates import *
 from fjax.numpy.creation import *
 from fjax.numpy.cumulative import *
+from fjax.numpy.editing import *
+from fjax.numpy.float_parts import *
+from fjax.numpy.functional import *
+from fjax.numpy.grids import *
+from fjax.numpy.integers import *
 from fjax.numpy.joining import *
 from fjax.numpy.logic import *
+from fjax.numpy.nan_reductions import *
+from fjax.numpy.padding import *
 from fjax.numpy.polynomials import *
 from fjax.numpy.products import *
 from fjax.numpy.quantiles import *
+from fjax.numpy.reading import *
 from fjax.numpy.reductions import *
 from fjax.numpy.sampled import *
 from fjax.numpy.scalar_types import *
@@ -22,7 +33,9 @@ from fjax.numpy.shapes import *
 from fjax.numpy.sorting import *
 from fjax.numpy.statistics import *
 from fjax.numpy.subscripts import *
+from fjax.numpy.tapers import *
 from fjax.numpy.transcendental import *
+from fjax.numpy.ufuncs import *
 
 __all__ = family_exports(__name__)
 explain_missing_names(__name__)

@@ -13,12 +13,11 @@ from fjax.compiler.promotion import promote, to_array
 from fjax.operands import ArrayLike, named, reject, to_int
 
 __all__ = [
-    "abs", "absolute", "add", "around", "bitwise_and", "bitwise_invert", "bitwise_left_shift", "bitwise_not",
-    "bitwise_or", "bitwise_right_shift", "bitwise_xor", "ceil", "clip", "conj", "conjugate", "copysign", "deg2rad",
-    "degrees", "divide", "divmod", "fabs", "float_power", "floor", "floor_divide", "fmax", "fmin", "fmod", "heaviside",
-    "imag", "invert", "left_shift", "maximum", "minimum", "mod", "multiply", "negative", "nextafter", "positive", "pow",
-    "power", "rad2deg", "radians", "real", "reciprocal", "remainder", "right_shift", "rint", "round", "sign", "signbit",
-    "square", "subtract", "true_divide", "trunc",
+    "abs", "absolute", "around", "bitwise_invert", "bitwise_left_shift", "bitwise_not", "bitwise_right_shift", "ceil",
+    "clip", "conj", "conjugate", "copysign", "deg2rad", "degrees", "divide", "divmod", "fabs", "float_power", "floor",
+    "floor_divide", "fmax", "fmin", "fmod", "heaviside", "imag", "invert", "left_shift", "mod", "nextafter", "positive",
+    "pow", "power", "rad2deg", "radians", "real", "reciprocal", "remainder", "right_shift", "rint", "round", "sign",
+    "signbit", "square", "true_divide", "trunc",
 ]  # fmt: skip
 
 Unary = Callable[[ArrayLike], Array]

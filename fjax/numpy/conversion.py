@@ -13,7 +13,8 @@ from fjax.compiler.errors import ArgumentError, DTypeError, ShapeError, Unsuppor
 from fjax.compiler.ir import ArrayType
 from fjax.compiler.primitives import elementwise, views
 from fjax.compiler.promotion import to_array
-from fjax.operands import ArrayLike, DTypeLike, reject
+from fjax.numpy.placement import check_place
+from fjax.operands import ArrayLike, DTypeLike
 
 __all__ = ["array", "asarray", "astype", "copy"]
 
@@ -79,7 +80,7 @@ def asarray(
     out_sharding: Any = None,
 ) -> Array:
     """An array from an array, a number, NumPy data or nested lists of these. A lone Python number stays weak."""
-    reject("asarray", device=device, out_sharding=out_sharding)
+    check_place("asarray", device, out_sharding)
     if order not in (None, "K"):
         raise UnsupportedError(f"an array cannot be given the memory order {order!r}.", "The compiler chooses layouts.")
     dtype = None if dtype is None else dtypes.canonical(dtype)

@@ -9,16 +9,17 @@ from fjax.compiler.array import Array
 from fjax.compiler.dims import Dim, Polynomial
 from fjax.compiler.errors import ArgumentError, ShapeError
 from fjax.compiler.ir import ArrayType
-from fjax.compiler.primitives import elementwise, views
+from fjax.compiler.primitives import elementwise, maths, views
 from fjax.compiler.promotion import to_array
 from fjax.lax import shapes
 from fjax.numpy.conversion import asarray
+from fjax.numpy.placement import check_place
 from fjax.numpy.scalar_types import result_type
-from fjax.operands import ArrayLike, DTypeLike, ShapeLike, check_choice, reject, to_axis, to_dim, to_shape
+from fjax.operands import ArrayLike, DTypeLike, ShapeLike, check_choice, to_axis, to_dim, to_shape
 
 __all__ = [
-    "arange", "empty", "empty_like", "eye", "full", "full_like", "identity", "linspace", "logspace", "meshgrid", "ones",
-    "ones_like", "tri", "tril", "triu", "zeros", "zeros_like",
+    "arange", "empty", "empty_like", "eye", "full", "full_like", "geomspace", "identity", "linspace", "logspace",
+    "meshgrid", "ones", "ones_like", "tri", "tril", "triu", "vander", "zeros", "zeros_like",
 ]  # fmt: skip
 
 
@@ -26,19 +27,19 @@ def full(
     shape: ShapeLike, fill_value: ArrayLike, dtype: DTypeLike = None, *, device: Any = None, out_sharding: Any = None
 ) -> Array:
     """An array of `fill_value`, broadcast to `shape`."""
-    reject("full", device=device, out_sharding=out_sharding)
+    check_place("full", device, out_sharding)
     return shapes.full(shape, fill_value, dtype)
 
 
 def zeros(shape: ShapeLike, dtype: DTypeLike = None, *, device: Any = None, out_sharding: Any = None) -> Array:
     """An array of zeros, by default floats."""
-    reject("zeros", device=device, out_sharding=out_sharding)
+    check_place("zeros", device, out_sharding)
     return views.zeros(ArrayType(to_shape(shape), dtypes.canonical(dtype)))
 
 
 def ones(shape: ShapeLike, dtype: DTypeLike = None, *, device: Any = None, out_sharding: Any = None) -> Array:
     """An array of ones, by default floats."""
-    reject("ones", device=device, out_sharding=out_sharding)
+    check_place("ones", device, out_sharding)
     return views.full(to_shape(shape), 1, dtypes.canonical(dtype))
 
 
@@ -52,7 +53,7 @@ def full_like(
     out_sharding: Any = None,
 ) -> Array:
     """`full`, with the shape and dtype of `a` as the defaults."""
-    reject("full_like", device=device, out_sharding=out_sharding)
+    check_place("full_like", device, out_sharding)
     return shapes.full_like(a, fill_value, dtype, shape)
 
 
@@ -60,7 +61,7 @@ def zeros_like(
     a: Any, dtype: DTypeLike = None, shape: ShapeLike | None = None, *, device: Any = None, out_sharding: Any = None
 ) -> Array:
     """`zeros`, with the shape and dtype of `a` as the defaults."""
-    reject("zeros_like", device=device, out_sharding=out_sharding)
+    check_place("zeros_like", device, out_sharding)
     return shapes.full_like(a, 0, dtype, shape)
 
 
@@ -68,11 +69,18 @@ def ones_like(
     a: Any, dtype: DTypeLike = None, shape: ShapeLike | None = None, *, device: Any = None, out_sharding: Any = None
 ) -> Array:
     """`ones`, with the shape and dtype of `a` as the defaults."""
-    reject("ones_like", device=device, out_sharding=out_sharding)
+    check_place("ones_like", device, out_sharding)
     return shapes.full_like(a, 1, dtype, shape)
 
 
-empty, empty_like = zeros, zeros_like  # An immutable array cannot be filled in later.
+def empty(shape: ShapeLike, dtype: DTypeLike = None, *, device: Any = None, out_sharding: Any = None) -> Array:
+    """`zeros`, since an immutable array cannot be filled in later."""
+    return zeros(shape, dtype, device=device, out_sharding=out_sharding)
+
+
+def empty_like(prototype: Any, dtype: DTypeLike = None, shape: ShapeLike | None = None, *, device: Any = None) -> Array:
+    """`zeros_like`, since an immutable array cannot be filled in later."""
+    return zeros_like(prototype, dtype, shape, device=device)
 
 
 def _range_bound(value: Any) -> Any:
@@ -95,7 +103,7 @@ def arange(
     out_sharding: Any = None,
 ) -> Array:
     """The numbers from `start` up to `stop`, `step` apart; or, given one bound, from 0 up to it."""
-    reject("arange", device=device, out_sharding=out_sharding)
+    check_place("arange", device, out_sharding)
     given = [0 if isinstance(x, Polynomial) else x for x in (start, stop, step) if x is not None]
     dtype = result_type(*given) if dtype is None else dtypes.canonical(dtype)
     first, last = (0, _range_bound(start)) if stop is None else (_range_bound(start), _range_bound(stop))
@@ -125,16 +133,19 @@ def linspace(
     device: Any = None,
 ) -> Any:
     """`num` evenly spaced numbers from `start` to `stop`, along a new axis; with `retstep`, also their spacing."""
-    reject("linspace", device=device)
+    check_place("linspace", device)
     count = to_dim(num, "the number of samples")
     views.check_shape("linspace", (count,))
     dtype = dtypes.to_inexact(result_type(start, stop)) if dtype is None else dtypes.canonical(dtype)
     first, last = (promotion.cast(bound, dtypes.to_inexact(dtype)) for bound in (start, stop))
     shape = (count, *promotion.broadcast_shapes(first.shape, last.shape))
     intervals = count - 1 if endpoint else count
-    # Weighting both ends makes the last sample exactly `stop`.
-    share = shapes.broadcasted_iota(first.dtype, shape, 0) / max(intervals, 1)
-    samples = views.move_axis(first * (1 - share) + last * share, 0, to_axis(axis, len(shape)))
+    steps = views.iota(shape, 0)
+    share = elementwise.convert(steps, first.dtype) / max(intervals, 1)
+    samples = first * (1 - share) + last * share
+    if endpoint:  # Exactly `stop`, even after an infinite start.
+        samples = elementwise.select(steps == max(intervals, 1), views.broadcast_to(last, shape), samples)
+    samples = views.move_axis(samples, 0, to_axis(axis, len(shape)))
     samples = elementwise.convert(samples if dtypes.is_inexact(dtype) else elementwise.Floor()(samples), dtype)
     return (samples, (last - first) / (intervals if intervals > 0 else math.nan)) if retstep else samples
 
@@ -154,6 +165,30 @@ def logspace(
     return elementwise.convert(to_array(base) ** exponents, dtype)
 
 
+def geomspace(
+    start: ArrayLike, stop: ArrayLike, num: int = 50, endpoint: bool = True, dtype: DTypeLike = None, axis: int = 0
+) -> Array:
+    """`num` numbers from `start` to `stop`, each a constant factor from the last. Real ones must have one sign."""
+    dtype = dtypes.to_inexact(result_type(start, stop)) if dtype is None else dtypes.canonical(dtype)
+    first, last = (promotion.cast(bound, dtypes.to_inexact(dtype)) for bound in (start, stop))
+    direction = elementwise.Sign()(first)
+    exponents = linspace(maths.log(first / direction), maths.log(last / direction), num, endpoint)
+    samples, steps = direction * maths.exp(exponents), views.iota(exponents.shape, 0)
+    for step, bound in [(num - 1, last)] * endpoint + [(0, first)]:  # The logarithm has rounded them.
+        samples = elementwise.select(steps == step, views.broadcast_to(bound, samples.shape), samples)
+    return elementwise.convert(views.move_axis(samples, 0, to_axis(axis, samples.ndim)), dtype)
+
+
+def vander(x: ArrayLike, N: int | None = None, increasing: bool = False) -> Array:
+    """The matrix whose N columns are the powers of a vector, down to the power 0 or, if `increasing`, up from it."""
+    base = to_array(x)
+    if base.ndim != 1:
+        raise ShapeError(f"vander needs a vector, and got {base.type}.", "Flatten it with `ravel`.")
+    count = base.size if N is None else to_dim(N, "the number of columns")
+    powers = views.iota((count,), 0)
+    return base[:, None] ** elementwise.convert(powers if increasing else count - 1 - powers, powers.dtype, weak=True)
+
+
 def _diagonal_numbers(rows: Dim, columns: Dim | None) -> Array:
     """Which diagonal each element of a matrix is on: 0 for the main one, and more above it."""
     shape = to_shape((rows, rows if columns is None else columns))
@@ -162,7 +197,7 @@ def _diagonal_numbers(rows: Dim, columns: Dim | None) -> Array:
 
 def eye(N: Dim, M: Dim | None = None, k: ArrayLike = 0, dtype: DTypeLike = None, *, device: Any = None) -> Array:
     """An N by M matrix with ones on diagonal k."""
-    reject("eye", device=device)
+    check_place("eye", device)
     return elementwise.convert(_diagonal_numbers(N, M) == k, dtypes.canonical(dtype))
 
 

@@ -184,7 +184,10 @@ class Selection:
         values = self._flipped(x, 0)
         if self.positions:
             axes, starts = tuple(self.positions), [views.broadcast_to(p, self.points) for p in self.positions.values()]
-            values = Gather(axes, (1,) * len(axes), unique or self.distinct)(values, *starts)
+            # In JAX, one contiguous window is a dynamic slice, whose gradient goes to where it was clamped.
+            is_window = not self.points and all(span.step == 1 for span in spans)
+            drops = mode is GatherScatterMode.PROMISE_IN_BOUNDS and not is_window
+            values = Gather(axes, (1,) * len(axes), unique or self.distinct, drops)(values, *starts)
             if mode is GatherScatterMode.FILL_OR_DROP:
                 values = fill_outside(values, starts, [x.shape[axis] - 1 for axis in axes], fill_value)
         return self._to_result(values)
@@ -228,5 +231,5 @@ class Selection:
 
 
 def getitem(x: Array, index: Any) -> Array:
-    """`x[index]`. A position that is out of bounds is clamped."""
+    """`x[index]`. A position that is out of bounds is clamped; one in an array of them passes no gradient back."""
     return Selection(x.shape, index).read(x, GatherScatterMode.PROMISE_IN_BOUNDS)

@@ -1,4 +1,4 @@
-"""Joining, splitting, padding and rotating arrays."""
+"""Joining, splitting and rotating arrays."""
 
 import itertools
 from collections.abc import Sequence
@@ -8,14 +8,11 @@ import numpy as np
 
 from fjax.compiler import dtypes, promotion
 from fjax.compiler.array import Array
-from fjax.compiler.dims import Dim
-from fjax.compiler.errors import ArgumentError, ShapeError, UnsupportedError
+from fjax.compiler.errors import ArgumentError, ShapeError
 from fjax.compiler.primitive import replaced
 from fjax.compiler.primitives import views
 from fjax.compiler.promotion import to_array
 from fjax.lax import shapes, slicing
-from fjax.numpy.logic import where
-from fjax.numpy.selection import take
 from fjax.numpy.shapes import atleast_1d, atleast_2d, atleast_3d, ravel
 from fjax.operands import (
     ArrayLike,
@@ -25,15 +22,14 @@ from fjax.operands import (
     known_number,
     reject,
     to_axis,
-    to_dim,
     to_int,
     to_ints,
     to_shape,
 )
 
 __all__ = [
-    "append", "array_split", "column_stack", "concat", "concatenate", "diff", "dstack", "hstack", "pad", "roll",
-    "split", "stack", "unstack", "vstack",
+    "append", "array_split", "block", "column_stack", "concat", "concatenate", "diff", "dsplit", "dstack", "ediff1d",
+    "hsplit", "hstack", "roll", "split", "stack", "unstack", "vsplit", "vstack",
 ]  # fmt: skip
 
 Arrays = Sequence[ArrayLike] | Array | np.ndarray
@@ -96,6 +92,30 @@ def column_stack(tup: Arrays) -> Array:
     return concatenate([x if x.ndim > 1 else views.reshape(x, (x.size, 1)) for x in parts], 1)
 
 
+def _depth(nested: Any) -> int:
+    if isinstance(nested, tuple):
+        raise ArgumentError("block cannot tell whether a tuple is a row of blocks or one array.", "Use lists.")
+    if not isinstance(nested, list):
+        return 0
+    depths = set(map(_depth, nested))
+    if len(depths) != 1:
+        raise ShapeError("block got an empty list, or lists of unequal depth.", "Nest every block equally deep.")
+    return 1 + depths.pop()
+
+
+def block(arrays: Any) -> Array:
+    """Joins nested lists of arrays: the innermost along the last axis, the next along the one before, and so on."""
+
+    def joined(nested: Any, depth: int) -> Array:
+        if not depth:
+            return to_array(nested)
+        parts = [joined(item, depth - 1) for item in nested]
+        rank = max(depth, *(part.ndim for part in parts))
+        return concatenate([views.reshape(x, (1,) * (rank - x.ndim) + x.shape) for x in parts], -depth)
+
+    return joined(arrays, _depth(arrays))
+
+
 def unstack(x: ArrayLike, /, *, axis: int = 0) -> tuple[Array, ...]:
     """The inverse of `stack`."""
     array = to_array(x)
@@ -128,6 +148,21 @@ def array_split(ary: ArrayLike, indices_or_sections: int | Sequence[int] | Array
     return _split(ary, indices_or_sections, axis, evenly=False)
 
 
+def vsplit(ary: ArrayLike, indices_or_sections: int | Sequence[int] | ArrayLike) -> list[Array]:
+    """`split` along the first axis."""
+    return split(ary, indices_or_sections, 0)
+
+
+def hsplit(ary: ArrayLike, indices_or_sections: int | Sequence[int] | ArrayLike) -> list[Array]:
+    """`split` along the second axis, or along a vector."""
+    return split(ary, indices_or_sections, 0 if to_array(ary).ndim == 1 else 1)
+
+
+def dsplit(ary: ArrayLike, indices_or_sections: int | Sequence[int] | ArrayLike) -> list[Array]:
+    """`split` along the third axis."""
+    return split(ary, indices_or_sections, 2)
+
+
 def _rotated(x: Array, shift: Any, axis: int) -> Array:
     extent, known = x.shape[axis], known_number(shift)
     if extent == 0:
@@ -151,60 +186,6 @@ def roll(a: ArrayLike, shift: ArrayLike | Sequence[int], axis: Axes = None) -> A
     return x
 
 
-def _pairs(value: Any, ndim: int, role: str) -> Any:
-    """(before, after) for each axis, from one value, one pair, or a pair for each."""
-    rows = value if is_sequence(value) and len(value) and is_sequence(value[0]) else [value]
-    rows = [list(row) if is_sequence(row) else [row] for row in rows]
-    if len(rows) not in (1, ndim) or any(len(row) not in (1, 2) for row in rows):
-        raise ShapeError(f"pad cannot use {value} as its {role}.", f"Give one, a pair, or {ndim} pairs.")
-    return [(row[0], row[-1]) for row in (rows * ndim)[:ndim]]
-
-
-def _border(x: Array, axis: int, start: Dim, width: Dim, mode: str) -> Array:
-    """The elements from position `start`, which lies outside the array, as a mode continues it."""
-    extent, positions = to_int(x.shape[axis], "the length of a padded axis"), views.iota((width,), 0) + start
-    if mode == "edge" or extent == 1:
-        edge = views.slice_along(x, axis, 0 if start < 0 else extent - 1, 1)
-        return views.broadcast_to(edge, replaced(x.shape, [axis], [width]))
-    if mode == "wrap":
-        return take(x, positions % extent, axis, mode="clip")
-    period = 2 * extent - 2 * (mode == "reflect")
-    positions %= period
-    return take(x, where(positions < extent, positions, period - positions - (mode == "symmetric")), axis, mode="clip")
-
-
-def pad(array: ArrayLike, pad_width: Any, mode: str = "constant", **kwargs: Any) -> Array:
-    """Extends each axis by (before, after), with `constant_values` or by "edge", "wrap", "reflect" or "symmetric"."""
-    x = to_array(array)
-    if mode not in ("constant", "empty", "edge", "wrap", "reflect", "symmetric"):
-        raise UnsupportedError(
-            f"pad does not support the mode {mode!r}.", 'Use "constant", "edge", "wrap" or "reflect".'
-        )
-    fills = _pairs(kwargs.pop("constant_values", 0) if mode == "constant" else 0, x.ndim, "constant values")
-    if mode in ("reflect", "symmetric") and kwargs.get("reflect_type") == "even":
-        del kwargs["reflect_type"]
-    reject(f"pad in the mode {mode!r}", **kwargs)
-    widths = [(to_dim(low, "a width"), to_dim(high, "a width")) for low, high in _pairs(pad_width, x.ndim, "widths")]
-    if any(width < 0 for pair in widths for width in pair):
-        raise ArgumentError(f"pad cannot use the negative widths in {widths}.", "Slice the array, or use `lax.pad`.")
-    if mode in ("constant", "empty") and len({id(fill) for pair in fills for fill in pair}) == 1:
-        return views.pad(x, [(low, high, 0) for low, high in widths], promotion.cast(fills[0][0], x.dtype, x.weak_type))
-    for axis, ((low, high), sides) in enumerate(zip(widths, fills)):
-        if low == high == 0:
-            continue
-        if mode == "constant":
-            before, after = (
-                views.broadcast_to(promotion.cast(fill, x.dtype, x.weak_type), replaced(x.shape, [axis], [width]))
-                for fill, width in zip(sides, (low, high))
-            )
-        elif x.shape[axis] == 0:
-            raise ShapeError(f"the empty axis {axis} of {x.type} has nothing to repeat.", "Pad it with a constant.")
-        else:
-            before, after = _border(x, axis, -low, low, mode), _border(x, axis, x.shape[axis], high, mode)
-        x = views.Concatenate(axis)(before, x, after)
-    return x
-
-
 def diff(
     a: ArrayLike, n: int = 1, axis: int = -1, prepend: ArrayLike | None = None, append: ArrayLike | None = None
 ) -> Array:
@@ -221,3 +202,10 @@ def diff(
         later, earlier = (views.slice_along(x, axis, start, x.shape[axis] - 1) for start in (1, 0))
         x = later != earlier if x.dtype == dtypes.BOOL else later - earlier
     return x
+
+
+def ediff1d(ary: ArrayLike, to_end: ArrayLike | None = None, to_begin: ArrayLike | None = None) -> Array:
+    """The differences between neighbours in the flattened array, between `to_begin` and `to_end`."""
+    steps = diff(ravel(ary))
+    parts = [part for part in (to_begin, steps, to_end) if part is not None]
+    return concatenate([promotion.cast(part, steps.dtype, steps.weak_type) for part in parts], None)

@@ -12,12 +12,11 @@ from fjax.compiler.primitives.complex_parts import by_parts, imag, is_complex, r
 from fjax.compiler.promotion import to_array
 from fjax.numpy.arithmetic import Binary
 from fjax.numpy.selection import nonzero
-from fjax.operands import ArrayLike, named
+from fjax.operands import ArrayLike, named, reject
 
 __all__ = [
-    "allclose", "array_equal", "equal", "greater", "greater_equal", "isclose", "isfinite", "isinf", "isnan", "isneginf",
-    "isposinf", "less", "less_equal", "logical_and", "logical_not", "logical_or", "logical_xor", "nan_to_num",
-    "not_equal", "select", "where",
+    "allclose", "array_equal", "array_equiv", "equal", "greater", "greater_equal", "isclose", "isfinite", "isinf",
+    "isnan", "isneginf", "isposinf", "less", "less_equal", "logical_not", "nan_to_num", "not_equal", "select", "where",
 ]  # fmt: skip
 
 equal: Binary = named(operators.equal, "equal", "`x == y`.")
@@ -65,13 +64,15 @@ def isinf(x: ArrayLike, /) -> Array:
     return isinf(real(array)) | isinf(imag(array)) if is_complex(array) else abs(array) == math.inf
 
 
-def isposinf(x: ArrayLike, /) -> Array:
+def isposinf(x: ArrayLike, /, out: Any = None) -> Array:
     """Whether each element is positive infinity."""
+    reject("isposinf", out=out)
     return equal(x, math.inf)
 
 
-def isneginf(x: ArrayLike, /) -> Array:
+def isneginf(x: ArrayLike, /, out: Any = None) -> Array:
     """Whether each element is negative infinity."""
+    reject("isneginf", out=out)
     return equal(x, -math.inf)
 
 
@@ -155,3 +156,11 @@ def array_equal(a1: ArrayLike, a2: ArrayLike, equal_nan: bool = False) -> Array:
     if x.shape != y.shape:
         return views.full((), False, dtypes.BOOL)
     return reductions.reduce("min", (x == y) | (isnan(x) & isnan(y)) if equal_nan else x == y, range(x.ndim))
+
+
+def array_equiv(a1: ArrayLike, a2: ArrayLike) -> Array:
+    """Whether two arrays broadcast together, and then have equal elements."""
+    x, y = to_array(a1), to_array(a2)
+    if any(1 not in sizes and sizes[0] != sizes[1] for sizes in zip(x.shape[::-1], y.shape[::-1])):
+        return views.full((), False, dtypes.BOOL)
+    return reductions.reduce("min", x == y, range(max(x.ndim, y.ndim)))

@@ -3,14 +3,33 @@
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
+import numpy as np
+
+from fjax import dlpack
 from fjax.compiler import dtypes, operators
 from fjax.compiler.array import Array, Concrete
 from fjax.compiler.dims import Dim
-from fjax.compiler.errors import IndexingError, ShapeError
+from fjax.compiler.errors import IndexingError, ShapeError, UnsupportedError
+from fjax.compiler.primitives import complex_parts
+from fjax.compiler.promotion import to_array
 from fjax.compiler.tracing import concrete
 from fjax.lax.elementwise import bitcast_convert_type
 from fjax.lax.slicing import index_in_dim
-from fjax.numpy import arithmetic, conversion, indexing, products, reductions, selection, shapes, updates
+from fjax.numpy import (
+    arithmetic,
+    array_api,
+    conversion,
+    cumulative,
+    editing,
+    indexing,
+    placement,
+    products,
+    reductions,
+    selection,
+    shapes,
+    sorting,
+    updates,
+)
 from fjax.operands import DTypeLike, reject
 
 
@@ -100,7 +119,38 @@ def _nbytes(self: Array) -> Dim:
     return self.size * self.dtype.itemsize
 
 
+def _byteswap(self: Array) -> Array:
+    """The values that the bytes of each number give in reverse order."""
+    if dtypes.kind(self.dtype) == "c":
+        return complex_parts.by_parts(_byteswap, self)
+    return _view(shapes.flip(_view(self[..., None], dtypes.UINT8), -1), self.dtype)[..., 0]
+
+
+def _compress(self: Array, condition: Any, axis: int | None = None, **options: Any) -> Array:
+    """The slices along an axis for which a condition holds."""
+    return selection.compress(condition, self, axis, **options)
+
+
+def _contains(self: Array, value: Any) -> bool:
+    if self.ndim != 1 or to_array(value).ndim:
+        raise ShapeError(f"`in` cannot look for {value!r:.40} in {self.type}.", "Use `(x == value).any()` or `isin`.")
+    return bool(reductions.any(self == value))
+
+
+def _flat(self: Array) -> NoReturn:
+    """Not supported, since it would allow writes."""
+    raise UnsupportedError("arrays have no `flat` iterator.", "Use `x.ravel()`.")
+
+
+def _array_module(self: Array, types: Any) -> Any:
+    """`fjax.numpy`, if it can work with arrays of all these types."""
+    known = all(issubclass(each, Array | np.ndarray) for each in types)
+    return array_api.namespace(self) if known else NotImplemented
+
+
 _FUNCTIONS = (
+    cumulative.cumprod, cumulative.cumsum, editing.choose,
+    sorting.argpartition, sorting.argsort, sorting.searchsorted, sorting.sort,
     arithmetic.clip, arithmetic.conjugate, arithmetic.round, conversion.copy, products.dot, products.trace,
     reductions.all, reductions.any, reductions.argmax, reductions.argmin, reductions.max, reductions.mean,
     reductions.min, reductions.prod, reductions.ptp, reductions.std, reductions.sum, reductions.var,
@@ -108,8 +158,12 @@ _FUNCTIONS = (
 )  # fmt: skip
 _MEMBERS: dict[str, Any] = {
     **{function.__name__: function for function in _FUNCTIONS},
+    **placement.MEMBERS,
     "astype": _astype,
     "block_until_ready": _block_until_ready,
+    "byteswap": _byteswap,
+    "clone": conversion.copy,
+    "compress": _compress,
     "conj": arithmetic.conjugate,
     "delete": _delete,
     "flatten": shapes.ravel,
@@ -122,14 +176,20 @@ _MEMBERS: dict[str, Any] = {
     "view": _view,
     "T": property(shapes.transpose),
     "at": property(updates.Indexer),
+    "flat": property(_flat),
     "imag": property(arithmetic.imag),
     "itemsize": property(lambda self: self.dtype.itemsize, doc="The size of one element, in bytes."),
     "mT": property(shapes.matrix_transpose),
     "nbytes": property(_nbytes),
     "real": property(arithmetic.real),
+    "__array_module__": _array_module,
+    "__array_namespace__": array_api.namespace,
+    "__contains__": _contains,
     "__copy__": conversion.copy,
     "__deepcopy__": lambda self, memo: conversion.copy(self),
     "__divmod__": arithmetic.divmod,
+    "__dlpack__": dlpack.export,
+    "__dlpack_device__": lambda self: dlpack.CPU,
     "__getitem__": indexing.getitem,
     "__iter__": _iterate,
     "__rdivmod__": lambda self, other: arithmetic.divmod(other, self),

@@ -12,11 +12,14 @@ from fjax.compiler.promotion import to_array
 from fjax.lax.products import PrecisionLike, as_preferred, dot_general, factors
 from fjax.numpy import reductions
 from fjax.numpy.arithmetic import conjugate
+from fjax.numpy.joining import stack
 from fjax.numpy.shapes import diagonal, moveaxis, ravel
-from fjax.numpy.subscripts import Term, contract
-from fjax.operands import ArrayLike, DTypeLike, is_sequence, reject, to_axes, to_int
+from fjax.numpy.subscripts import Term, contract, einsum
+from fjax.operands import ArrayLike, DTypeLike, is_sequence, reject, to_axes, to_axis, to_int
 
-__all__ = ["dot", "inner", "matmul", "outer", "tensordot", "trace", "vdot", "vecdot"]
+__all__ = [
+    "cross", "dot", "inner", "kron", "matmul", "matvec", "outer", "tensordot", "trace", "vdot", "vecdot", "vecmat",
+]  # fmt: skip
 
 
 def matmul(
@@ -123,3 +126,44 @@ def trace(
 ) -> Array:
     """The sum along a diagonal."""
     return reductions.sum(diagonal(a, offset, axis1, axis2), -1, dtype, out)
+
+
+def matvec(x1: ArrayLike, x2: ArrayLike, /) -> Array:
+    """The products of matrices and vectors, broadcast over the leading axes."""
+    return einsum("...ij,...j->...i", *_same_inner("matvec", x1, x2, -1))
+
+
+def vecmat(x1: ArrayLike, x2: ArrayLike, /) -> Array:
+    """The products of conjugated vectors and matrices, broadcast over the leading axes."""
+    return einsum("...i,...ij->...j", *_same_inner("vecmat", conjugate(x1), x2, -2))
+
+
+def _same_inner(name: str, a: ArrayLike, b: ArrayLike, axis: int) -> tuple[Array, Array]:
+    """Refuses an inner size of 1 against another, which `einsum` would stretch."""
+    left, right = to_array(a), to_array(b)
+    if left.shape[to_axis(-1, left.ndim)] != right.shape[to_axis(axis, right.ndim)]:
+        raise ShapeError(f"{name} cannot contract {left.type} with {right.type}.", "The inner sizes must be equal.")
+    return left, right
+
+
+def kron(a: ArrayLike, b: ArrayLike) -> Array:
+    """The Kronecker product: `a`, with each element replaced by its product with all of `b`."""
+    left, right = to_array(a), to_array(b)
+    pairs = list(zip((1,) * (right.ndim - left.ndim) + left.shape, (1,) * (left.ndim - right.ndim) + right.shape))
+    blocks = views.reshape(left, tuple(size for count, _ in pairs for size in (count, 1)))
+    inside = views.reshape(right, tuple(size for _, extent in pairs for size in (1, extent)))
+    return views.reshape(blocks * inside, tuple(count * extent for count, extent in pairs))
+
+
+def cross(
+    a: ArrayLike, b: ArrayLike, axisa: int = -1, axisb: int = -1, axisc: int = -1, axis: int | None = None
+) -> Array:
+    """The cross products of vectors of three elements. A missing third is 0, and two such vectors give a scalar."""
+    axisa, axisb, axisc = (axisa, axisb, axisc) if axis is None else (axis,) * 3
+    left, right = moveaxis(a, axisa, 0), moveaxis(b, axisb, 0)
+    if not {len(left), len(right)} <= {2, 3}:
+        raise ShapeError(f"cross got vectors of {len(left)} and {len(right)} elements.", "Each needs two or three.")
+    if len(left) == len(right) == 2:
+        return left[0] * right[1] - left[1] * right[0]
+    u, v = ([*x, views.zeros(x.type.with_shape(x.shape[1:]))] for x in (left, right))
+    return stack([u[i] * v[j] - u[j] * v[i] for i, j in ((1, 2), (2, 0), (0, 1))], axisc)

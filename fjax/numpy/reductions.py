@@ -29,7 +29,7 @@ def _keeping(result: Array, x: Array, axes: tuple[int, ...]) -> Array:
     return views.reshape(result, replaced(x.shape, axes, [1] * len(axes)))
 
 
-def _mask(where: ArrayLike, x: Array) -> Array:
+def to_mask(where: ArrayLike, x: Array) -> Array:
     mask = to_array(where)
     if mask.dtype != dtypes.BOOL:
         raise DTypeError(f"`where` must be boolean, and is {mask.type}.", "Compare it, as in `mask != 0`.")
@@ -42,7 +42,7 @@ def _reduce(
     """A reduction in x's own dtype."""
     axes = to_axes(axis, x.ndim)
     if where is not None:
-        x = elementwise.select(_mask(where, x), x, scalar(expr.identity(operation, x.dtype), x.dtype))
+        x = elementwise.select(to_mask(where, x), x, scalar(expr.identity(operation, x.dtype), x.dtype))
     result = reductions.reduce(operation, x, axes)
     if initial is not None:
         start = promotion.cast(initial, x.dtype)
@@ -186,7 +186,7 @@ def _count(x: Array, axis: Axes, keepdims: bool, where: ArrayLike | None) -> Arr
     """How many elements each result stands for."""
     if where is None:
         return product(x.shape[i] for i in to_axes(axis, x.ndim))
-    return sum(_mask(where, x), axis, x.dtype, keepdims=keepdims)
+    return sum(to_mask(where, x), axis, x.dtype, keepdims=keepdims)
 
 
 def _mean(x: Array, axis: Axes, keepdims: bool, where: ArrayLike | None) -> Array:

@@ -64,9 +64,10 @@ def take_along_axis(
 ) -> Array:
     """From each line along an axis, the elements at that line's indices. The other axes broadcast."""
     x, axis = along(arr, axis)
-    positions, bounds = (
-        to_index(indices, x.shape[axis], wrap_negative_indices is not False),
-        GatherScatterMode.from_any(mode),
+    bounds = GatherScatterMode.from_any(mode)
+    promised = bounds is GatherScatterMode.PROMISE_IN_BOUNDS
+    positions = to_index(
+        indices, x.shape[axis], not promised if wrap_negative_indices is None else wrap_negative_indices
     )
     if positions.ndim != x.ndim:
         raise ShapeError(
@@ -83,7 +84,7 @@ def take_along_axis(
     positions = views.reshape(positions, without(shape, whole))
     axes = tuple(i for i in varying if i == axis or x.shape[i] != 1)
     starts = [positions if i == axis else views.iota(positions.shape, varying.index(i)) for i in axes]
-    values = Gather(axes, (1,) * len(axes), unique=shape[axis] == 1 and axes == varying)(x, *starts)
+    values = Gather(axes, (1,) * len(axes), unique=shape[axis] == 1 and axes == varying, drops=promised)(x, *starts)
     if bounds is GatherScatterMode.FILL_OR_DROP:
         values = fill_outside(values, [positions], [x.shape[axis] - 1], fill_value)
     values = views.reshape(values, tuple(shape[i] for i in varying + whole))

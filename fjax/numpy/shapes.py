@@ -15,9 +15,9 @@ from fjax.numpy.conversion import asarray
 from fjax.operands import ArrayLike, Axes, ShapeLike, check_choice, reject, to_axes, to_axis, to_int, to_ints, to_shape
 
 __all__ = [
-    "atleast_1d", "atleast_2d", "atleast_3d", "broadcast_arrays", "broadcast_to", "diag", "diagonal", "expand_dims",
-    "flip", "fliplr", "flipud", "matrix_transpose", "moveaxis", "ndim", "permute_dims", "ravel", "reshape", "shape",
-    "size", "squeeze", "swapaxes", "tile", "transpose",
+    "atleast_1d", "atleast_2d", "atleast_3d", "broadcast_arrays", "broadcast_to", "diag", "diagflat", "diagonal",
+    "expand_dims", "flip", "fliplr", "flipud", "matrix_transpose", "moveaxis", "ndim", "permute_dims", "ravel",
+    "reshape", "resize", "rollaxis", "rot90", "shape", "size", "squeeze", "swapaxes", "tile", "transpose",
 ]  # fmt: skip
 
 
@@ -198,3 +198,35 @@ def diag(v: ArrayLike, k: int = 0) -> Array:
     before = k if k >= 0 else -k * side
     after = side * side - before - (len(x) - 1) * (side + 1) - 1
     return views.reshape(views.pad(x, [(before, after, side)]), (side, side))
+
+
+def diagflat(v: ArrayLike, k: int = 0) -> Array:
+    """The square matrix that has the flattened array on diagonal k."""
+    return diag(ravel(v), k)
+
+
+def rollaxis(a: ArrayLike, axis: int, start: int = 0) -> Array:
+    """Moves an axis to just before the one that is now at `start`."""
+    x = to_array(a)
+    axis, start = to_axis(axis, x.ndim), x.ndim if start == x.ndim else to_axis(start, x.ndim)
+    return moveaxis(x, axis, start - (start > axis))
+
+
+def rot90(m: ArrayLike, k: int = 1, axes: Sequence[int] = (0, 1)) -> Array:
+    """Turns the plane of two axes by k right angles, from the first axis towards the second."""
+    x, turns = to_array(m), to_int(k, "the number of turns") % 4
+    plane = to_axes(axes, x.ndim)
+    if len(plane) != 2:
+        raise ShapeError(f"the axes {axes} are not a plane.", "Give two axes.")
+    flipped = flip(x, ((), plane[1:], plane, plane[:1])[turns])
+    return swapaxes(flipped, *plane) if turns % 2 else flipped
+
+
+def resize(a: ArrayLike, new_shape: ShapeLike) -> Array:
+    """The flattened elements, repeated or cut to fill a shape. An empty array gives zeros."""
+    x, sizes = ravel(a), to_shape(new_shape)
+    views.check_shape("resize", sizes)
+    if x.size == 0:
+        return views.zeros(x.type.with_shape(sizes))
+    count = product(sizes)
+    return views.reshape(views.slice_along(tile(x, -(-count // x.size)), 0, 0, count), sizes)

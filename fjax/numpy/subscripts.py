@@ -15,7 +15,7 @@ from fjax.lax.products import PrecisionLike, as_preferred, factors
 from fjax.numpy.shapes import diagonal
 from fjax.operands import DTypeLike, reject, to_int
 
-__all__ = ["einsum"]
+__all__ = ["einsum", "einsum_path"]
 
 Labels = tuple[Hashable, ...]
 
@@ -74,6 +74,8 @@ def _product(left: Term, right: Term, needed: set[Hashable], output: Labels) -> 
 
 def _plan(terms: Sequence[Term], output: Labels, sizes: dict[Hashable, Dim], optimize: Any) -> Sequence[Sequence[int]]:
     """At each step, the positions of the terms to take out and multiply. Their product goes at the end."""
+    if isinstance(optimize, list | tuple) and optimize[:1] == ["einsum_path"]:  # As `numpy.einsum_path` gives it.
+        optimize = optimize[1:]
     if len(terms) <= 2 or optimize is False:
         return [range(len(terms))]
     import opt_einsum  # Few programs have three operands, and the others should not pay for the import.
@@ -161,3 +163,12 @@ def einsum(
     if len(set(output)) < len(output) or not set(output) <= {..., *counts}:
         raise ArgumentError(f"einsum cannot give the output {output}.", "Use labels of the inputs, each at most once.")
     return as_preferred(contract(terms, _spelled_out(output, max(hidden)), optimize), dtype)
+
+
+def einsum_path(subscripts: Any, /, *operands: Any, optimize: Any = "auto") -> tuple[list[tuple[int, ...]], Any]:
+    """The order in which `einsum` multiplies, which it accepts as `optimize`, and a report of the cost to print."""
+    import opt_einsum
+
+    strategy = "optimal" if optimize is True else optimize
+    path, report = opt_einsum.contract_path(subscripts, *operands, optimize=strategy)
+    return path, report

@@ -12,7 +12,7 @@ False, 0; 0, True, :, rows; np.zeros(0, int); :, :, counts.astype(jnp.uint8); :,
 """)
 UPDATES = lines("""
 m.at[1].set(v); m.at[:, 1:3].set(column); m.at[::-1].add(unit); m.at[:].multiply(v); m.at[i, ::-2].set(v[:2])
-m.at[rows].add(unit); m.at[rows].subtract(v); m.at[rows].min(unit); m.at[rows, 1].max(v[1:]); tied.at[rows].max(2.0)
+m.at[rows].add(unit); m.at[rows].subtract(v); m.at[rows].min(unit); m.at[rows, 1].max(column[:, 0]); tied.at[rows].max(2.0)
 m.at[:, counts].multiply(unit, unique_indices=True); m.at[1:].divide(unit[1:]); unit.at[0].power(v)
 m.at[rows].multiply(2)
 s.at[()].set(2); s.at[None].add(s); m.at[0].set(counts); ints.at[rows].add(small)
@@ -25,13 +25,17 @@ TAKES = """
 jnp.take(m, rows); jnp.take(t, grid, 1); m.take(i, -1); jnp.take(m, wild, 1, mode="clip")
 jnp.take(m, wild, 1, mode="wrap")
 jnp.take(m, wild, 0, fill_value=2); jnp.take_along_axis(m, rows[:, None], 1); jnp.take_along_axis(m, ints % 3, 0)
-jnp.take_along_axis(t, grid[None], 1); jnp.take_along_axis(v[None], ints % 4, -1); jnp.take_along_axis(m, rows, None)
+jnp.take_along_axis(v[None], ints % 4, -1); jnp.take_along_axis(m, rows, None)
 jnp.take_along_axis(m, ints, 1, "clip"); jnp.take_along_axis(m, ints, 1, fill_value=5)
 jnp.take_along_axis(t, ints[None] % 2, 0)
 """
-# JAX leaves the gradient of an out-of-bounds read undefined, and has none for `apply`.
+OUT_OF_BOUNDS = """
+v[wild], m[rows + 1, 1:], m[:, wild]; v[9], v[-9]; v[i + 8]; m[i + 8, ::2]; m[i + 8, 1:]
+jnp.take_along_axis(m, ints, 1, "promise_in_bounds")
+"""
+# The fill is NaN, and JAX has no gradient for `apply`.
 VALUES = """
-v[wild], v[9], v[-9], v[i + 8]; v.at[wild].get(mode="fill"), v.at[9].get(mode="fill")
+v.at[wild].get(mode="fill"), v.at[9].get(mode="fill")
 jnp.take(counts, wild), jnp.take(octets, wild), jnp.take(mask[1], wild); jnp.take_along_axis(m, ints, 1)
 v.at[rows].apply(jnp.sin); v.at[wild].get(mode="fill", wrap_negative_indices=False); m.at[rows].set(unit)
 """
@@ -41,6 +45,9 @@ ROWS = [
     *cases([f"q.at[{index}].add(jnp.sin(q[{index}]))" for index in INDICES]),
     *cases(UPDATES),
     *cases(TAKES),
+    # JAX makes up values for positions on an empty axis.
+    *cases("jnp.take_along_axis(t, grid[None], 1)", variants=("scalar", "odd", "non-finite")),
+    *cases(OUT_OF_BOUNDS),
     *cases(VALUES, gradients=False),
 ]
 

@@ -97,7 +97,7 @@ jnp.unstack(t, axis=1)
 jnp.hstack([v, s]), jnp.hstack([m, column]), jnp.vstack([v, m]), jnp.dstack([v, w]), jnp.column_stack([v, n])
 jnp.split(t, 2, -1); jnp.split(n, [1, 1, 4], 1); jnp.array_split(n, 3, 1); jnp.split(v, np.array([1, 3])); list(m)
 jnp.roll(m, 5), jnp.roll(t, (1, -1), (1, 2)), jnp.roll(t, 1, (0, 1)); jnp.roll(m, i - 3, 1)
-jnp.repeat(m, 2), m.repeat(3, 0), jnp.repeat(m, np.array([2, 0, 1]), 0); jnp.repeat(m, counts, 1, total_repeat_length=8)
+jnp.repeat(m, 2), m.repeat(3, 0), jnp.repeat(m, np.array([2, 0, 1]), 0)
 jnp.pad(m, 1), jnp.pad(m, (1, 2), constant_values=s), jnp.pad(m, ((0, 1), (2, 0)), constant_values=((1, 2), (3, 4)))
 jnp.pad(m, (2, 9), "edge"), jnp.pad(m, (7, 1), "wrap"), jnp.pad(m, (2, 9), "reflect"), jnp.pad(m, (9, 2), "symmetric")
 jnp.diff(m), jnp.diff(t, 2, 1), jnp.diff(mask), jnp.diff(v, prepend=0, append=w)
@@ -124,6 +124,8 @@ ROWS = [
     *cases(CREATION),
     *cases(REDUCTIONS),
     *cases(SHAPES),
+    # JAX lets a scalar have any axis here.
+    *cases("jnp.repeat(m, counts, 1, total_repeat_length=8)", variants=("empty", "odd", "non-finite")),
     *cases(PRODUCTS),
 ]
 
@@ -145,7 +147,7 @@ MISTAKES = {
         jnp.einsum("i,i", v); jnp.einsum("i.j", m); m.reshape(12, order="Z")
     """,
     errors.UnsupportedError: """
-        m.sum(out=m); jnp.zeros(2, device=1); jnp.pad(v, 1, "median"); jnp.pad(v, 1, "edge", constant_values=1)
+        m.sum(out=m); jnp.pad(v, 1, "edge", constant_values=1)
     """,
     errors.ConcretizationTypeError: "jnp.zeros(i); jnp.arange(i); jnp.arange(s); m.sum(i); jnp.nonzero(v); s.item()",
 }

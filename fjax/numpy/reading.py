@@ -1,0 +1,48 @@
+"""Arrays from bytes, text, files and other libraries."""
+
+from typing import Any
+
+import numpy as np
+
+from fjax import dlpack
+from fjax.compiler import dtypes
+from fjax.compiler.array import Array
+from fjax.numpy.conversion import asarray
+from fjax.operands import DTypeLike
+
+__all__ = ["from_dlpack", "frombuffer", "fromfile", "fromiter", "fromstring", "load"]
+
+
+def frombuffer(buffer: Any, dtype: DTypeLike = float, count: int = -1, offset: int = 0) -> Array:
+    """A vector of `count` elements, by default all, copied from the bytes after `offset`."""
+    return asarray(np.frombuffer(buffer, dtype, count, offset))
+
+
+def fromstring(string: str, dtype: DTypeLike = float, count: int = -1, *, sep: str) -> Array:
+    """A vector of the numbers in a text, with `sep` between them."""
+    return asarray(np.fromstring(string, dtype, count, sep=sep))
+
+
+def fromfile(*args: Any, **kwargs: Any) -> Array:
+    """What `numpy.fromfile` reads. Under `jit` the file is read once, while tracing."""
+    return asarray(np.fromfile(*args, **kwargs))
+
+
+def fromiter(*args: Any, **kwargs: Any) -> Array:
+    """What `numpy.fromiter` collects. Under `jit` the iterator is consumed once, while tracing."""
+    return asarray(np.fromiter(*args, **kwargs))
+
+
+def load(file: Any, *args: Any, **kwargs: Any) -> Any:
+    """The array in a .npy file. Anything else, such as a .npz archive, comes back as `numpy.load` gives it."""
+    loaded = np.load(file, *args, **kwargs)
+    if not isinstance(loaded, np.ndarray):
+        return loaded
+    if loaded.dtype == "V2":  # The format has no name for bfloat16.
+        return asarray(loaded.view(dtypes.BFLOAT16))
+    return asarray(loaded) if loaded.dtype.kind in "biufc" else loaded
+
+
+def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> Array:
+    """An array over another library's memory: see `fjax.dlpack.from_dlpack`."""
+    return dlpack.from_dlpack(x, device, copy)
