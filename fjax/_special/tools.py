@@ -174,17 +174,17 @@ def _wide(dtype: DType) -> DType:
 
 def on_floats(function: Function, wide: bool = False, kinds: str = "f", core: Function | None = None) -> Function:
     """Lets a function of arrays of one floating-point dtype take any numbers. If `wide`, it computes in float64."""
-    parameters = function.__code__.co_varnames[: function.__code__.co_argcount]
-    defaults, compute = function.__defaults__ or (), core or function
+    signature, compute = inspect.signature(function), core or function
+    defaults = [each.default for each in signature.parameters.values()]
+    required = defaults.count(inspect.Parameter.empty)
 
     @functools.wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Array:
-        if kwargs or not len(parameters) - len(defaults) <= len(args) <= len(parameters):
-            bound = inspect.signature(function).bind(*args, **kwargs)
+        if kwargs or not required <= len(args) <= len(defaults):
+            bound = signature.bind(*args, **kwargs)
             bound.apply_defaults()
             args = bound.args
-        missing = defaults[len(defaults) - len(parameters) + len(args) :]
-        arrays = inexact(function.__name__, *args, *missing, kinds=kinds)
+        arrays = inexact(function.__name__, *args, *defaults[len(args) :], kinds=kinds)
         dtype, weak = arrays[0].dtype, all(x.weak_type for x in arrays)
         if not wide:
             return compute(*arrays)

@@ -1,0 +1,7 @@
+"""Names that are defined elsewhere, since `lax`, `nn` or `random` needs them too."""
+
+from fjax._special.bessel import i0, i0e, i1, i1e
+from fjax._special.gamma import betainc, betaln, gammainc, gammaincc, xlog1py, xlogy
+from fjax.nn.normalization import logsumexp
+
+__all__ = ["betainc", "betaln", "gammainc", "gammaincc", "i0", "i0e", "i1", "i1e", "logsumexp", "xlog1py", "xlogy"]

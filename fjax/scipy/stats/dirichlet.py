@@ -1,0 +1,42 @@
+"""Dirichlet's distribution of probabilities, which lie along the first axis."""
+
+from fjax._special.gamma import xlog1py, xlogy
+from fjax._special.tools import (
+    exp,
+    inf,
+    where,
+    widened,
+)
+from fjax.compiler.array import Array
+from fjax.compiler.errors import ShapeError
+from fjax.compiler.primitives import views
+from fjax.compiler.primitives.gamma import lgamma
+from fjax.compiler.primitives.reductions import reduce
+from fjax.operands import ArrayLike
+
+__all__ = ["logpdf", "pdf"]
+
+
+@widened
+def logpdf(x: Array, alpha: Array) -> Array:
+    """The logarithm of the density. The last probability may be left out, as it follows from the others."""
+    if alpha.ndim != 1 or not x.ndim or x.shape[0] not in (alpha.shape[0], alpha.shape[0] - 1):
+        raise ShapeError(
+            f"dirichlet cannot pair the probabilities {x.type} with the concentrations {alpha.type}.",
+            "Pass a vector of concentrations, and as many probabilities or one fewer along the first axis.",
+        )
+    total, given = reduce("add", x, [0]), x.shape[0]
+    powers = views.reshape(alpha[:given] - 1, (given, *[1] * (x.ndim - 1)))
+    density = (
+        reduce("add", xlogy(powers, x), [0]) + lgamma(reduce("add", alpha, [0])) - reduce("add", lgamma(alpha), [0])
+    )
+    if given == alpha.shape[0]:
+        outside = abs(total - 1) > 1e-6
+    else:
+        density, outside = density + xlog1py(alpha[-1] - 1, -total), total >= 1
+    return where(outside | reduce("max", x <= 0, [0]), -inf, density)
+
+
+def pdf(x: ArrayLike, alpha: ArrayLike) -> Array:
+    """The density."""
+    return exp(logpdf(x, alpha))

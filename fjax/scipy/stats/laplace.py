@@ -1,0 +1,22 @@
+"""Laplace's distribution, with the standard density `exp(-abs(x)) / 2`."""
+
+import math
+
+from fjax._special.tools import (
+    exp,
+    where,
+)
+from fjax.compiler.array import Array
+from fjax.scipy.stats._families import Family
+
+__all__ = ["cdf", "logpdf", "pdf"]
+
+
+def _lower(z: Array) -> Array:
+    tail = 0.5 * exp(-abs(z))
+    return where(z < 0, tail, 1 - tail)
+
+
+_family = Family()
+logpdf, pdf = _family.densities(lambda z: -abs(z) - math.log(2))
+cdf = _family.tail(_lower, "cdf")

@@ -1,0 +1,39 @@
+"""How n trials fall among categories with the chances p, which lie along the last axis."""
+
+from fjax import numpy as fnp
+from fjax._special.gamma import xlogy
+from fjax._special.tools import (
+    exp,
+    inf,
+    where,
+    widened,
+)
+from fjax.compiler import dtypes
+from fjax.compiler.array import Array
+from fjax.compiler.errors import DTypeError
+from fjax.compiler.primitives import views
+from fjax.compiler.primitives.gamma import lgamma
+from fjax.compiler.primitives.reductions import reduce
+from fjax.compiler.promotion import to_array
+from fjax.operands import ArrayLike
+
+__all__ = ["logpmf", "pmf"]
+
+
+@widened
+def _log_mass(x: Array, n: Array, p: Array) -> Array:
+    terms = xlogy(x, p) - lgamma(x + 1)
+    total = reduce("add", views.broadcast_to(x, terms.shape), [terms.ndim - 1])
+    return where(total == n, lgamma(n + 1) + reduce("add", terms, [terms.ndim - 1]), -inf)
+
+
+def logpmf(x: ArrayLike, n: ArrayLike, p: ArrayLike) -> Array:
+    """The logarithm of the chance of the counts x."""
+    if any(dtypes.kind(to_array(count).dtype) not in "iu" for count in (x, n)):
+        raise DTypeError("the counts x and n of a multinomial are whole numbers.", "Convert them with `.astype(int)`.")
+    return _log_mass(fnp.atleast_1d(x), n, p)
+
+
+def pmf(x: ArrayLike, n: ArrayLike, p: ArrayLike) -> Array:
+    """The chance of the counts x."""
+    return exp(logpmf(x, n, p))

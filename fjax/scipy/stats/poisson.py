@@ -1,0 +1,59 @@
+"""The number of independent events, with the mean `mu`."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from fjax._special.gamma import gammaincc, xlogy
+from fjax._special.tools import (
+    cases,
+    exp,
+    floor,
+    inf,
+    log,
+    maximum,
+    minimum,
+    nan,
+    on_floats,
+    polynomial,
+    special,
+    weighted_sum,
+    where,
+    widened,
+)
+from fjax.compiler.array import Array
+from fjax.compiler.primitives import views
+from fjax.compiler.primitives.gamma import lgamma
+from fjax.compiler.promotion import broadcast_shapes
+from fjax.scipy.stats._families import masses
+
+__all__ = ["cdf", "entropy", "logpmf", "pmf"]
+
+
+def _log_mass(k: Array, mu: Array) -> Array:
+    return xlogy(k, mu) - lgamma(k + 1) - mu
+
+
+logpmf, pmf = masses(("mu",), lambda k, mu: where(k == floor(k), _log_mass(k, mu), -inf), lambda mu: mu >= 0)
+
+
+@widened
+def cdf(k: Array, mu: Array, loc: Any = 0) -> Array:
+    """The chance of at most k."""
+    return where(k < loc, 0, gammaincc(floor(maximum(k - loc, 0)) + 1, mu))
+
+
+@special()
+def _entropy(mu: Array) -> Array:
+    near = minimum(mu, 100)
+    term = lambda k, mu: -exp(_log_mass(k, mu)) * _log_mass(k, mu)
+    summed = weighted_sum(term, np.arange(220), np.ones(220), near)
+    far = 0.5 * log(2 * math.pi * math.e * mu) - polynomial(1 / mu, [0, 1 / 12, 1 / 24, 19 / 360, 9 / 80, 863 / 2520])
+    return cases((mu < 0, nan), (mu == 0, 0), (mu > 100, far), otherwise=summed)
+
+
+@on_floats
+def entropy(mu: Array, loc: Any = 0) -> Array:
+    """The entropy in nats. A shift by `loc` does not change it, and only adds to its shape."""
+    return views.broadcast_to(_entropy(mu), broadcast_shapes(mu.shape, loc.shape))
