@@ -1,5 +1,6 @@
 """A case for every primitive. Each takes a size n, which the tests move across the edges of vectors and tiles."""
 
+import importlib
 from typing import NamedTuple
 
 import numpy as np
@@ -52,6 +53,20 @@ def custom(m, x):
     halved = m.custom_jvp(lambda y: y * y)
     halved.defjvp(lambda primals, tangents: (halved(*primals), 2 * primals[0] * tangents[0]))
     return halved(x)
+
+
+def checkpointed(m, x):
+    name = importlib.import_module(f"{m.__name__}.ad_checkpoint").checkpoint_name
+    return m.checkpoint(lambda y: m.numpy.sin(name(y * y, "square")) * y.sum())(x)
+
+
+def called_back(m, x):
+    m.debug.callback(id, x)
+    return m.pure_callback(np.flip, x, x, vmap_method="sequential")
+
+
+def solved(m, diagonal, b):
+    return m.lax.custom_linear_solve(lambda x: diagonal * x, b, lambda _, y: y / diagonal, symmetric=True)
 
 
 def scan(m, start, w, xs):
@@ -186,6 +201,9 @@ CASES = {
     **{name: lambda n, f=f: (f, Draw((n, 3, 3), -0.4, 0.4)) for name, f in MATRIX_CASES.items()},
     "call": lambda n: (lambda m, x: m.jit(lambda y: (y * x, y))(x + 1), floats(n)),
     "custom_jvp": lambda n: (custom, floats(n)),
+    "checkpoint": lambda n: (checkpointed, floats(n)),
+    "callback": lambda n: (called_back, integers(n)),
+    "implicit_solve": lambda n: (solved, positive(n), floats(n)),
     "cond": lambda n: (lambda m, p, x: m.lax.cond(p > 0, m.numpy.sin, lambda y: y * y.sum(), x), integers(), floats(n)),
     "scan": lambda n: (scan, floats(2, n), Draw((n, n), -0.2, 0.2), floats(4, 2, n)),
     "while": lambda n: (until_large, integers(n)),

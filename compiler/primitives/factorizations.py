@@ -80,7 +80,7 @@ class TriangularSolve(Solve):
     unit_diagonal: bool = False
 
     def takes_stacks(self, x: np.ndarray) -> bool:
-        return x.shape[-1] <= SMALL_SIDE
+        return bool(x.shape[-1] <= SMALL_SIDE)
 
     def compute(self, matrix: np.ndarray, b: np.ndarray) -> Sequence[Any]:
         if not self.takes_stacks(matrix):
@@ -211,7 +211,7 @@ class Lu(MatrixRoutine):
         return rows * columns
 
     def takes_stacks(self, x: np.ndarray) -> bool:
-        return max(x.shape[-2:]) <= SMALL_SIDE
+        return bool(max(x.shape[-2:]) <= SMALL_SIDE)
 
     def compute(self, x: np.ndarray) -> Sequence[Any]:
         *batch, rows, columns = x.shape

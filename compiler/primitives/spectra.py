@@ -144,7 +144,7 @@ class Eig(MatrixRoutine):
         import scipy.linalg
 
         found = scipy.linalg.eig(x, left=self.left, right=self.right, check_finite=False)
-        return found if self.left or self.right else [found]  # type: ignore[no-any-return]
+        return found if self.left or self.right else [found]
 
 
 @primitive

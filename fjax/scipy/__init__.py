@@ -6,7 +6,11 @@ from fjax.namespaces import explain_missing_names
 
 if TYPE_CHECKING:
     from fjax.scipy import fft as fft
+    from fjax.scipy import integrate as integrate
     from fjax.scipy import linalg as linalg
+    from fjax.scipy import ndimage as ndimage
+    from fjax.scipy import signal as signal
+    from fjax.scipy import sparse as sparse
     from fjax.scipy import special as special
     from fjax.scipy import stats as stats
 

@@ -63,8 +63,9 @@ class Block(NamedTuple):
         function = self.pointer.function
         rows, columns = min(self.rows, source.rows), min(self.columns, source.columns)
         strip = max(columns, 1) if self.by_columns == source.by_columns else _STRIP
-        with function.loop(0, columns, strip) as start, function.loop(0, rows) as row:
-            with function.loop(start, function.intrinsic("smin", start + strip, columns)) as column:
+        with function.loop(0, columns, strip) as start:
+            stop = function.intrinsic("smin", start + strip, columns)
+            with function.loop(0, rows) as row, function.loop(start, stop) as column:
                 value = source.get(row, column)
                 self.set(row, column, keep(row <= column, value) if upper_only else value)
 

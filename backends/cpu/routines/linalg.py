@@ -134,7 +134,7 @@ def _eigh(routine: spectra.Eigh, lapack: Lapack, x: Block, values: Block, *vecto
     (a.transposed if routine.lower else a).copy_from(x.transposed if routine.lower else x, upper_only=True)
     with _iterating(a, values, *vectors) as info:
         size = 1 + 5 * n + 2 * n * n * routine.vectors
-        real_work = [*lapack.real_work(size), *[size] * lapack.is_complex]
+        real_work = (lapack.matrix(1, size), size) if lapack.is_complex else ()
         options = "V" if routine.vectors else "N", "L" if routine.lower else "U"
         info.set(lapack.call("syevd", *options, n, a, n, values, *lapack.work(), *real_work, integers, 3 + 5 * n))
         for result in vectors:

@@ -109,7 +109,7 @@ def eigh_tridiagonal(
     tol: float | None = None,
     key: Any = None,
 ) -> Any:
-    """`eigh` of the matrix with `d` on its diagonal and `e` beside it. "i" selects a range of positions, ends included."""
+    """`eigh` of the matrix with `d` on its diagonal and `e` beside it. "i" selects positions, both ends included."""
     check_choice("select", select, ("a", "i"))
     d, e = promote_dtypes(d, e, inexact=True)
     if d.ndim != 1 or e.shape != d[1:].shape:
@@ -162,7 +162,7 @@ def hessenberg(a: ArrayLike, *, calc_q: bool = False, overwrite_a: bool = False,
 
 
 def schur(a: ArrayLike, output: str = "real") -> tuple[Array, Array]:
-    """(T, Z) with Z T Zᴴ equal to `a`. A "real" T has a 2×2 block for each conjugate pair, and is otherwise triangular."""
+    """(T, Z) with Z T Zᴴ equal to `a`. T is triangular, but if "real" has a 2×2 block for each conjugate pair."""
     check_choice("output", output, ("real", "complex"))
     a = as_matrices("schur", a, square=True)
     form, vectors = linalg.schur(jnp.astype(a, dtypes.to_complex(a.dtype)) if output == "complex" else a)

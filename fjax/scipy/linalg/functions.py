@@ -15,7 +15,17 @@ from fjax.compiler.primitives import views
 from fjax.compiler.primitives.complex_parts import is_complex, real
 from fjax.compiler.primitives.custom import CustomFunction
 from fjax.compiler.primitives.factorizations import TriangularSolve
-from fjax.compiler.primitives.matrices import adjoint, as_column, diagonal_of, identity, keep, matmul, sides
+from fjax.compiler.primitives.matrices import (
+    adjoint,
+    as_column,
+    as_row,
+    diagonal_of,
+    identity,
+    keep,
+    matmul,
+    sides,
+    swap,
+)
 from fjax.compiler.promotion import broadcast_shapes, promote_dtypes
 from fjax.linear_systems import as_matrices
 from fjax.numpy import linalg
@@ -93,27 +103,24 @@ def _column(x: Array, j: Array) -> Array:
     return lax.dynamic_slice_in_dim(x, j, 1, x.ndim - 1)
 
 
-def _sylvester(a: Array, b: Array, c: Array) -> Array:
-    """Bartels and Stewart's method. The derivative solves the same equation, and so avoids that of the Schur form."""
+def _sylvester(a: Array, b: Array, c: Array, tolerance: float = 0) -> Array:
+    """Bartels and Stewart's method. Each derivative solves the same equation, or its transpose."""
+    (r, u), (s, v) = (_triangular_form(lax.stop_gradient(x)) for x in (a, b))
+    is_singular = jnp.any(abs(as_column(diagonal_of(r)) + as_row(diagonal_of(s))) < tolerance, (-2, -1), keepdims=True)
 
-    def solver(a: Array, b: Array) -> Callable[[Array], Array]:
-        (r, u), (s, v) = _triangular_form(a), _triangular_form(b)
+    def solve(r: Array, u: Array, s: Array, v: Array, c: Array) -> Array:
+        f, shifts = matmul(adjoint(u), jnp.astype(c, u.dtype), v), as_row(diagonal_of(s))
+        shifted = lambda j: r + _column(shifts, j) * identity(r.shape, r.dtype)
+        column = lambda y, j: TriangularSolve(False)(shifted(j), _column(f, j) - matmul(y, _column(s, j)))
+        x = matmul(u, _by_columns(column, f), adjoint(v))
+        return jnp.where(is_singular, math.nan, x if is_complex(c) else real(x))
 
-        def solve(c: Array) -> Array:
-            f, shifts = matmul(adjoint(u), jnp.astype(c, u.dtype), v), diagonal_of(s)[..., None, :]
-            shifted = lambda j: r + _column(shifts, j) * identity(r.shape, r.dtype)
-            column = lambda y, j: TriangularSolve(False)(shifted(j), _column(f, j) - matmul(y, _column(s, j)))
-            x = matmul(u, _by_columns(column, f), adjoint(v))
-            return x if is_complex(c) else real(x)
-
-        return solve
-
-    def rule(primals: Sequence[Array], tangents: Tangents) -> tuple[Sequence[Array], Tangents]:
-        solve, (d_a, d_b, d_c) = solver(*primals[:2]), views.instantiate(tangents, primals)
-        x = solve(primals[2])
-        return [x], [solve(d_c - matmul(d_a, x) - matmul(x, d_b))]
-
-    return CustomFunction(lambda a, b, c: [solver(a, b)(c)], rule)(a, b, c)[0]
+    return lax.custom_linear_solve(  # type: ignore[no-any-return]
+        lambda x: matmul(a, x) + matmul(x, b),
+        c,
+        lambda _, c: solve(r, u, s, v, c),
+        lambda _, c: swap(solve(s, v, r, u, swap(c))),  # Aᵀ X + X Bᵀ = C is B Xᵀ + Xᵀ A = Cᵀ.
+    )
 
 
 def solve_sylvester(A: ArrayLike, B: ArrayLike, C: ArrayLike, *, method: str = "schur", tol: float = 1e-8) -> Array:
@@ -127,9 +134,7 @@ def solve_sylvester(A: ArrayLike, B: ArrayLike, C: ArrayLike, *, method: str = "
         )
     batch = broadcast_shapes(*(x.shape[:-2] for x in (a, b, c)))
     a, b, c = (views.broadcast_to(x, (*batch, *x.shape[-2:])) for x in (a, b, c))
-    of_a, of_b = (diagonal_of(_triangular_form(lax.stop_gradient(x))[0]) for x in (a, b))
-    is_singular = jnp.any(abs(as_column(of_a) + of_b[..., None, :]) < tol, (-2, -1), keepdims=True)
-    return jnp.where(is_singular, math.nan, _sylvester(a, b, c))
+    return _sylvester(a, b, c, tol)
 
 
 def _square_root(a: Array) -> list[Array]:
@@ -147,7 +152,7 @@ def _square_root(a: Array) -> list[Array]:
 
 
 def _square_root_rule(primals: Sequence[Array], tangents: Tangents) -> tuple[Sequence[Array], Tangents]:
-    root, (tangent,) = sqrtm(*primals), views.instantiate(tangents, primals)
+    root, (tangent,) = sqrtm(primals[0]), views.instantiate(tangents, primals)
     return [root], [_sylvester(root, root, jnp.astype(tangent, root.dtype))]
 
 

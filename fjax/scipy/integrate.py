@@ -1,0 +1,8 @@
+"""Integrals of sampled values."""
+
+from fjax.namespaces import explain_missing_names
+from fjax.numpy import trapezoid
+
+__all__ = ["trapezoid"]
+
+explain_missing_names(__name__)
