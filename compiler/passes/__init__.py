@@ -1,5 +1,6 @@
 """The optimiser: passes from program to program, which run after all differentiation and batching."""
 
+import functools
 from collections.abc import Callable
 
 from fjax.compiler.ir import Program, verify
@@ -21,8 +22,12 @@ PASSES: tuple[Callable[[Program], Program], ...] = (
 
 
 def optimize(program: Program) -> Program:
-    for run_pass in PASSES:
-        program = run_pass(program)
-        if __debug__:
-            verify(program, after=run_pass.__name__)
-    return program
+    """Verifying takes as long as a pass, so it is done once, and after each pass only to find which one is at fault."""
+    try:
+        optimized = functools.reduce(lambda current, run_pass: run_pass(current), PASSES, program)
+        verify(optimized, after="optimising")
+    except AssertionError:
+        for run_pass in PASSES:
+            verify(program := run_pass(program), after=run_pass.__name__)
+        raise
+    return optimized

@@ -22,6 +22,7 @@ from fjax.compiler.primitives.windows import Unfold
 from fjax.compiler.promotion import broadcast_shapes
 
 _MOST_ROUNDINGS = 128
+_MOST_PARTS = 32  # Of a concatenation that grows part by part, which would otherwise take quadratic time.
 
 
 class Made(NamedTuple):
@@ -86,6 +87,21 @@ def pad_before_transpose(pad: Pad, operands: Sequence[Array], made: History) -> 
     if not isinstance(turn, Transpose):
         return None
     return turn(Pad(tuple(pad.widths[axis] for axis in views.inverse(turn.order)))(sources[0], operands[1]))
+
+
+@rewrites(Slice)
+def slice_within_part(cut: Slice, operands: Sequence[Array], made: History) -> Array | None:
+    """slice(concatenate(..., x, ...)) -> slice(x), where the slice lies within x."""
+    join, parts = made(operands[0])
+    if not isinstance(join, Concatenate) or len(parts) > _MOST_PARTS:
+        return None
+    first, axis = cut.starts[join.axis], join.axis
+    last = first + (cut.sizes[axis] - 1) * cut.steps[axis]
+    for part, start in zip(parts, join.starts([part.type for part in parts])):
+        if at_most(start, first) and at_most(last + 1, start + part.shape[axis]):
+            inner = replace(cut, starts=replaced(cut.starts, [axis], [first - start]))
+            return part if cut.sizes == part.shape else inner(part)
+    return None
 
 
 @rewrites(Elementwise)
@@ -169,6 +185,9 @@ def join_adjacent_pads(_: Add, operands: Sequence[Array], made: History) -> Arra
             return None
         (low, _high, gap), (start, high, other_gap) = first.widths[axis], second.widths[axis]
         if gap == other_gap == 0 and low + x.shape[axis] == start:
-            parts = [p for a in (x, y) for p in (made(a).operands if made(a).primitive == Concatenate(axis) else [a])]
+            is_open = lambda a, axis=axis: (
+                made(a).primitive == Concatenate(axis) and len(made(a).operands) < _MOST_PARTS
+            )
+            parts = [part for a in (x, y) for part in (made(a).operands if is_open(a) else [a])]
             return views.pad(Concatenate(axis)(*parts), replaced(first.widths, [axis], [(low, high, 0)]))
     return None

@@ -190,8 +190,10 @@ class Block:
 
         steps: list[Step] = []
         for node in self.graph.in_order():
-            private = [buffer for buffer in node.writes if is_private(node, buffer)]
-            steps += [node.step] if node.step else make_kernels(node, private, self.shared.machine)
+            if node.stages:
+                steps += make_kernels(node, [b for b in node.writes if is_private(node, b)], self.shared.machine)
+            elif node.step:
+                steps.append(node.step)
         return steps
 
     def into(self, targets: Sequence[Stored]) -> list[Step]:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import replace
+from itertools import islice
 
 from fjax.compiler.dims import Dim, estimate
 from fjax.compiler.expr import Buffer, Load, walk
@@ -39,17 +40,14 @@ def fuse_elementwise(graph: Graph, aliases: Aliases, results: Collection[Buffer]
             last_scalars = last_scalars if node.stages[0].spans or node.stages[0].reduced else [node]
 
 
-def _candidates(graph: Graph, node: Node, last_scalars: list[Node]) -> Iterator[Node]:
+def _candidates(graph: Graph, node: Node, last_scalars: list[Node]) -> list[Node]:
     """Earlier nodes of the same size that write what this one reads, latest first, and then those that read it too."""
     size, latest_first = node.stages[0].size, lambda other: -other.position
-    producers = {writer: None for buffer in node.reads for writer in graph.writers[buffer]}
     shared = [buffer for buffer in node.reads if estimate(buffer.size) * 2 > node.stages[0].iterations > 1]
-    siblings = {
-        other: None for buffer in shared for other, _ in zip(graph.readers[buffer], range(4 * _MOST_CANDIDATES))
-    }
-    found = dict.fromkeys([*sorted(producers, key=latest_first), *sorted(siblings, key=latest_first), *last_scalars])
+    siblings = {other: None for buffer in shared for other in islice(graph.readers[buffer], 4 * _MOST_CANDIDATES)}
+    found = dict.fromkeys([*graph.last_writers(node), *sorted(siblings, key=latest_first), *last_scalars])
     fitting = (x for x in found if x.position < node.position and len(x.stages) == 1 and x.stages[0].size == size)
-    return (other for other, _ in zip(list(fitting), range(_MOST_CANDIDATES)))
+    return list(islice(fitting, _MOST_CANDIDATES))
 
 
 def _drop_unread(graph: Graph, node: Node, results: Collection[Buffer]) -> None:

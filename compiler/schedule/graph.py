@@ -40,6 +40,7 @@ class Graph:
         self.writers: dict[Buffer, dict[Node, None]] = defaultdict(dict)
         self.readers: dict[Buffer, dict[Node, None]] = defaultdict(dict)
         self._gates: dict[Buffer, list[Node]] = {}  # See `tie`.
+        self._finishers: dict[Buffer, Node] = {}
         self._count = 0
 
     def in_order(self) -> list[Node]:
@@ -49,7 +50,8 @@ class Graph:
         self._count += 1
         self.nodes[node], node.position = None, self._count
         for buffer in [*node.reads, *node.overwrites]:
-            for writer in [*self.writers[buffer], *self._gates.get(buffer, ())]:
+            writers = [self._finishers[buffer]] if buffer in self._finishers else self.writers[buffer]
+            for writer in [*writers, *self._gates.get(buffer, ())]:
                 if writer in self.nodes:
                     self._link(writer, node)
         self._register(node)
@@ -59,6 +61,17 @@ class Graph:
         """Makes every node that is appended from now on, and reads one of the buffers, wait for all of them."""
         writers = [writer for buffer in buffers for writer in self.writers[buffer]]
         self._gates.update(dict.fromkeys(buffers, writers))
+
+    def finish(self, buffer: Buffer) -> None:
+        """Adds an empty node after a buffer's many writers, so that each reader needs one edge instead of many."""
+        self._finishers[buffer] = finisher = self.append(Node())
+        for writer in self.writers[buffer]:
+            self._link(writer, finisher)
+
+    def last_writers(self, node: Node) -> list[Node]:
+        """The nodes that write what this one reads, latest first, but for buffers that have many writers."""
+        found = {each: None for buffer in node.reads if buffer not in self._finishers for each in self.writers[buffer]}
+        return sorted(found, key=lambda writer: -writer.position)
 
     def restage(self, node: Node, stages: Sequence[Stage]) -> None:
         """Gives a node other stages, which need nothing that it does not already wait for."""

@@ -23,6 +23,8 @@ from fjax.compiler.schedule.splitting import split_reduction
 from fjax.compiler.schedule.stage import Stage, split_axes
 from fjax.compiler.schedule.tiling import factors
 
+_FEW_PARTS = 8
+
 
 @dataclass(frozen=True)
 class Stored:
@@ -152,6 +154,8 @@ class Lowering:
 
         for part, start in filled:
             self._append(placed(part, start))
+        if len(filled) > _FEW_PARTS:
+            self.graph.finish(result.buffer)
         return result
 
     def scatter(self, operation: Scatter, operands: Sequence[Operand], row_major: bool) -> tuple[Stored, Buffer]:

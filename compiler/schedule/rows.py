@@ -97,8 +97,8 @@ def fuse_rows(graph: Graph, aliases: Aliases, machine: Machine) -> None:
     for node in graph.in_order():
         if len(node.stages) != 1 or node.overwrites:
             continue
-        (stage,), producers = node.stages, {writer: None for buffer in node.reads for writer in graph.writers[buffer]}
-        for other in sorted(producers, key=lambda writer: -writer.position):
+        (stage,) = node.stages
+        for other in graph.last_writers(node):
             stages = [*other.stages, stage]
             if not 1 < len(stages) <= _MOST_STAGES or other.overwrites or aliases.collide(other, node):
                 continue
