@@ -20,7 +20,7 @@ _ADVICE = {
     "example_libraries": "Optax runs on fjax, and has these optimisers.",
     "experimental.pallas": "Write the kernel with `fjax.numpy` under `jit`, which fuses and tiles it.",
     "experimental.sparse": "Keep the indices in arrays, and use `ops.segment_sum` or `x.at[i].add`.",
-    "profiler": 'Calls are synchronous, so `cProfile` times them; `jit(f).lower(x).as_text("loops")` shows the kernels.',
+    "profiler": 'Calls are synchronous, so `cProfile` times them. `jit(f).lower(x).as_text("loops")` shows kernels.',
 }
 _NEIGHBOURS = ("fjax", "fjax.numpy", "fjax.lax", "fjax.nn", "fjax.random", "fjax.tree", "fjax.tree_util")
 

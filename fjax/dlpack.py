@@ -15,6 +15,7 @@ from fjax.compiler.array import Array, Concrete
 from fjax.compiler.errors import ArgumentError, DTypeError
 from fjax.compiler.ir import ArrayType
 from fjax.compiler.tracing import concrete
+from fjax.namespaces import explain_missing_names
 from fjax.operands import DTypeLike
 
 __all__ = ["from_dlpack", "is_supported_dtype"]
@@ -95,3 +96,6 @@ def from_dlpack(external_array: Any, device: Any = None, copy: bool | None = Non
         raise ArgumentError(f"{shared.dtype} cannot become {dtype} without a copy.", "Turn x64 on, or allow the copy.")
     with np.errstate(over="ignore"):
         return Concrete(shared.astype(dtype, copy=bool(copy)), ArrayType(shared.shape, dtype))
+
+
+explain_missing_names(__name__)

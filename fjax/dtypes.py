@@ -9,6 +9,7 @@ from fjax.compiler import dtypes
 from fjax.compiler.dtypes import FLOAT0 as float0
 from fjax.compiler.dtypes import DType, extended, prng_key
 from fjax.compiler.errors import DTypeError, TypePromotionError
+from fjax.namespaces import explain_missing_names
 from fjax.numpy.scalar_types import finfo, iinfo, issubdtype, promoted
 from fjax.operands import DTypeLike
 
@@ -47,3 +48,6 @@ def itemsize_bits(dtype: DTypeLike) -> int:
     if issubdtype(dtype, np.integer) or issubdtype(dtype, np.floating):
         return int((iinfo if issubdtype(dtype, np.integer) else finfo)(dtype).bits)
     return 8 * int(np.dtype(dtype).itemsize)
+
+
+explain_missing_names(__name__)

@@ -15,6 +15,7 @@ from fjax.compiler.errors import ArgumentError, ShapeError
 from fjax.compiler.primitives import views
 from fjax.compiler.promotion import to_array
 from fjax.lax.products import Precision, PrecisionLike
+from fjax.namespaces import explain_missing_names
 from fjax.operands import ArrayLike, check_choice, to_axes, to_ints
 
 __all__ = ["ResizeMethod", "resize", "scale_and_translate"]
@@ -170,3 +171,6 @@ def scale_and_translate(
             matrix = jnp.where((samples >= -0.5) & (samples + 0.5 <= old), weights, 0)
         x = _mix(x, axis, matrix)
     return x
+
+
+explain_missing_names(__name__)

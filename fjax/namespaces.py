@@ -38,7 +38,7 @@ def missing(module_name: str, name: str) -> NoReturn:
     """Raises the error for a name that a module lacks. Call it from the module's `__getattr__`."""
     if name.startswith("__"):  # Python and its tools probe for these all the time.
         raise AttributeError(f"module {module_name!r} has no attribute {name!r}")
-    from fjax import _missing
+    import fjax._missing as _missing  # `from fjax import` would ask the `__getattr__` that is calling.
 
     caller = sys._getframe(1).f_back
     if caller and _missing.is_importing_a_name(caller):  # Python would swap an AttributeError for a message of its own.
@@ -58,7 +58,7 @@ class _MissingModules:
         package = getattr(sys.modules.get(package), "__name__", "")  # Under `fjax run`, "jax" is one of ours.
         importing = sys._getframe(2).f_code.co_name == "_find_and_load_unlocked"  # `find_spec` must still answer None.
         if importing and package.partition(".")[0] == "fjax":
-            from fjax import _missing
+            import fjax._missing as _missing  # `from fjax import` would ask the `__getattr__` that is calling.
 
             raise ModuleNotFoundError(_missing.explanation(package, child), name=name)
 

@@ -80,12 +80,26 @@ def known_number(value: Any) -> Any:
     return value if isinstance(value, int | float | complex) else None
 
 
+def _is_placement(value: Any) -> bool:
+    """Whether it is a device or a sharding. All of these share one memory."""
+    return hasattr(value, "device_kind") or hasattr(value, "device_set")
+
+
 def reject(function: str, **options: Any) -> None:
-    """Refuses each of JAX's options that fjax lacks, unless it is left as None."""
+    """Refuses each of JAX's options that fjax lacks, unless it is left as None. A place for the result is a hint."""
     for name, value in options.items():
-        if value is not None:
+        if value is not None and not (name in ("device", "sharding", "out_sharding") and _is_placement(value)):
             advice = "Arrays are immutable: use the returned array." if name == "out" else "Leave it out."
             raise UnsupportedError(f"{function} does not support the argument `{name}`.", advice)
+
+
+def refuse_in_place(name: str, inplace: bool) -> None:
+    """Code that was written for NumPy would ignore the result, so the caller has to say that it will not."""
+    if inplace:
+        raise ArgumentError(
+            f"{name} cannot work in place, since arrays are immutable.",
+            "Pass `inplace=False`, and use the array that is returned.",
+        )
 
 
 def check_choice(role: str, value: Any, choices: Sequence[Any]) -> None:

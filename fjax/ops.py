@@ -9,6 +9,7 @@ from fjax.compiler.errors import ArgumentError, ConcretizationTypeError, DTypeEr
 from fjax.compiler.primitives import views
 from fjax.compiler.promotion import to_array
 from fjax.lax.gathering import Mode
+from fjax.namespaces import explain_missing_names
 from fjax.operands import ArrayLike, named, reject, to_int
 
 __all__ = ["segment_max", "segment_min", "segment_prod", "segment_sum"]
@@ -63,3 +64,4 @@ segment_sum = _by_segment("segment_sum", "add", "The sum")
 segment_prod = _by_segment("segment_prod", "mul", "The product")
 segment_max = _by_segment("segment_max", "max", "The maximum")
 segment_min = _by_segment("segment_min", "min", "The minimum")
+explain_missing_names(__name__)

@@ -3,13 +3,11 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
+from unmodified import FJAX
 
 import fjax.alias
-
-FJAX = [sys.executable, str(Path(__file__).parent.parent / "bin/fjax")]
 
 
 def run(folder, *command, **options):

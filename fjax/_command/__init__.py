@@ -11,7 +11,9 @@ _SUBCOMMANDS = {"run": "run a Python script or module in which `import jax` yiel
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     parser = argparse.ArgumentParser(prog="fjax", description="A JAX-style array compiler.")
-    parser.add_argument("--version", action="store_true", help="print the version of fjax, and of the API that it follows")
+    parser.add_argument(
+        "--version", action="store_true", help="print the version of fjax, and of the API that it follows"
+    )
     subcommands = parser.add_subparsers(dest="subcommand", metavar="COMMAND")
     for name, summary in _SUBCOMMANDS.items():
         subcommands.add_parser(name, help=summary)

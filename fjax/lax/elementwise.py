@@ -4,8 +4,10 @@ import enum
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from fjax.compiler import dtypes, promotion
-from fjax.compiler.array import Array, scalar
+from fjax.compiler.array import Array, as_array, scalar
 from fjax.compiler.errors import ArgumentError, DTypeError, ShapeError
 from fjax.compiler.primitive import Operation
 from fjax.compiler.primitives import elementwise, maths, reductions, views
@@ -244,4 +246,5 @@ def bitcast_convert_type(operand: ArrayLike, new_dtype: DTypeLike) -> Array:
 
 def stop_gradient(x: Any) -> Any:
     """A pytree with the same values, through which no derivative flows."""
-    return tree_map(lambda leaf: elementwise.stop_gradient(leaf) if isinstance(leaf, Array) else leaf, x)
+    is_array = lambda leaf: isinstance(leaf, Array | np.ndarray)
+    return tree_map(lambda leaf: elementwise.stop_gradient(as_array(leaf)) if is_array(leaf) else leaf, x)

@@ -11,6 +11,7 @@ from fjax.compiler.array import Array
 from fjax.compiler.dims import estimate
 from fjax.compiler.dtypes import DType
 from fjax.compiler.errors import ShapeError
+from fjax.namespaces import explain_missing_names
 from fjax.operands import ArrayLike, DTypeLike, ShapeLike, check_choice, named, reject, to_axes, to_axis, to_shape
 
 __all__ = [
@@ -180,3 +181,6 @@ def delta_orthogonal(scale: ArrayLike = 1.0, column_axis: int = -1, dtype: DType
         return fnp.zeros(shape, dtype).at[middle].set(matrix)  # type: ignore[no-any-return]
 
     return _initializer(draw, dtype)
+
+
+explain_missing_names(__name__)

@@ -1,6 +1,6 @@
 """Special functions. Most compute in float64 whatever their dtype, and all have derivatives of every order."""
 
-from fjax.namespaces import family_exports
+from fjax.namespaces import explain_missing_names, family_exports
 from fjax.scipy.special.aliases import *
 from fjax.scipy.special.elementary import *
 from fjax.scipy.special.error_function import *
@@ -10,3 +10,4 @@ from fjax.scipy.special.integrals import *
 from fjax.scipy.special.recurrences import *
 
 __all__ = family_exports(__name__)
+explain_missing_names(__name__)

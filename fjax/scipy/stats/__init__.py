@@ -1,8 +1,6 @@
 """Probability distributions, each a module that is imported when it is first named, and statistics of samples."""
 
-import importlib
-from types import ModuleType
-
+from fjax.namespaces import explain_missing_names
 from fjax.scipy.stats._kde import gaussian_kde
 from fjax.scipy.stats._samples import mode, rankdata, sem
 
@@ -13,11 +11,8 @@ __all__ = [
 ]  # fmt: skip
 
 
-def __getattr__(name: str) -> ModuleType:
-    if name in __all__:
-        return importlib.import_module(f"{__name__}.{name}")
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-
-
 def __dir__() -> list[str]:
     return __all__
+
+
+explain_missing_names(__name__)

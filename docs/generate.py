@@ -1,0 +1,132 @@
+"""Rewrites what is made from the code: the API reference, and the two lists of JAX's names that fjax leaves out.
+
+Run it after adding a public name or changing a docstring. With `--check` it only names the files that are out of date.
+"""
+
+import __future__
+
+import importlib
+import inspect
+import pkgutil
+import re
+import sys
+import textwrap
+from collections.abc import Iterator
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import jax
+
+import fjax
+
+ROOT = Path(__file__).parent.parent
+LISTED = "numpy numpy.linalg numpy.fft lax lax.linalg nn nn.initializers random ops tree tree_util image"
+LISTED += " scipy scipy.special scipy.linalg scipy.stats"
+LIST_HEADING = "## Names that are left out\n"
+
+
+def wrap(text: str, indent: str = "") -> str:
+    return textwrap.fill(text, 120, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False)
+
+
+def jax_names(module: ModuleType) -> list[str]:
+    """A module's public names: with every submodule, and without the other libraries that it imports."""
+    names = {each.name for each in pkgutil.iter_modules(getattr(module, "__path__", []))}
+    for name, value in vars(module).items():
+        foreign = inspect.ismodule(value) and not value.__name__.startswith("jax.")
+        if not foreign and value is not __future__.annotations:
+            names.add(name)
+    return sorted(name for name in names if not name.startswith("_"))
+
+
+def namespaces(ours: Any, path: str) -> Iterator[tuple[str, Any, list[str]]]:
+    """Each of JAX's modules that fjax has, with fjax's form of it and the names that this lacks."""
+    theirs = importlib.import_module(path)
+    names = jax_names(theirs)
+    yield path, ours, [name for name in names if not hasattr(ours, name)]
+    submodules = {each.name for each in pkgutil.iter_modules(getattr(theirs, "__path__", []))}
+    for name in names:
+        if name in submodules and hasattr(ours, name) and not inspect.isroutine(getattr(ours, name)):
+            yield from namespaces(getattr(ours, name), f"{path}.{name}")
+
+
+def signature(function: Any) -> str:
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        return ""
+    text = str(inspect.Signature([parameter.replace(annotation=parameter.empty) for parameter in parameters]))
+    return re.sub(r"<(?:function |class ')?([\w.]+)[^>]*>+", lambda found: found[1].rpartition(".")[2], text)
+
+
+def own_docstring(value: Any) -> str:
+    """Constants, and what fjax passes on from NumPy, have none."""
+    is_ours = callable(value) and str(getattr(value, "__module__", "")).startswith("fjax")
+    return " ".join((value.__doc__ or "").split()) if is_ours else ""
+
+
+def section(title: str, namespace: ModuleType) -> Iterator[str]:
+    names = getattr(namespace, "__all__", [])
+    entries: dict[int, list[str]] = {}
+    others = []
+    for name in sorted(names, key=lambda name: (name.lower(), name)):
+        value = getattr(namespace, name)
+        if own_docstring(value):
+            entries.setdefault(id(value), []).append(name)
+        elif not inspect.ismodule(value):
+            others.append(f"`{name}`")
+    yield f"\n## {title}\n"
+    if namespace.__doc__:
+        yield wrap(namespace.__doc__.partition("\n\n")[0]) + "\n"
+    for spellings in entries.values():
+        value = getattr(namespace, spellings[0])
+        first, *aliases = sorted(spellings, key=lambda name: name != getattr(value, "__name__", None))
+        call = "" if inspect.isclass(value) and issubclass(value, Exception) else signature(value)
+        also = "".join(f", `{alias}`" for alias in aliases)
+        yield wrap(f"- `{first}{call}`{also}: {own_docstring(value)}", "  ")
+    if others:
+        yield "\n" * bool(entries) + wrap(f"{'Also: ' * bool(entries)}{', '.join(others)}.")
+
+
+def reference(modules: dict[str, Any]) -> str:
+    links = ", ".join(f"[{title}](#{title.replace('.', '')})" for title in modules if title.count(".") < 3)
+    lines = ["# API reference\n", "`python docs/generate.py` makes this page from the docstrings.\n", wrap(links)]
+    lines += [line for title, module in modules.items() for line in section(title, module)]
+    return re.sub(r"\n{3,}", "\n\n", "\n".join(lines)) + "\n"
+
+
+def left_out_table(lacking: dict[str, list[str]]) -> str:
+    rows = ["| Module | Left out |", "|---|---|"]
+    for path in (f"jax.{name}" for name in LISTED.split()):
+        names = [f"`{name}`" for name in lacking[path] if not name.endswith("_p")]
+        if path == "jax.scipy.stats":
+            distributions = [other for other in lacking if other.startswith(f"{path}.")]
+            names += [f"`{each.rpartition('.')[2]}.{name}`" for each in distributions for name in lacking[each]]
+        names += ["the primitives, whose names end in `_p`"] * any(name.endswith("_p") for name in lacking[path])
+        rows.append(f"| `{path}` | {', '.join(names) or 'Nothing'} |")
+    return "\n".join(rows) + "\n"
+
+
+def files() -> dict[Path, str]:
+    found = list(namespaces(fjax, "jax"))
+    lacking = {path: names for path, _, names in found}
+    modules = {f"f{path}": ours for path, ours, _ in found}
+    modules |= {
+        name: importlib.import_module(name) for name in ("fjax.checkpoint_policies", "fjax.alias", "fjax.data.mnist")
+    }
+    differences = (ROOT / "docs/differences.md").read_text().partition(LIST_HEADING)[0]
+    note = f"`python docs/generate.py` makes this table by comparing fjax with JAX {jax.__version__}."
+    return {
+        ROOT / "docs/api.md": reference(modules),
+        ROOT / "docs/differences.md": f"{differences}{LIST_HEADING}\n{note}\n\n{left_out_table(lacking)}",
+        ROOT / "fjax/left_out.txt": "".join(f"{path}.{name}\n" for path, names in lacking.items() for name in names),
+    }
+
+
+if __name__ == "__main__":
+    stale = {path: text for path, text in files().items() if not path.exists() or path.read_text() != text}
+    if sys.argv[1:] == ["--check"] and stale:
+        sys.exit(f"Run `python docs/generate.py` to update {', '.join(path.name for path in stale)}.")
+    for path, text in stale.items():
+        path.write_text(text)

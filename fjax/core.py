@@ -1,0 +1,23 @@
+"""The few names of `jax.core` that libraries use to ask about a value, rather than to extend the compiler."""
+
+from fjax._api.inspection import ensure_compile_time_eval
+from fjax._api.shapes import ShapedArray
+from fjax.compiler.tracing import Tracer
+from fjax.namespaces import explain_missing_names
+
+__all__ = ["AbstractValue", "ShapedArray", "Tracer", "ensure_compile_time_eval", "max_dim", "min_dim"]
+
+AbstractValue = ShapedArray  # Arrays are the only values.
+
+
+def max_dim(d1: int, d2: int) -> int:
+    """The larger of two sizes."""
+    return max(d1, d2)
+
+
+def min_dim(d1: int, d2: int) -> int:
+    """The smaller of two sizes."""
+    return min(d1, d2)
+
+
+explain_missing_names(__name__)

@@ -1,0 +1,51 @@
+"""Reaching for a name that fjax lacks says whether JAX has it, and what to use instead."""
+
+import importlib
+import importlib.util
+import subprocess
+import sys
+
+import pytest
+
+import fjax
+
+
+@pytest.mark.parametrize(
+    ("code", "error", "message"),
+    [
+        ("fjax.numpy.arrange", AttributeError, r"not a public name in JAX.* fjax\.numpy\.arange\."),
+        ("fjax.numpy.relu", AttributeError, r"nearest that fjax has is fjax\.nn\.relu\."),
+        ("fjax.tree_map", AttributeError, r"nearest that fjax has is fjax\.tree_util\.tree_map\."),
+        ("fjax.numpy.linalg.inverse", AttributeError, r"fjax\.numpy\.linalg\.\w*inv"),
+        ("fjax.random.qqqq", AttributeError, r"dir\(fjax\.random\)"),
+        ("fjax.shard_map", AttributeError, r"JAX has jax\.shard_map, and fjax does not\..*`pmap`"),
+        ("fjax.lax.add_p", AttributeError, r"JAX has jax\.lax\.add_p, and fjax does not\..*internals"),
+        ("from fjax.sharding import Mesh", ImportError, r"JAX has jax\.sharding\.Mesh, and fjax does not"),
+        ("from fjax.nn import softmaxx", ImportError, r"fjax\.nn\.softmax\."),
+        ("from fjax.experimental import pallas", ImportError, r"JAX has jax\.experimental\.pallas.*`jit`"),
+        ("import fjax.experimental.pallas.triton", ModuleNotFoundError, r"JAX has jax\.experimental\.pallas.*`jit`"),
+        ("import fjax._src.core", ModuleNotFoundError, "internals"),
+        ("import fjax.nunpy", ModuleNotFoundError, r"fjax\.numpy\."),
+    ],
+)
+def test_the_error_names_the_nearest_thing(code, error, message):
+    with pytest.raises(error, match=message):
+        exec(code, {"fjax": fjax})
+
+
+def test_every_module_that_jax_has_too_explains_itself():
+    paths = {name.rpartition(".")[0] for name in importlib.import_module("fjax._missing").left_out()}
+    silent = [path for path in sorted(paths) if "__getattr__" not in vars(importlib.import_module(f"f{path}"))]
+    assert silent == []
+
+
+def test_probing_for_a_name_still_answers_no():
+    assert not any(hasattr(fjax.numpy, name) for name in ("absent", "__wrapped__", "_private", "linalg.inv", ""))
+    assert importlib.util.find_spec("fjax.experimental.pallas") is None
+    with pytest.raises(ModuleNotFoundError, match="No module named"):  # JAX itself is left alone.
+        importlib.import_module("jax.absent")
+
+
+def test_a_subpackage_loads_when_it_is_first_reached():
+    code = "import fjax; fjax.numpy.linalg.inv, fjax.numpy.fft.fft, fjax.lax.linalg.qr, fjax.experimental.ode.odeint"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr == ""
