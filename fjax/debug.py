@@ -31,11 +31,17 @@ class _Rehearsal(string.Formatter):
         return ""
 
     def check_unused_args(self, used_args: set[int | str], args: Any, kwargs: Any) -> None:
-        if unused := [key for key in [*range(len(args)), *kwargs] if key not in used_args]:
-            raise ArgumentError(
-                f"the format of debug.print has no field for the argument {unused[0]!r}.",
-                'Write `debug.print("x = {}", x)`, with a plain string and not an f-string.',
-            )
+        self.unused = [key for key in [*range(len(args)), *kwargs] if key not in used_args]
+
+
+def _check_format(fmt: str, args: Any, kwargs: Any) -> None:
+    advice, rehearsal = 'Write `debug.print("x = {}", x)`, with a plain string and not an f-string.', _Rehearsal()
+    try:
+        rehearsal.vformat(fmt, args, kwargs)
+    except (LookupError, ValueError) as error:
+        raise ArgumentError(f"debug.print cannot fill in the format {fmt!r:.60}: {error!r}.", advice) from None
+    if rehearsal.unused:
+        raise ArgumentError(f"the format of debug.print has no field for argument {rehearsal.unused[0]!r}.", advice)
 
 
 def print(
@@ -50,7 +56,7 @@ def print(
     if not isinstance(fmt, str):
         raise ArgumentError(f"debug.print needs a format, and got {fmt!r:.60}.", 'Write `debug.print("{}", x)`.')
     if not skip_format_check:
-        _Rehearsal().vformat(fmt, args, kwargs)
+        _check_format(fmt, args, kwargs)
     callback(lambda values, named: builtins.print(fmt.format(*values, **named)), args, kwargs)
 
 

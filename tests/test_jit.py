@@ -14,7 +14,7 @@ from two_libraries import FJAX, JAX, agree, assert_same, normal
 
 import fjax
 import fjax.numpy as fnp
-from fjax._api.jit import _Dispatcher
+from fjax._api.jit import Dispatcher
 from fjax.errors import ArgumentError, DeletedArrayError, StructureError
 
 Pair = namedtuple("Pair", "left right")
@@ -145,7 +145,7 @@ def test_a_repeated_call_takes_the_fast_path(monkeypatch):
     jitted = fjax.jit(lambda tree, n, rate: (tree, rate * n * x), static_argnums=1)
     tree = {"a": [x, None], "b": Pair(Scaled(x, 2), OrderedDict(z=np.ones(2, "f4")))}
     jitted(tree, 2, rate=0.5)
-    monkeypatch.delattr(_Dispatcher, "call")
+    monkeypatch.delattr(Dispatcher, "call")
     assert_same(jitted(tree, 2, rate=1.5), (tree, np.full(3, 3, "f4")))
 
 

@@ -122,4 +122,6 @@ def test_every_primitive_has_a_case():
             texts += [lowered.as_text("ir"), lowered.as_text("optimized")]
     text = "\n".join(texts)
     missing = [p.name for p in PRIMITIVES if f"= {p.name}(" not in text and f"= {p.name}[" not in text]
-    assert missing == ["dim_value"]  # Only symbolic sizes keep it, and test_symbolic_sizes.py has those.
+    # Only symbolic sizes keep the first (test_symbolic_sizes.py). vmap and grad use up the others while tracing
+    # (test_named_axes.py, test_custom_vjp.py).
+    assert set(missing) == {"dim_value", "axis_index", "all_sum", "all_gather", "opaque_linear"}

@@ -71,10 +71,11 @@ def jacfwd(
         check_inputs(arrays, names, where, holomorphic, allow_int=False)
         if not holomorphic and any(dtypes.kind(x.dtype) == "c" for x in arrays):
             _check_kinds(arrays, names(), "f", where, _REAL)
+        primals = structure.unflatten(arrays)
         aux: list[Any] = []  # It depends on no tangent, so it is not mapped.
 
         def column(directions: list[Array]) -> Any:
-            result, slopes, *aux[:] = jvp(of_chosen, *map(structure.unflatten, (arrays, directions)), has_aux=has_aux)
+            result, slopes, *aux[:] = jvp(of_chosen, primals, structure.unflatten(directions), has_aux)
             if holomorphic:
                 _check_kinds(tree_flatten(result)[0], leaf_names(result, "result"), "c", where, _COMPLEX)
             return slopes

@@ -62,11 +62,11 @@ class ShapedArray(ShapeDtypeStruct):
         super().__init__(shape, dtype, sharding=SingleDeviceSharding(devices()[0]), weak_type=weak_type)
 
     def __repr__(self) -> str:
-        return f"ShapedArray({self}{', weak_type=True' * self.weak_type})"
+        return f"ShapedArray({str(self).lstrip('~')}{', weak_type=True' * self.weak_type})"
 
     def __str__(self) -> str:
         name = "key<fry>" if self.dtype == dtypes.KEY else self.dtype.name
-        return f"{name}[{','.join(map(str, self.shape))}]"
+        return f"{'~' * self.weak_type}{name}[{','.join(map(str, self.shape))}]"
 
 
 def typeof(x: Any, /) -> ShapedArray:

@@ -61,9 +61,9 @@ class _Axis:
         return range(*static([self.size]))
 
     @property
-    def group_size(self) -> Dim:
+    def group_size(self) -> int:
         if self.groups is None:
-            return self.size
+            return len(self.positions)
         if len(set(map(len, self.groups))) != 1:
             raise ArgumentError(f"the groups {self.groups} differ in size.", "Only psum, pmax and pmin allow that.")
         return len(self.groups[0])

@@ -10,7 +10,7 @@ from fjax._api.vmap import vmap
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array, Concrete, as_array, scalar
 from fjax.compiler.config import settings
-from fjax.compiler.dims import Dim, Polynomial
+from fjax.compiler.dims import Dim, Polynomial, static
 from fjax.compiler.errors import ArgumentError, DTypeError, ShapeError
 from fjax.compiler.lists import cut
 from fjax.compiler.primitives import elementwise, views
@@ -65,7 +65,7 @@ def scan(
     arrays, structure = flatten_arrays(xs, "xs", "scan")
     steps = _step_count(xs, arrays, length, "scan")
     if settings.modes.disable_jit and steps:
-        return _scan_in_python(f, init, structure.unflatten(arrays), range(operator.index(steps)), reverse)
+        return _scan_in_python(f, init, structure.unflatten(arrays), range(*static([steps])), reverse)
     row_structures: list[PyTreeDef] = []
 
     def step(carry: Any, *rows: Array) -> tuple[Any, list[Array]]:

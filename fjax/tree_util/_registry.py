@@ -124,7 +124,8 @@ def register_static(cls: _Class) -> _Class:
 
 def static(**options: Any) -> Any:
     """A `dataclasses.field` that `register_dataclass` makes part of the structure, and not a child."""
-    return dataclasses.field(**options | {"metadata": {**(options.get("metadata") or {}), "static": True}})
+    options["metadata"] = {**(options.get("metadata") or {}), "static": True}
+    return dataclasses.field(**options)
 
 
 def register_dataclass(

@@ -1,0 +1,97 @@
+"""The settings of `fjax.config`, and the `with` blocks that change how code is traced."""
+
+import numpy as np
+import pytest
+
+import fjax
+import fjax.numpy as jnp
+from fjax import lax
+from fjax.errors import DTypeError, ShapeError
+
+
+def test_without_jit_python_sees_every_value():
+    seen = []
+
+    @fjax.jit
+    def f(x):
+        x, ys = lax.scan(lambda c, row: (c + row, seen.append(int(c)) or c), x, jnp.arange(1, 3), reverse=True)
+        x = lax.fori_loop(0, 1, lambda i, c: seen.append(int(c)) or c + 1, x)
+        x = lax.while_loop(lambda c: c < 5, lambda c: seen.append(int(c)) or c + 1, x)
+        return lax.cond(x > 0, lambda: seen.append(int(x)) or ys, lambda: 1 / 0)
+
+    square = fjax.jit(lambda x: seen.append("square") or x * x)
+    square(2)
+    square(2)
+    with fjax.disable_jit():
+        assert (f(0).tolist(), square(2)) == ([2, 0], 4)
+    assert seen == ["square", 0, 2, 3, 4, 5, "square"]
+
+
+def test_clearing_the_caches_traces_again():
+    traces = []
+    f = fjax.jit(lambda x: traces.append(1) or x)
+    f(1.0)
+    fjax.clear_caches()
+    f(1.0)
+    f(1.0)
+    assert len(traces) == 2
+
+
+def test_constants_can_be_computed_while_tracing():
+    def f(x):
+        with fjax.ensure_compile_time_eval():
+            count, y = int(fjax.jit(jnp.sum)(jnp.arange(3))), x + 1
+        return y[:count]
+
+    assert fjax.jit(f)(jnp.zeros(5)).tolist() == [1, 1, 1]
+
+
+def test_rank_promotion_is_checked_in_the_users_code_only():
+    m, v, add = jnp.ones((2, 3)), jnp.ones(3), fjax.jit(lambda x, y: x + y)
+    add(m, v)
+    with fjax.numpy_rank_promotion("raise"):
+        for mistake in (add, jnp.maximum, lambda x, y: x * y):
+            with pytest.raises(ShapeError, match="adds axes"):
+                mistake(m, v)
+        assert fjax.nn.one_hot(jnp.arange(2), 3).shape == (m + v[None] + 1).shape
+    with fjax.numpy_rank_promotion("warn"), pytest.warns(UserWarning, match="adds axes") as caught:
+        m - v
+    assert caught[0].filename == __file__
+
+
+def test_strict_promotion_mixes_only_python_numbers():
+    floats, integers = jnp.ones(3), jnp.arange(3)
+    with fjax.numpy_dtype_promotion("strict"):
+        for mistake in (lambda: floats + integers, lambda: integers * 1.5, lambda: jnp.add(floats, np.float16(1))):
+            with pytest.raises(DTypeError, match="strict"):
+                mistake()
+        assert (floats * 2 + integers.mean()).dtype == np.float32
+
+
+@pytest.mark.parametrize(
+    ("block", "name", "value"),
+    [
+        (fjax.default_matmul_precision, "jax_default_matmul_precision", "highest"),
+        (fjax.default_device, "jax_default_device", fjax.devices()[0]),
+        (fjax.transfer_guard, "jax_transfer_guard", "disallow"),
+        (fjax.check_tracer_leaks, "jax_check_tracer_leaks", True),
+    ],
+)
+def test_a_hint_is_remembered_for_its_block(block, name, value):
+    before = fjax.config.read(name)
+    with block(value):
+        assert getattr(fjax.config, name) == value
+    assert fjax.config.values[name] == before
+
+
+def test_a_job_of_one_process_starts_and_ends():
+    fjax.distributed.initialize()
+    assert fjax.distributed.is_initialized()
+    fjax.distributed.shutdown()
+    assert not fjax.distributed.is_initialized()
+
+
+def test_a_traced_program_shows_its_collectives():
+    program, shape = fjax.make_jaxpr(lambda x: lax.psum(x, "i"), axis_env=[("i", 3)], return_shape=True)(jnp.ones(2))
+    assert "all_sum[axis_name=i, size=3]" in str(program)
+    assert shape.shape == program.in_avals[0].shape == (2,)
