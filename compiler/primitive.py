@@ -84,7 +84,7 @@ class Primitive:
         return self
 
     def __repr__(self) -> str:
-        shown = [each.name for each in fields(self) if each.repr] if is_dataclass(self) else []
+        shown: list[str] = [each.name for each in fields(self) if each.repr] if is_dataclass(self) else []
         values = ((name, getattr(self, name)) for name in shown)
         parameters = ", ".join(f"{name}={value}" for name, value in values)
         return f"{self.name}[{parameters}]" if parameters else self.name
