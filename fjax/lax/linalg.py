@@ -27,7 +27,6 @@ from fjax.compiler.primitives.spectra import Eig, Eigh, Schur, Svd
 from fjax.compiler.promotion import to_array
 from fjax.linear_systems import as_matrices, check_system, lu_solver, solve_with
 from fjax.namespaces import explain_missing_names
-from fjax.namespaces import explain_missing_names
 from fjax.operands import ArrayLike, reject, to_int
 
 __all__ = [
@@ -303,9 +302,6 @@ def symmetric_product(
     a = as_matrices("symmetric_product", a_matrix)
     result = alpha * matmul(a, swap(a)) + beta * to_array(c_matrix)
     return matrices.lower_part(result) + swap(matrices.lower_part(result, -1)) if symmetrize_output else result
-
-
-explain_missing_names(__name__)
 
 
 explain_missing_names(__name__)
