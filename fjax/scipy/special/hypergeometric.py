@@ -39,7 +39,7 @@ def _ratio(above: Array, below: Array) -> Array:
 def hyp1f1(a: Array, b: Array, x: Array) -> Array:
     """Kummer's confluent hypergeometric function."""
     # Kummer's transformation keeps the terms from alternating. At a pole of b it does not hold.
-    turned = (x < 0) & ~is_pole(b) & ~(is_pole(a) & (x < -100))
+    turned = (x < 0) & ~is_pole(b)
     p, y = where(turned, b - a, a), where(turned, -x, x)
     far = (y > 300) & ~is_pole(p) & (abs((1 - p) * (b - p)) < 5 * y)
     scale = where(turned & ~far & ~is_pole(p), y / 2, 0)  # Half of the factor exp(x) goes first, to delay overflow.
@@ -59,8 +59,8 @@ def hyp1f1(a: Array, b: Array, x: Array) -> Array:
     return where(is_pole(b) & ~_ends_before(a, b), inf, total)
 
 
-def _gauss_series(a: Array, b: Array, c: Array, x: Array) -> Array:
-    ratio = lambda k, a, b, c, x: _ratio((a + (k - 1)) * (b + (k - 1)) * x, (c + (k - 1)) * k)
+def _gauss_series(a: Array, b: Array, c: Array, x: Array, last: Any = inf) -> Array:
+    ratio = lambda k, a, b, c, x: where(k > last, 0, _ratio((a + (k - 1)) * (b + (k - 1)) * x, (c + (k - 1)) * k))
     return series(ratio, a, b, c, x, least=maximum(-c, 0) + 5)
 
 
@@ -92,7 +92,9 @@ def _continued(a: Array, b: Array, c: Array, value: Array, slope: Array, target:
 @special()
 def hyp2f1(a: Array, b: Array, c: Array, x: Array) -> Array:
     """Gauss's hypergeometric function, for x up to 1."""
-    ends = is_pole(a) | is_pole(b)
+    # A polynomial is summed as it stands where the differential equation is singular, or has a solution that outgrows it.
+    ends = (is_pole(a) | is_pole(b)) & ((x >= 1) | is_pole(c) | ((x > _LAST_SUMMED) & (c < a + b)))
+    degree = minimum(where(ends & is_pole(a), -a, inf), where(ends & is_pole(b), -b, inf))
     turned = (x < -0.5) & ~ends  # Pfaff's transformation, with the lesser parameter outside, brings x between 0 and 1.
     p, q = where(turned, minimum(a, b), a), where(turned, c - where(a > b, a, b), b)
     y, gap = where(turned, x / (x - 1), x), where(turned, 1 / (1 - x), 1 - x)
@@ -100,7 +102,7 @@ def hyp2f1(a: Array, b: Array, c: Array, x: Array) -> Array:
     # A large excess makes the terms fall fast whatever x is.
     summed = ends | ((gap > 0) & ((y <= _LAST_SUMMED) | (excess > 20)))
     followed = ~summed & (gap > 0) & (abs(excess) < 1000)
-    value = _gauss_series(p, q, c, where(summed, y, where(followed, _LAST_SUMMED, 0)))
+    value = _gauss_series(p, q, c, where(summed, y, where(followed, _LAST_SUMMED, 0)), degree)
     p_, q_, c_ = (where(followed, parameter, 1) for parameter in (p, q, c))
     slope = p_ * q_ / c_ * _gauss_series(p_ + 1, q_ + 1, c_ + 1, where(followed, _LAST_SUMMED, 0))
     value = where(followed, _continued(p_, q_, c_, value, slope, where(followed, gap, 1 - _LAST_SUMMED)), value)

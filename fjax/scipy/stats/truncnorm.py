@@ -37,6 +37,11 @@ def _log_share(z: Array, a: Array, b: Array, upper: bool) -> Array:
     return cases((empty, -inf), (full, 0), otherwise=share)
 
 
+def _exact(own: Array, other: Array) -> Array:
+    """The logarithm of a tail near 1 has lost the digits that the other's still holds."""
+    return where(own > -0.5, log1p(-exp(where(own > -0.5, other, -1))), own)
+
+
 def _log_density(z: Array, a: Array, b: Array) -> Array:
     return where((z < a) | (z > b), -inf, -0.5 * (z * z + math.log(2 * math.pi)) - _log_mass(a, b))
 
@@ -45,4 +50,4 @@ _lower, _upper = lambda z, a, b: _log_share(z, a, b, False), lambda z, a, b: _lo
 _family = Family("a", "b", wide=True, valid=lambda a, b: a < b)
 logpdf, pdf = _family.densities(_log_density)
 cdf, sf = _family.tails(lambda *values: exp(_lower(*values)), lambda *values: exp(_upper(*values)))
-logcdf, logsf = _family.log_tails(_lower, _upper)
+logcdf, logsf = _family.log_tails(lambda *x: _exact(_lower(*x), _upper(*x)), lambda *x: _exact(_upper(*x), _lower(*x)))
