@@ -147,7 +147,10 @@ class Concrete(Array):
             return f"Array({'deleted' if self.data is None else '[]'}, shape={self.shape}, {details})"
         if self.dtype == dtypes.KEY:
             return f"Array({self.shape}, {details}) overlaying:\n{self.data[..., None].view(dtypes.UINT32)}"
-        return f"Array({np.array2string(self.data, separator=', ', prefix='Array(', suffix=',')}, {details})"
+        text = np.array2string(self.data, separator=", ", prefix="Array(", suffix=",")
+        # JAX widens this gap where NumPy would start a line, and users' doctests record it.
+        is_long = len(text.rpartition("\n")[2]) + len(details) + 4 > np.get_printoptions()["linewidth"]
+        return f"Array({text},{' ' * (6 if is_long else 1)}{details})"
 
     def __str__(self) -> str:
         return repr(self) if self.data is None or self.dtype == dtypes.KEY else str(self.data)

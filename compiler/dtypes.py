@@ -22,7 +22,7 @@ KEY = np.dtype([("key<fry>", np.uint64)])
 FLOAT0 = np.dtype([("float0", np.void, 0)])  # The tangent of an integer: it holds nothing.
 
 
-class extended(np.generic):  # type: ignore[misc]
+class extended(np.generic):
     """The family of dtypes that are not numbers, for `issubdtype`."""
 
 

@@ -89,7 +89,7 @@ def from_dlpack(external_array: Any, device: Any = None, copy: bool | None = Non
     code = _type_code(capsule)
     if is_bfloat := code.value == _BFLOAT_CODE:
         code.value = _UNSIGNED_CODE
-    shared = np.from_dlpack(_Exported(capsule))  # type: ignore[arg-type]
+    shared = np.from_dlpack(_Exported(capsule))
     shared = shared.view(dtypes.BFLOAT16) if is_bfloat else shared
     dtype = dtypes.canonical(shared.dtype)
     if copy is False and dtype != shared.dtype:

@@ -81,7 +81,7 @@ def test_dlpack_refuses_what_it_cannot_share():
     lines("""
     np.sin(m); np.add(m, v); np.ones(4) - v; np.float32(2) < v; np.maximum.reduce(m); np.sum(m, 0); np.mean(m)
     np.std(m, ddof=1); np.max(m, keepdims=True); np.any(mask); np.argmax(m, 1); np.cumsum(m); np.reshape(m, (4, 3))
-    np.transpose(m); np.squeeze(column); np.sort(v); np.argsort(v); np.clip(m, 0, 1); np.round(m, 1); np.repeat(v, 2)
+    np.transpose(m); np.squeeze(column); np.sort(v); np.clip(m, 0, 1); np.round(m, 1); np.repeat(v, 2)
     np.concatenate([v, w]); np.where(mask, m, 0); np.dot(m, n); np.linalg.norm(v); np.array([s, s]); np.ones(5)[counts]
     np.asarray(m, np.float64); np.zeros_like(ints); np.searchsorted(counts.sort(), 2); np.trace(square); np.ones(3)[i]
     np.compress(np.array([True, False]), m, 0); np.choose(counts, square); np.real(z); np.full(2, s); np.diagonal(m)

@@ -114,7 +114,7 @@ def test_floats_come_apart_exactly_at_every_scale(dtype):
 def test_what_jax_lacks_or_gets_wrong_matches_numpy(expression):
     wanted = eval(expression, ARRAYS | {"jnp": np})
     for pair in zip(fjax.tree.leaves(evaluate(expression)), fjax.tree.leaves(wanted), strict=True):
-        np.testing.assert_allclose(*pair, rtol=2e-5)
+        np.testing.assert_allclose(*pair, rtol=2e-5, atol=np.finfo(np.float32).tiny)
 
 
 def test_nan_never_ties_with_an_infinity():

@@ -112,6 +112,11 @@ def array(
     return views.reshape(result, (1,) * (ndmin - result.ndim) + result.shape)
 
 
+def strong(x: Array) -> Array:
+    """The array with a dtype that is not weak, as JAX gives it from some functions whatever their operands."""
+    return elementwise.convert(x, x.dtype)
+
+
 def copy(a: ArrayLike, order: str | None = None) -> Array:
     """An equal array that stays usable if the original is donated."""
     return asarray(to_array(a), order=order, copy=True)

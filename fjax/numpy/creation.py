@@ -12,7 +12,7 @@ from fjax.compiler.ir import ArrayType
 from fjax.compiler.primitives import elementwise, maths, views
 from fjax.compiler.promotion import to_array
 from fjax.lax import shapes
-from fjax.numpy.conversion import asarray
+from fjax.numpy.conversion import asarray, strong
 from fjax.numpy.placement import check_place
 from fjax.numpy.scalar_types import result_type
 from fjax.operands import ArrayLike, DTypeLike, ShapeLike, check_choice, to_axis, to_dim, to_shape
@@ -146,7 +146,7 @@ def linspace(
     if endpoint:  # Exactly `stop`, even after an infinite start.
         samples = elementwise.select(steps == max(intervals, 1), views.broadcast_to(last, shape), samples)
     samples = views.move_axis(samples, 0, to_axis(axis, len(shape)))
-    samples = elementwise.convert(samples if dtypes.is_inexact(dtype) else elementwise.Floor()(samples), dtype)
+    samples = elementwise.convert(elementwise.Floor()(samples) if dtypes.kind(dtype) in "iu" else samples, dtype)
     return (samples, (last - first) / (intervals if intervals > 0 else math.nan)) if retstep else samples
 
 
@@ -186,7 +186,8 @@ def vander(x: ArrayLike, N: int | None = None, increasing: bool = False) -> Arra
         raise ShapeError(f"vander needs a vector, and got {base.type}.", "Flatten it with `ravel`.")
     count = base.size if N is None else to_dim(N, "the number of columns")
     powers = views.iota((count,), 0)
-    return base[:, None] ** elementwise.convert(powers if increasing else count - 1 - powers, powers.dtype, weak=True)
+    exponents = elementwise.convert(powers if increasing else count - 1 - powers, powers.dtype, weak=True)
+    return strong(base[:, None] ** exponents)
 
 
 def _diagonal_numbers(rows: Dim, columns: Dim | None) -> Array:

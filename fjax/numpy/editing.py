@@ -7,35 +7,27 @@ import numpy as np
 
 from fjax.compiler import dtypes, promotion
 from fjax.compiler.array import Array, Concrete
-from fjax.compiler.errors import ArgumentError, IndexingError, ShapeError
+from fjax.compiler.dims import static
+from fjax.compiler.errors import IndexingError, ShapeError
 from fjax.compiler.primitive import replaced
 from fjax.compiler.primitives import views
 from fjax.compiler.promotion import to_array
 from fjax.lax.gathering import Mode
 from fjax.lax.slicing import to_index
 from fjax.numpy.arithmetic import clip
-from fjax.numpy.conversion import array, asarray
+from fjax.numpy.conversion import array, asarray, strong
 from fjax.numpy.coordinates import bounded, diag_indices_from
 from fjax.numpy.coordinates import indices as grid_positions
 from fjax.numpy.joining import stack
 from fjax.numpy.selection import along, nonzero, take, take_along_axis
 from fjax.numpy.shapes import broadcast_arrays, moveaxis, ravel, resize
-from fjax.operands import ArrayLike, Axes, check_choice, reject, to_axes, to_int
+from fjax.operands import ArrayLike, Axes, check_choice, refuse_in_place, reject, to_axes, to_int
 
 __all__ = ["choose", "delete", "fill_diagonal", "insert", "put", "put_along_axis", "trim_zeros"]
 
 
-def refuse_in_place(name: str, inplace: bool) -> None:
-    """Code that was written for NumPy would ignore the result, so the caller has to say that it will not."""
-    if inplace:
-        raise ArgumentError(
-            f"{name} cannot work in place, since arrays are immutable.",
-            "Pass `inplace=False`, and use the array that is returned.",
-        )
-
-
 def put(a: ArrayLike, ind: ArrayLike, v: ArrayLike, mode: str | None = None, *, inplace: bool = True) -> Array:
-    """The array with values, repeated as needed, at flat positions. One outside is dropped, or "clip"ped or "wrap"ped."""
+    """The array with values, repeated as needed, at flat positions. Without a `mode`, any outside is dropped."""
     refuse_in_place("put", inplace)
     check_choice("put's mode", mode, (None, "clip", "wrap"))
     x, positions, values = to_array(a), ravel(ind), ravel(v)
@@ -66,7 +58,7 @@ def fill_diagonal(a: ArrayLike, val: ArrayLike, wrap: bool = False, *, inplace: 
     refuse_in_place("fill_diagonal", inplace)
     x = to_array(a)
     if x.ndim == 2:
-        rows, columns = x.shape
+        rows, columns = static(x.shape)
         count = (rows * columns + columns) // (columns + 1) if wrap else min(rows, columns)
         step = columns + 1
     else:
@@ -81,7 +73,7 @@ def choose(a: ArrayLike, choices: Sequence[ArrayLike] | Array, out: Any = None, 
     check_choice("choose's mode", mode, ("raise", "clip", "wrap"))
     numbers = bounded("choose", to_index(a, len(choices), wrap=False), len(choices), mode)
     numbers, *options = broadcast_arrays(numbers, *choices)
-    return take_along_axis(stack(options), numbers[None], 0, "clip")[0]
+    return strong(take_along_axis(stack(options), numbers[None], 0, "clip")[0])
 
 
 def _positions(obj: Any, extent: int) -> Array:
@@ -99,7 +91,7 @@ def delete(
     positions = np.arange(extent)[obj] if isinstance(obj, slice) else obj
     if isinstance(positions, Array) and not isinstance(positions, Concrete) and assume_unique_indices:
         kept = views.full((extent,), True, dtypes.BOOL).at[to_index(positions, extent)].set(False, mode="clip")
-        return take(x, nonzero(kept, size=max(extent - positions.size, 0))[0], axis, mode="clip")
+        return take(x, nonzero(kept, size=max(extent - len(ravel(positions)), 0))[0], axis, mode="clip")
     known = positions.known_value("index") if isinstance(positions, Array) else np.asarray(positions)
     try:
         return take(x, np.delete(np.arange(extent), known if known.size else []), axis, mode="clip")

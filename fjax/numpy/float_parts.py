@@ -66,8 +66,10 @@ def modf(x: ArrayLike, /, out: Any = None) -> tuple[Array, Array]:
 
 
 def spacing(x: ArrayLike, /) -> Array:
-    """The signed distance to the next float that is further from zero."""
+    """The signed distance to the next float that is further from zero or, for float16 as in NumPy, greater."""
     array = stop_gradient(_real_float("spacing", x))
+    if array.dtype == dtypes.FLOAT16:
+        return nextafter(array, math.inf) - array
     gap = nextafter(array, copysign(math.inf, array)) - array
     least = float(dtypes.float_info(array.dtype).smallest_subnormal)  # Compiled arithmetic flushes it to zero.
     return where(gap == 0, where(signbit(array), scalar(-least, array.dtype), scalar(least, array.dtype)), gap)

@@ -131,8 +131,6 @@ class Selection:
         except ShapeError as error:
             raise ShapeError(f"in an index, {error.problem}", error.advice) from None
         self.result: Shape = (*self.outer[: self.place], *self.points, *self.outer[self.place :])
-        if 0 not in self.result and any(shape[axis] == 0 for axis in self.positions):
-            raise IndexingError(f"an empty axis of the shape {shape} cannot be indexed.", "Check for that case first.")
 
     @property
     def _axis(self) -> int:
@@ -178,6 +176,8 @@ class Selection:
     ) -> Array:
         if 0 in self.result:
             return views.zeros(x.type.with_shape(self.result))
+        if any(x.shape[axis] == 0 for axis in self.positions):
+            raise IndexingError(f"an empty axis of {x.type} cannot be indexed.", "Check for that case first.")
         spans = [self.ranges.get(axis) or _Range(0, extent) for axis, extent in enumerate(x.shape)]
         if any(span.size != extent for span, extent in zip(spans, x.shape)):
             x = views.Slice(*list(zip(*spans))[:3])(x)
@@ -204,7 +204,7 @@ class Selection:
     def write(self, operation: str, x: Array, values: Array, mode: GatherScatterMode, unique: bool = False) -> Array:
         """x, with values of its dtype combined into the selection by one of `Scatter`'s operations."""
         values, count = self._from_result(values), len(self.points)
-        if 0 in self.result:
+        if 0 in self.result or 0 in x.shape:
             return x
         partial = {axis: span for axis, span in self.ranges.items() if span.size != x.shape[axis]}
         if not partial and not self.positions:

@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from fjax import dlpack
+from fjax import dlpack, lax
 from fjax.compiler import dtypes, operators
 from fjax.compiler.array import Array, Concrete
 from fjax.compiler.dims import Dim
@@ -22,6 +22,7 @@ from fjax.numpy import (
     cumulative,
     editing,
     indexing,
+    joining,
     placement,
     products,
     reductions,
@@ -55,6 +56,17 @@ def _view(self: Array, dtype: DTypeLike = None, type: Any = None) -> Array:
     if dtype == dtypes.BOOL:
         return _view(self, dtypes.UINT8) != 0
     x = _astype(self, dtypes.UINT8) if self.dtype == dtypes.BOOL else self
+    if dtype == x.dtype:
+        return _astype(x, dtype)
+    if dtypes.kind(x.dtype) == "c":  # A complex number is its two parts in a row.
+        parts = joining.stack([x.real, x.imag], -1)
+        viewed = _view(shapes.reshape(parts, (*x.shape[:-1], 2 * x.shape[-1])) if x.ndim else parts, dtype)
+        return viewed if x.ndim else shapes.reshape(viewed, ())
+    if dtypes.kind(dtype) == "c":
+        parts = _view(x if x.ndim else x[None], dtypes.to_real(dtype))
+        if parts.shape[-1] % 2 == 0:
+            numbers = lax.complex(parts[..., ::2], parts[..., 1::2])
+            return numbers if x.ndim else numbers[0]
     if dtype.itemsize == x.dtype.itemsize:
         return bitcast_convert_type(x, dtype)
     if not x.ndim or x.shape[-1] * x.dtype.itemsize % dtype.itemsize != 0:

@@ -14,6 +14,7 @@ from fjax.numpy.arithmetic import rint
 from fjax.numpy.creation import linspace
 from fjax.numpy.functional import apply_along_axis
 from fjax.numpy.logic import where
+from fjax.numpy.quantiles import median
 from fjax.numpy.reductions import amax, amin, mean
 from fjax.numpy.selection import take
 from fjax.numpy.shapes import flip, squeeze
@@ -48,8 +49,9 @@ def _wrap(x: Array, axis: int, width: Dim, _: None) -> Array:
 
 
 def _ramp(x: Array, axis: int, width: Dim, end: ArrayLike) -> Array:
-    inwards = linspace(end, squeeze(_last(x, axis), axis), width, endpoint=False, dtype=x.dtype, axis=axis)
-    return flip(inwards, axis)
+    edge, count = squeeze(_last(x, axis), axis), to_int(width, "a width")
+    inwards = linspace(end, edge, count, endpoint=False, dtype=x.dtype, axis=axis)
+    return promotion.cast(flip(inwards, axis), x.dtype, x.weak_type)
 
 
 def _mirror(repeats_edge: bool) -> _Border:
@@ -83,7 +85,7 @@ def _statistic(reduce: Callable[..., Array]) -> _Border:
         if count < 1:
             raise ArgumentError(f"pad cannot summarise {count} elements.", "Pass a positive `stat_length`.")
         value = reduce(_last(x, axis, count), axis, keepdims=True)
-        value = value if value.dtype == x.dtype or dtypes.is_inexact(x.dtype) else rint(value)
+        value = rint(value) if value.dtype != x.dtype and dtypes.kind(x.dtype) in "iu" else value
         return _stretched(promotion.cast(value, x.dtype, x.weak_type), x, axis, width)
 
     return border
@@ -101,7 +103,7 @@ _MODES: dict[str, tuple[_Border, str, Any]] = {
     "maximum": (_statistic(amax), "stat_length", None),
     "minimum": (_statistic(amin), "stat_length", None),
     "mean": (_statistic(mean), "stat_length", None),
-    "median": (_statistic(lambda *a, **k: __import__("fjax").numpy.median(*a, **k)), "stat_length", None),
+    "median": (_statistic(median), "stat_length", None),
 }
 
 

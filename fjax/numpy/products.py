@@ -12,6 +12,7 @@ from fjax.compiler.promotion import to_array
 from fjax.lax.products import PrecisionLike, as_preferred, dot_general, factors
 from fjax.numpy import reductions
 from fjax.numpy.arithmetic import conjugate
+from fjax.numpy.conversion import strong
 from fjax.numpy.joining import stack
 from fjax.numpy.shapes import diagonal, moveaxis, ravel
 from fjax.numpy.subscripts import Term, contract, einsum
@@ -166,4 +167,4 @@ def cross(
     if len(left) == len(right) == 2:
         return left[0] * right[1] - left[1] * right[0]
     u, v = ([*x, views.zeros(x.type.with_shape(x.shape[1:]))] for x in (left, right))
-    return stack([u[i] * v[j] - u[j] * v[i] for i, j in ((1, 2), (2, 0), (0, 1))], axisc)
+    return strong(stack([u[i] * v[j] - u[j] * v[i] for i, j in ((1, 2), (2, 0), (0, 1))], axisc))

@@ -11,7 +11,7 @@ from fjax.compiler.primitive import inserted, without
 from fjax.compiler.primitives import views
 from fjax.compiler.promotion import to_array
 from fjax.lax import shapes
-from fjax.numpy.conversion import asarray
+from fjax.numpy.conversion import asarray, strong
 from fjax.operands import ArrayLike, Axes, ShapeLike, check_choice, reject, to_axes, to_axis, to_int, to_ints, to_shape
 
 __all__ = [
@@ -202,7 +202,7 @@ def diag(v: ArrayLike, k: int = 0) -> Array:
 
 def diagflat(v: ArrayLike, k: int = 0) -> Array:
     """The square matrix that has the flattened array on diagonal k."""
-    return diag(ravel(v), k)
+    return strong(diag(ravel(v), k))
 
 
 def rollaxis(a: ArrayLike, axis: int, start: int = 0) -> Array:
@@ -229,4 +229,4 @@ def resize(a: ArrayLike, new_shape: ShapeLike) -> Array:
     if x.size == 0:
         return views.zeros(x.type.with_shape(sizes))
     count = product(sizes)
-    return views.reshape(views.slice_along(tile(x, -(-count // x.size)), 0, 0, count), sizes)
+    return views.reshape(views.slice_along(tile(x, -(-count // len(x))), 0, 0, count), sizes)

@@ -15,13 +15,12 @@ from fjax.compiler.primitives import views
 from fjax.compiler.promotion import to_array
 from fjax.lax.slicing import to_index
 from fjax.numpy import arithmetic, logic, reductions, transcendental
-from fjax.numpy.conversion import asarray
+from fjax.numpy.conversion import asarray, strong
 from fjax.numpy.cumulative import cumprod, cumsum
-from fjax.numpy.editing import refuse_in_place
 from fjax.numpy.functional import Function, vectorize
 from fjax.numpy.selection import take
 from fjax.numpy.shapes import broadcast_to, moveaxis, ravel
-from fjax.operands import ArrayLike, Axes, DTypeLike, reject, to_axes, to_axis
+from fjax.operands import ArrayLike, Axes, DTypeLike, refuse_in_place, reject, to_axes, to_axis
 
 __all__ = [
     "add", "bitwise_and", "bitwise_or", "bitwise_xor", "frompyfunc", "logaddexp", "logaddexp2", "logical_and",
@@ -148,7 +147,7 @@ class ufunc(functools.partial[Array]):  # A partial is called from C, so `add(x,
             return logic.where(inside[spread], self._combined(totals, row), totals), None
 
         result, _ = lax.scan(step, take(rows, starts, 0, mode="clip"), (views.iota((len(rows),), 0), rows))
-        return moveaxis(result, 0, axis)
+        return promotion.cast(moveaxis(result, 0, axis), rows.dtype, dtype is None and to_array(a).weak_type)
 
     def at(self, a: ArrayLike, indices: Any, b: ArrayLike | None = None, /, *, inplace: bool = True) -> Array:
         """The array, with the function applied to each element as often as `indices` selects it."""
@@ -156,7 +155,7 @@ class ufunc(functools.partial[Array]):  # A partial is called from C, so `add(x,
         if self.nin != 1 + (b is not None):
             raise ArgumentError(f"{self.__name__} takes {self.nin} operands.", "Pass `b` if and only if it takes two.")
         index = asarray(indices) if isinstance(indices, list) else indices
-        return to_array(a).at[index].apply(self) if b is None else self._at(to_array(a), index, b)  # type: ignore[no-any-return]
+        return to_array(a).at[index].apply(self) if b is None else self._at(to_array(a), index, b)
 
     def _at(self, x: Array, index: Any, b: ArrayLike) -> Array:
         numbered = views.reshape(views.iota((x.size,), 0), x.shape)
@@ -189,7 +188,7 @@ def _built_in(function: Function, identity: Any = None, **methods: Any) -> ufunc
 
 def _in_dtype(function: Function) -> Function:
     """A method from a function that takes no `dtype`."""
-    return lambda a, dtype, **options: function(to_array(a) if dtype is None else asarray(a, dtype), **options)
+    return lambda a, dtype, **options: function(strong(asarray(to_array(a), dtype)), **options)
 
 
 def _updating(name: str) -> Function:

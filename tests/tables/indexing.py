@@ -12,7 +12,8 @@ False, 0; 0, True, :, rows; np.zeros(0, int); :, :, counts.astype(jnp.uint8); :,
 """)
 UPDATES = lines("""
 m.at[1].set(v); m.at[:, 1:3].set(column); m.at[::-1].add(unit); m.at[:].multiply(v); m.at[i, ::-2].set(v[:2])
-m.at[rows].add(unit); m.at[rows].subtract(v); m.at[rows].min(unit); m.at[rows, 1].max(column[:, 0]); tied.at[rows].max(2.0)
+m.at[rows].add(unit); m.at[rows].subtract(v); m.at[rows].min(unit); m.at[rows, 1].max(column[:, 0])
+tied.at[rows].max(2.0)
 m.at[:, counts].multiply(unit, unique_indices=True); m.at[1:].divide(unit[1:]); unit.at[0].power(v)
 m.at[rows].multiply(2)
 s.at[()].set(2); s.at[None].add(s); m.at[0].set(counts); ints.at[rows].add(small)
