@@ -46,6 +46,8 @@ def evaluate_primitive(primitive: Primitive, operands: Sequence[Array]) -> list[
         return _runner(primitive, *[operand.type for operand in operands])(operands)
     with using(EAGER):
         match primitive:
+            case Routine() if primitive.numpy_cost and operands[-1].size * primitive.numpy_cost > _COMPILED_WORK:
+                return _compiled(primitive, [operand.type for operand in operands])(operands)
             case Routine():
                 types = primitive.result_types([operand.type for operand in operands])
                 with np.errstate(all="ignore"):

@@ -159,6 +159,7 @@ class Routine(Primitive):
 
     family: ClassVar[str]
     can_fail: ClassVar[bool] = False  # Whether it can end the program with a Python exception.
+    numpy_cost: ClassVar[int] = 0  # Of `interpret`, for each element of the last operand, if compiled code is quicker.
 
     def __call__(self, *operands: Array) -> Array:
         (result,) = self.bind(*operands)

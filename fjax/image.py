@@ -146,7 +146,7 @@ def scale_and_translate(
 ) -> Array:
     """An image of `shape` in which the point p of the `spatial_dims` has moved to `p * scale + translation`.
 
-    It is 0 outside the old image, and has derivatives in the scale and the translation.
+    Outside the old image it is 0, unless the method repeats the edge. It is differentiable in all three.
     """
     (x,), method = promotion.promote_dtypes(image, inexact=True), _method(method, antialias)
     sizes, axes = _new_shape(x, shape), to_axes(tuple(spatial_dims), x.ndim)

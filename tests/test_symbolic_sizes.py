@@ -32,6 +32,7 @@ CASES = {
     "matmul": (lambda x, w: [x @ w, w.T @ x.T, x.T @ x], (N, 24), (24, 40)),
     "concatenate": (lambda x: [jnp.concatenate([x, -x])], (N, 3)),
     "scan": (lambda xs: lax.scan(lambda c, x: (c + x, c), jnp.zeros(4), xs), (N, 4)),
+    "ordering": (lambda x: [jnp.sort(x), x.cumsum(0), x.cumsum(1), jnp.sort(x[0]).searchsorted(x)], (2, N)),
     "gradient": (fjax.grad(classifier_loss, (0, 1)), (16, 2, 3, 3), (16 * 16, 10), (N, 2, 8, 8)),
 }
 

@@ -25,6 +25,7 @@ class Running(Routine):
     axis: int
     reverse: bool
     family = "cumulative"
+    numpy_cost = 16
 
     def result_types(self, types: Sequence[ArrayType]) -> Sequence[ArrayType]:
         views.check_axes(self.name, [self.axis], types[0])

@@ -43,6 +43,8 @@ def _by_bits(x: np.ndarray) -> np.ndarray:
 class Positions(Routine):
     """A routine whose result is integers, and so has no derivative."""
 
+    numpy_cost = 100
+
     def push_forward(self, primals: Sequence[Array], tangents: Tangents) -> tuple[Sequence[Array], Tangents]:
         return self.bind(*primals), [None]
 

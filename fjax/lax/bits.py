@@ -31,7 +31,8 @@ def mulhi(x: ArrayLike, y: ArrayLike, /) -> Array:
     # Long multiplication in two digits. Only the upper digits carry a sign.
     first = (x >> half) * (y & low) + ((x & low) * (y & low) >> half & low)
     second = (x & low) * (y >> half) + (first & low)
-    return (x >> half) * (y >> half) + (first >> half) + (second >> half)
+    upper: Array = (x >> half) * (y >> half) + (first >> half) + (second >> half)
+    return upper
 
 
 def reduce_precision(operand: ArrayLike, exponent_bits: int, mantissa_bits: int) -> Array:

@@ -7,16 +7,10 @@ from fjax.compiler import promotion
 from fjax.compiler.array import Array
 from fjax.compiler.dtypes import DType
 from fjax.operands import ArrayLike
-from fjax.tree_util import tree_map
 
-__all__ = ["composite", "dce_sink", "dtype", "optimization_barrier", "stage"]
+__all__ = ["composite", "dce_sink", "dtype", "stage"]
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-
-
-def optimization_barrier(operand: Any, /) -> Any:
-    """A pytree with the same values. fjax never reassociates floats, and is still free to fuse across it."""
-    return tree_map(promotion.to_array, operand)
 
 
 def stage(x: ArrayLike, /) -> Array:

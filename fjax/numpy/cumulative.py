@@ -76,8 +76,5 @@ def cumulative_sum(
 def cumulative_prod(
     x: ArrayLike, /, *, axis: int | None = None, dtype: DTypeLike = None, include_initial: bool = False
 ) -> Array:
-    """The running product along an axis, after a 1 if `include_initial`. Narrow integers widen to the default ones."""
-    x = to_array(x)
-    if dtype is None and (kind := dtypes.kind(x.dtype)) in "iu":
-        dtype = dtypes.default(kind)
-    return _from_identity("mul", x, axis, dtype, include_initial)
+    """The running product along an axis, after a 1 if `include_initial`."""
+    return _from_identity("mul", to_array(x), axis, dtype, include_initial)

@@ -46,18 +46,18 @@ def _trimmed(p: Array, tolerance: float = 0) -> Array:
 
 def polyval(p: ArrayLike, x: ArrayLike, *, unroll: int = 16) -> Array:
     """The polynomial at each x. Further axes of p broadcast with x. `unroll` is a hint."""
-    p, x = promotion.promote_dtypes(p, x, inexact=True)
+    p, x = promotion.promote_dtypes(p, x)
     if not p.ndim:
         raise ShapeError("polyval cannot take a scalar for the coefficients.", "Pass a vector.")
     shape = promotion.broadcast_shapes(p.shape[1:], x.shape)
     if not len(p):
         return views.full(shape, 0, x.dtype)
-    total = views.broadcast_to(convert(p[0], p.dtype, p.weak_type and x.weak_type), shape)
+    total: Array = views.broadcast_to(convert(p[0], p.dtype, p.weak_type and x.weak_type), shape)
     if len(p) > _LONGEST_UNROLLED:
         total, _ = scan(lambda total, coefficient: (total * x + coefficient, None), total, p[1:])
-        return total
-    for position in range(1, len(p)):
-        total = total * x + p[position]
+    else:
+        for position in range(1, len(p)):
+            total = total * x + p[position]
     return total
 
 

@@ -110,15 +110,15 @@ def trapezoid(y: ArrayLike, x: ArrayLike | None = None, dx: ArrayLike = 1.0, axi
 
 def unwrap(p: ArrayLike, discont: ArrayLike | None = None, axis: int = -1, period: ArrayLike = 2 * math.pi) -> Array:
     """Phases without their jumps: a step of `discont` or more is brought within half a period by adding periods."""
-    (x,) = promotion.promote_dtypes(p, inexact=True)
+    x, period = promotion.promote_dtypes(p, period)
     if dtypes.kind(x.dtype) == "c":
         raise DTypeError(f"unwrap does not accept {x.type}.", "Pass the angles.")
-    axis, period = to_axis(axis, x.ndim), to_array(period)
-    x, half = views.move_axis(x, axis, x.ndim - 1), period / 2
+    axis, half = to_axis(axis, x.ndim), period / 2 if dtypes.is_inexact(x.dtype) else period // 2
+    x = views.move_axis(x, axis, x.ndim - 1)
     steps = x[..., 1:] - x[..., :-1]
     short = (steps + half) % period - half
-    short = where((short == -half) & (steps > 0), half, short)
-    added = cumsum(where(abs(steps) < (half if discont is None else discont), 0, short - steps), -1)
+    short = where((short == half - period) & (steps > 0), half, short)
+    added = cumsum(where(abs(steps) < (period / 2 if discont is None else discont), 0, short - steps), -1)
     added = views.pad(added, [(0, 0, 0)] * (x.ndim - 1) + [(int(x.shape[-1] != 0), 0, 0)])
     return views.move_axis(x + added, x.ndim - 1, axis)
 

@@ -166,6 +166,8 @@ def _coordinates(name: str, a: ArrayLike, size: int | None, fill_value: Any) -> 
     if len(fills) != x.ndim or any(map(is_sequence, fills)):
         raise ArgumentError(f"{name} cannot fill with {fills} for {x.type}.", "Give one scalar, or one for each axis.")
     flat = true_positions(name, ravel(convert(x, dtypes.BOOL)), size)
+    if x.ndim == 1 and size is None:
+        return (flat,)
     found = [flat // stride % n if x.size else flat for stride, n in zip(row_major_strides(x.shape), x.shape)]
     if size is None or fill_value is None:  # The position past the end wraps round to 0 on every axis.
         return tuple(found)

@@ -136,7 +136,7 @@ def isin(
     check_choice("isin's method", method, ("auto", "compare_all", "binary_search", "sort"))
     x, candidates = promotion.promote_dtypes(element, ravel(test_elements))
     if at_most(candidates.size, _COMPARED_WITH_ALL):
-        found = (x[..., None] == candidates).any(-1)
+        found: Array = (x[..., None] == candidates).any(-1)
     else:
         candidates = sort(candidates)
         found = take(candidates, searchsorted(candidates, x), mode="clip") == x

@@ -11,6 +11,7 @@ from fjax.compiler.errors import ArgumentError, ConcretizationTypeError, DTypeEr
 from fjax.compiler.primitives import maths, views
 from fjax.compiler.primitives.elementwise import convert
 from fjax.compiler.promotion import to_array
+from fjax.numpy.arithmetic import clip
 from fjax.numpy.conversion import asarray
 from fjax.numpy.creation import linspace
 from fjax.numpy.logic import where
@@ -193,5 +194,5 @@ def corrcoef(x: ArrayLike, y: ArrayLike | None = None, rowvar: bool = True, dtyp
     deviations = maths.sqrt(covariances.diagonal().real)
     result = covariances / deviations[:, None] / deviations
     if dtypes.kind(result.dtype) == "c":
-        return result.real.clip(-1, 1) + 1j * result.imag.clip(-1, 1)
-    return result.clip(-1, 1)
+        return clip(result.real, -1, 1) + 1j * clip(result.imag, -1, 1)
+    return clip(result, -1, 1)

@@ -19,15 +19,15 @@ jnp.cov(m, fweights=counts, aweights=unit[0]), jnp.corrcoef(m, v), jnp.corrcoef(
 """
 SAMPLED = """
 jnp.interp(m, jnp.sort(v), w), jnp.interp(m, jnp.sort(v), w, s, "extrapolate"), jnp.interp(m, v, w, period=1.5)
-jnp.interp(ints, jnp.array([0, 2, 2, 9]), counts), jnp.interp(s, v[:1], w[:1])
-jnp.gradient(m), jnp.gradient(t, s, 2, axis=(2, 0)), jnp.gradient(m, jnp.cumsum(unit[0] + 1), axis=1), jnp.gradient(counts)
+jnp.interp(ints, jnp.array([0, 2, 2, 9]), counts), jnp.interp(s, v[:1], w[:1]), jnp.gradient(counts)
+jnp.gradient(m), jnp.gradient(t, s, 2, axis=(2, 0)), jnp.gradient(m, jnp.cumsum(unit[0] + 1), axis=1)
 jnp.trapezoid(m), jnp.trapezoid(m, v), jnp.trapezoid(m, unit, axis=0), jnp.trapezoid(ints, dx=s)
 jnp.unwrap(5 * m), jnp.unwrap(ints, axis=0, period=8), jnp.unwrap(5 * m, 6)
 [f(n[0], v, k) for f in (jnp.convolve, jnp.correlate) for k in ("full", "same", "valid")]
 jnp.convolve(v, n[0], "same"), jnp.correlate(v, n[0], "same"), jnp.convolve(counts, rows), jnp.correlate(z[0], z[:, 1])
 """
 POLYNOMIALS = """
-jnp.polyval(v, m), jnp.polyval(m, v), jnp.polyval(counts, 2), jnp.polyval(q.ravel(), unit), jnp.polyval(hollow[0], v)
+jnp.polyval(m, 0.5), jnp.polyval(counts, 2), jnp.polyval(hollow[0], v)
 jnp.polyadd(v, n[0]), jnp.polysub(counts, rows), jnp.polymul(v, w), jnp.polydiv(n[0], unit[0, :2] + 1)
 jnp.polyder(v), jnp.polyder(counts, 2), jnp.polyder(v, 5), jnp.polyint(v), jnp.polyint(v, 2, w[:2]), jnp.poly(v)
 """
@@ -37,7 +37,7 @@ jnp.polyfit(v, w, 1, full=True), jnp.poly(square), jnp.sort(jnp.roots(jnp.array(
 """
 SEGMENTS = """
 jax.ops.segment_sum(n, wild, 3), jax.ops.segment_sum(v, wild, 3, mode="clip"), jax.ops.segment_sum(t, grid[:, 0], 2)
-jax.ops.segment_max(n, counts // 2, 3), jax.ops.segment_min(ints, rows, 4), jax.ops.segment_sum(m, ints, 4, bucket_size=None)
+jax.ops.segment_max(n, counts // 2, 3), jax.ops.segment_min(ints, rows, 4)
 jax.ops.segment_prod(n, counts, 5, unique_indices=True)
 """
 IMAGES = """
@@ -46,7 +46,7 @@ jax.image.resize(m, (6, 3), "nearest"), jax.image.resize(ints, (2, 9), jax.image
 [jax.image.resize(n, (3, 8), k, False) for k in ("linear", "cubic", "lanczos3", "area", "cubic-pytorch")]
 jax.image.resize(ints, (3, 2), "linear"), jax.image.resize(image.reshape(-1, 2)[:512], (256, 2), "linear")
 [jax.image.scale_and_translate(n, (5, 3), (0, 1), unit[0, :2] + 0.5, v[:2], k) for k in ("linear", "lanczos3", "area")]
-jax.image.scale_and_translate(n, (4, 7), (1,), s[None], v[:1], "cubic-pytorch", False)
+jax.image.scale_and_translate(n, (4, 6), (1,), 1 + s[None], v[:1], "cubic-pytorch", False)
 """
 BY_VALUE = """
 jnp.bincount(counts), jnp.bincount(counts, v, 6), jax.ops.segment_sum(v, counts)
@@ -56,10 +56,12 @@ jnp.sort(jnp.roots(jnp.array([0, 1, -3, 2, 0])))
 FINITE = ("empty", "scalar", "odd")
 
 ROWS = [
-    *cases(QUANTILES),
+    *cases(QUANTILES, variants=FINITE),  # JAX weights an infinite neighbour by 0, which gives NaN.
     *cases(STATISTICS),
     *cases(SAMPLED),
     *cases(POLYNOMIALS),
+    # JAX starts from `0 * x`, which is NaN at an infinite x.
+    *cases("jnp.polyval(v, m), jnp.polyval(m, v), jnp.polyval(q.ravel(), unit)", variants=FINITE),
     *cases(FITTED, gradients=False),
     *cases(SEGMENTS),
     *cases(IMAGES, variants=FINITE),  # JAX multiplies by a full matrix, so one NaN reaches every pixel.

@@ -31,7 +31,7 @@ ELEMENTWISE = [
     lax.population_count(ints), lax.population_count(small), lax.clz(ints), lax.clz(octets), lax.clz(i)
     lax.mulhi(ints * 20000003, ints[::-1] * 19000001), lax.mulhi(octets, octets[::-1]), lax.mulhi(small, small[::-1])
     lax.reduce_precision(m, 5, 3), lax.reduce_precision(edges, 3, 0), lax.reduce_precision(half, 8, 4)
-    lax.optimization_barrier((v, 1)), lax.stage(2.0), lax.composite(lambda x: 2 * x, "my.double")(w)
+    lax.optimization_barrier((v, 1)), lax.stage(2.0)
     """),
 ]
 SHAPES = """
@@ -50,7 +50,7 @@ lax.dynamic_update_slice(n, column, (i + 4, -2)); lax.dynamic_update_slice(v, w,
 lax.dynamic_update_slice_in_dim(m, column, i, 1)
 lax.dynamic_update_index_in_dim(m, v, i, 0)
 lax.stack([v, w], 1), lax.unstack(m, 1), lax.tile(m, (2, 3)), lax.broadcast_to_rank(v, 3), lax.broadcast_like(s, m)
-lax.shape_as_value(m.shape), lax.empty((0, 2), float), lax.index_take(t, (wild, counts), (2, 0))
+lax.shape_as_value(m.shape), lax.empty((0, 2), "f4"), lax.index_take(t, (wild, counts), (0, 2))
 """
 INDEXED = [
     *lines("""
@@ -78,17 +78,20 @@ CONVOLUTIONS = """
 lax.conv(image, kernel, (1, 1), "VALID"); lax.conv(image, kernel, (2, 3), "SAME")
 lax.conv(image, kernel, (1, 2), "SAME_LOWER")
 lax.conv_general_dilated(image, kernel, (2, 1), [(2, 0), (-1, 3)], rhs_dilation=(2, 3))
-lax.conv_general_dilated(image, kernel, (1, 1), [(2, 1), (0, -1)], lhs_dilation=(2, 3))
-lax.conv_with_general_padding(image, kernel, (3, 2), [(1, 1), (1, 2)], (2, 2), (1, 2))
 lax.conv_general_dilated(image, kernel, (1, 1), "SAME", rhs_dilation=(2, 1))
 lax.conv_general_dilated(image, kernel[:, :3], (2, 1), "SAME", feature_group_count=2)
 lax.conv_general_dilated(image[:, :4], kernel[:, :1], (1, 1), "SAME", feature_group_count=4)
-lax.conv_general_dilated(image, kernel, (1, 2), "VALID", batch_group_count=2)
 lax.conv_general_dilated(image[..., :3], kernel, (1, 2), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"))
 lax.conv_general_dilated(image, kernel, (1, 2), "SAME", dimension_numbers=("CWNH", "IOWH", "HCNW"))
 lax.conv(t, u.mT, (1,), "SAME"); lax.conv(q[None], q[None, :, :2, :2, :2], (1, 2, 1), "SAME")
 lax.conv(m, unit, (), "VALID")
 lax.conv(ints[None], ints[None, :, :2], (1,), "SAME"); lax.conv(half[None], half[None], (1,), "SAME")
+"""
+# Which of these multiply an infinity by a zero that only fills a hole, and so give NaN, is arbitrary in JAX.
+WITH_HOLES = """
+lax.conv_general_dilated(image, kernel, (1, 1), [(2, 1), (0, -1)], lhs_dilation=(2, 3))
+lax.conv_with_general_padding(image, kernel, (3, 2), [(1, 1), (1, 2)], (2, 2), (1, 2))
+lax.conv_general_dilated(image, kernel, (1, 2), "VALID", batch_group_count=2)
 [lax.conv_transpose(t, u[..., :2], (k,), p) for k in (1, 2, 3) for p in ("SAME", "VALID", [(1, 0)])]
 lax.conv_transpose(image[:, :4], kernel, (2, 2), "SAME", (2, 1), ("NCHW", "OIHW", "NCHW"), transpose_kernel=True)
 lax.conv_transpose(t, u, (2,), [(1, 0)], use_consistent_padding=True)
@@ -122,11 +125,14 @@ lax.nextafter(v, w) > v; lax.reduce(m, 0.5, lambda a, b: a * b, (1,))
 lax.scatter_max(n, wild[:, None], u, lax.ScatterDimensionNumbers((0, 2), (), (1,)), mode="clip")
 lax.reduce_window((m, ints), (0.0, 0), lambda a, b: (a[0] + b[0], lax.max(a[1], b[1])), (2, 3), (1, 2), "SAME")
 lax.scatter_apply(v, rows[:, None], jnp.cos, lax.ScatterDimensionNumbers((), (0,), (0,)), update_shape=rows.shape)
-lax.approx_max_k(m, 2), lax.approx_min_k(m, 1, 0)
+lax.composite(lambda x: 2 * x, "my.double")(w), lax.approx_max_k(m, 2), lax.approx_min_k(jnp.nan_to_num(m), 1, 0)
 """
 DESCRIPTIONS = """
+lax.padtype_to_pads((7,), (4,), (2,), "SAME"), lax.conv_dimension_numbers(t.shape, u.shape, ("NHC", "HIO", "NCH"))
+lax.Tolerance(rtol=0.5).rtol
 lax.dtype(1.0), lax.dce_sink(v), lax.conv_general_permutations(("NHWC", "HWIO", "CHWN"))
-lax.conv_shape_tuple((4, 3, 9), (6, 3, 2), (2,), "SAME", 2), lax.reduce_window_shape_tuple((7,), (2,), (2,), [(1, 0)], (2,))
+lax.conv_shape_tuple((4, 3, 9), (6, 3, 2), (2,), "SAME", 2)
+lax.reduce_window_shape_tuple((7,), (2,), (2,), [(1, 0)], (2,))
 lax.conv_general_shape_tuple((1, 9, 3), (2, 3, 4), (2,), [(1, 2)], ("NHC", "HIO", "NCH"))
 lax.conv_transpose_shape_tuple((1, 5, 3), (2, 3, 4), (3,), "VALID", ("NHC", "HIO", "NHC"))
 """
@@ -137,6 +143,7 @@ ROWS = [
     *cases(INDEXED),
     *cases(PRODUCTS),
     *cases(CONVOLUTIONS),
+    *cases(WITH_HOLES, variants=("empty", "scalar", "odd")),
     *cases(WINDOWS),
     *cases(VALUES, gradients=False),
     *concrete_cases(DESCRIPTIONS),

@@ -18,7 +18,6 @@ jnp.digitize(tied, jnp.arange(3)), jnp.digitize(tied, jnp.arange(3)[::-1], True)
 """
 COMPLEX = """
 jnp.sort(z), jnp.argsort(z.round(), 0), jnp.sort_complex(m), jnp.searchsorted(jnp.sort(z[0]), z), jnp.unique(z, size=5)
-jnp.cumsum(z, 1), jnp.cumprod(z, 0), lax.cumsum(z, 0, True)
 """
 RUNNING = """
 jnp.cumsum(m), jnp.cumsum(t, 1), jnp.cumsum(mask, 0), jnp.cumsum(small), jnp.cumsum(ints, 1, float), jnp.cumsum(2.0)
@@ -33,14 +32,13 @@ lax.associative_scan(jnp.add, n, axis=1), lax.associative_scan(jnp.matmul, jnp.s
 lax.associative_scan(lambda a, b: (a[0] * b[0], b[0] * a[1] + b[1]), (unit.ravel(), m.ravel()))
 """
 SELECTION = """
-jnp.nonzero(tied, size=9), jnp.nonzero(mask, size=9, fill_value=(7, -1)), jnp.where(mask[0], size=2)
-jnp.flatnonzero(mask, size=9, fill_value=-1), jnp.argwhere(tied, size=3), jnp.argwhere(s, size=1)
+jnp.nonzero(tied, size=9), jnp.where(mask[0], size=2)
+jnp.flatnonzero(mask, size=9), jnp.argwhere(tied, size=3), jnp.argwhere(s, size=1)
 jnp.compress(mask[0], m, 1, size=4, fill_value=s), jnp.compress(mask[0], m, size=2), jnp.extract(mask, m, size=8)
 jnp.place(m, mask, v[:3], inplace=False), jnp.repeat(m, counts, 1, total_repeat_length=8)
 """
 SETS = """
 jnp.unique(ints % 5, True, True, True, size=7), jnp.unique(tied, size=2), jnp.unique(m, size=14, fill_value=s)
-jnp.unique(mask, True, True, True, axis=1, size=4), jnp.unique(tied, axis=0, size=4, fill_value=v)
 jnp.unique_all(ints % 3, size=4), jnp.unique_counts(mask, size=2), jnp.unique_inverse(counts, size=4)
 jnp.unique_values(m, size=12), jnp.isin(ints, counts), jnp.isin(tied, jnp.arange(2, 99), invert=True)
 jnp.union1d(counts, ints, size=15), jnp.setdiff1d(ints, counts, size=12), jnp.setdiff1d(wild, counts, True, size=4)
@@ -53,7 +51,23 @@ jnp.union1d(tied, counts), jnp.setdiff1d(ints, counts), jnp.setxor1d(ints, wild)
 jnp.intersect1d(tied, counts, return_indices=True)
 """
 
-ROWS = [*cases(SORTING), *cases(COMPLEX), *cases(RUNNING), *cases(SELECTION), *cases(SETS), *concrete_cases(BY_VALUE)]
+# For an empty array, JAX ignores the fill value of the first and the size of the second.
+FILLED = """
+jnp.flatnonzero(mask, size=9, fill_value=-1), jnp.nonzero(mask, size=9, fill_value=(7, -1))
+jnp.unique(mask, True, True, True, axis=1, size=4), jnp.unique(tied, axis=0, size=4, fill_value=v)
+"""
+
+ROWS = [
+    *cases(SORTING),
+    *cases(COMPLEX),
+    *cases(RUNNING),
+    # Where an infinite complex product has a NaN part depends on the order of multiplying.
+    *cases("jnp.cumsum(z, 1), jnp.cumprod(z, 0), lax.cumsum(z, 0, True)", variants=("empty", "scalar", "odd")),
+    *cases(SELECTION),
+    *cases(SETS),
+    *cases(FILLED, variants=("scalar", "odd", "non-finite")),
+    *concrete_cases(BY_VALUE),
+]
 
 MISTAKES = {
     errors.ShapeError: """

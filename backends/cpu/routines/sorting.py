@@ -9,10 +9,11 @@ from fjax.backends.cpu.access import lane_numbers, load_contiguous
 from fjax.backends.cpu.builder import BOOL, I8, I32, I64, POINTER, U32, U64, Function, Type, Value, Variable
 from fjax.backends.cpu.routines import Site
 from fjax.backends.cpu.routines.vectors import bits_type, ordered, vector_steps
+from fjax.compiler.dims import at_most
 from fjax.compiler.primitives.ordering import SORT_COUNTER_BYTES, SORT_SLACK
 
-_RANKED_VECTORS = 16  # Counting ranks is quadratic, and beats the radix sort up to this many vectors.
-_WIDE_DIGITS_FROM = 4096  # From this length, three passes of 11 bits beat four of 8.
+_RANKED_VECTORS = 8  # Counting ranks is quadratic, and beats the radix sort up to this many vectors.
+_WIDE_DIGITS_FROM = 1024  # From this length, three passes of 11 bits beat four of 8.
 _GROUPS_PER_RESULT = 2  # With this many groups, about 1.4 candidates are left for each position wanted.
 
 
@@ -154,16 +155,15 @@ class _Row:
     def sort(self, count: Value | int) -> None:
         """Sorts the first `count` entries by their words."""
         function, ranked = self.function, _RANKED_VECTORS * self.lanes
-        known = self.size if isinstance(self.size, int) else _WIDE_DIGITS_FROM + ranked
+        wanted = self.site.routine.count
         sorter = Function(function.module, [POINTER, POINTER, POINTER, I64], POINTER)
-        if known <= ranked:
+        if at_most(self.size, ranked):
             _sort_by_ranks(sorter, self.lanes)
         else:
-            if self.site.routine.count != self.size or not isinstance(self.size, int):
+            if wanted != self.size or not isinstance(self.size, int):  # The list may yet be short.
                 with sorter.when(sorter.parameters[3] <= ranked):
                     _sort_by_ranks(sorter, self.lanes)
-            wanted = self.site.routine.count
-            _sort_by_radix(sorter, 8 if isinstance(wanted, int) and wanted < _WIDE_DIGITS_FROM else 11)
+            _sort_by_radix(sorter, 8 if at_most(wanted, _WIDE_DIGITS_FROM - 1) else 11)
         arguments = self.entries, self.spare, self.site.workspace, function.coerce(count, I64)
         result = function.call(function.module.share("sort", sorter), POINTER, *arguments)
         self.entries, self.spare = result, result.eq(self.entries).select(self.spare, self.entries)
