@@ -21,7 +21,7 @@ jnp.bitwise_count(ints), jnp.bitwise_count(small), jnp.bitwise_count(octets), jn
 jnp.packbits(mask), jnp.packbits(ints, 0, "little"), jnp.unpackbits(octets)
 jnp.unpackbits(octets[None], 0, -3, "little")
 jnp.unpackbits(octets, count=35), ints.byteswap(), octets.byteswap(), m.byteswap().byteswap()
-z.view(jnp.uint8), z.view(jnp.float32), m.view(jnp.complex64), jnp.pad(mask, 1, "mean"), jnp.pad(mask, 2, "linear_ramp")
+z.view(jnp.uint8), z.view(jnp.float32), jnp.pad(mask, 1, "mean"), jnp.pad(mask, 2, "linear_ramp")
 jnp.bartlett(5), jnp.blackman(4), jnp.hamming(6), jnp.hanning(3), jnp.hanning(1), jnp.hamming(0)
 jnp.array_equiv(m, v), jnp.array_equiv(v, jnp.stack([v, v]))
 jnp.absolute(m), jnp.conjugate(m), jnp.around(m, 1), jnp.radians(m), jnp.degrees(m), jnp.true_divide(m, 3)
@@ -74,6 +74,8 @@ ROWS = [
     # JAX gives NaN for the fraction and the `i0` of an infinity, and finds a NaN that comes before one.
     *cases("jnp.modf(m * 3), jnp.modf(ints), jnp.i0(m), jnp.i0(counts)", variants=FINITE),
     *cases(POSITIONS, gradients=False, variants=FINITE),
+    # JAX turns the real part beside an infinite imaginary one into NaN.
+    *cases("m.view(jnp.complex64)", gradients=False, variants=FINITE),
     *cases(WEAK),
     *cases(SKIPPING_NAN),
     *cases(ONLY_NAN, gradients=False),
