@@ -12,17 +12,18 @@ import re
 import sys
 import textwrap
 from collections.abc import Iterator
+from enum import Enum
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 
 import fjax
 
 ROOT = Path(__file__).parent.parent
-LISTED = "numpy numpy.linalg numpy.fft lax lax.linalg nn nn.initializers random ops tree tree_util image"
-LISTED += " scipy scipy.special scipy.linalg scipy.stats"
+# Their gaps are told in words: most of their names are out of scope, or are JAX's own working parts.
+UNLISTED = ("jax.core", "jax.experimental", "jax.sharding")
 LIST_HEADING = "## Names that are left out\n"
 
 
@@ -52,11 +53,17 @@ def namespaces(ours: Any, path: str) -> Iterator[tuple[str, Any, list[str]]]:
 
 
 def signature(function: Any) -> str:
+    """The parameters, without their annotations. The classes that users never call have none."""
+    if inspect.isclass(function) and (
+        issubclass(function, Enum | Exception | fjax.Array) or Protocol in function.__bases__
+    ):
+        return ""
     try:
         parameters = inspect.signature(function).parameters.values()
     except (TypeError, ValueError):
         return ""
     text = str(inspect.Signature([parameter.replace(annotation=parameter.empty) for parameter in parameters]))
+    text = re.sub(r"<object object[^>]*>", "...", text)
     return re.sub(r"<(?:function |class ')?([\w.]+)[^>]*>+", lambda found: found[1].rpartition(".")[2], text)
 
 
@@ -70,7 +77,8 @@ def section(title: str, namespace: ModuleType) -> Iterator[str]:
     names = getattr(namespace, "__all__", [])
     entries: dict[int, list[str]] = {}
     others = []
-    for name in sorted(names, key=lambda name: (name.lower(), name)):
+    is_alias = lambda name: name != getattr(getattr(namespace, name), "__name__", name)
+    for name in sorted(names, key=lambda name: (is_alias(name), name.lower(), name)):
         value = getattr(namespace, name)
         if own_docstring(value):
             entries.setdefault(id(value), []).append(name)
@@ -79,12 +87,11 @@ def section(title: str, namespace: ModuleType) -> Iterator[str]:
     yield f"\n## {title}\n"
     if namespace.__doc__:
         yield wrap(namespace.__doc__.partition("\n\n")[0]) + "\n"
-    for spellings in entries.values():
+    for spellings in sorted(entries.values(), key=lambda spellings: spellings[0].lower()):
         value = getattr(namespace, spellings[0])
-        first, *aliases = sorted(spellings, key=lambda name: name != getattr(value, "__name__", None))
-        call = "" if inspect.isclass(value) and issubclass(value, Exception) else signature(value)
+        first, *aliases = spellings
         also = "".join(f", `{alias}`" for alias in aliases)
-        yield wrap(f"- `{first}{call}`{also}: {own_docstring(value)}", "  ")
+        yield wrap(f"- `{first}{signature(value)}`{also}: {own_docstring(value)}", "  ")
     if others:
         yield "\n" * bool(entries) + wrap(f"{'Also: ' * bool(entries)}{', '.join(others)}.")
 
@@ -98,14 +105,13 @@ def reference(modules: dict[str, Any]) -> str:
 
 def left_out_table(lacking: dict[str, list[str]]) -> str:
     rows = ["| Module | Left out |", "|---|---|"]
-    for path in (f"jax.{name}" for name in LISTED.split()):
-        names = [f"`{name}`" for name in lacking[path] if not name.endswith("_p")]
-        if path == "jax.scipy.stats":
-            distributions = [other for other in lacking if other.startswith(f"{path}.")]
-            names += [f"`{each.rpartition('.')[2]}.{name}`" for each in distributions for name in lacking[each]]
-        names += ["the primitives, whose names end in `_p`"] * any(name.endswith("_p") for name in lacking[path])
-        rows.append(f"| `{path}` | {', '.join(names) or 'Nothing'} |")
-    return "\n".join(rows) + "\n"
+    for path, names in lacking.items():
+        listed = [f"`{name}`" for name in names if not name.endswith("_p")]
+        listed += ["the primitives (`*_p`)"] * (len(listed) < len(names))
+        if listed and not path.startswith(UNLISTED):
+            rows.append(f"| `{path}` | {', '.join(listed)} |")
+    whole = [f"`{path}`" for path, names in lacking.items() if not names and not path.startswith("jax.scipy.stats.")]
+    return "\n".join([*rows, "", wrap(f"Nothing is left out of {', '.join(whole)}."), ""])
 
 
 def files() -> dict[Path, str]:

@@ -3,24 +3,42 @@
 import difflib
 import importlib
 import opcode
+import pkgutil
 import sys
+from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path
 from types import FrameType
 
-_ONE_DEVICE = "Arrays live in the memory of one CPU, so there is nothing to shard: use `jit`, `vmap` or `pmap`."
-_INTERNALS = "JAX's internals are out of scope: use `custom_jvp`, `custom_vjp` or `pure_callback` for a new operation."
+import fjax
 
-# Where spelling is no guide to what to use instead. Each entry also covers the names below it.
+# What to use instead of JAX's names, where spelling is no guide. The first pattern that fits a dotted name applies.
 _ADVICE = {
-    **dict.fromkeys(["P", "NamedSharding", "make_mesh", "set_mesh", "shard_map", "smap", "reshard"], _ONE_DEVICE),
-    **dict.fromkeys(["sharding", "lax.with_sharding_constraint", "debug.visualize_array_sharding"], _ONE_DEVICE),
-    **{f"experimental.{name}": _ONE_DEVICE for name in ("mesh_utils", "multihost_utils", "pjit", "shard_map")},
-    **dict.fromkeys(["_src", "api_util", "core", "extend", "interpreters", "lib"], _INTERNALS),
-    "example_libraries": "Optax runs on fjax, and has these optimisers.",
-    "experimental.pallas": "Write the kernel with `fjax.numpy` under `jit`, which fuses and tiles it.",
+    "*[Ss]hard* *mesh* P smap *multihost* *pjit make_array_from_* *pcast lax.psend lax.precv": (
+        "Arrays live in the memory of one CPU, so there is nothing to shard: use `jit`, `vmap` or `pmap`."
+    ),
+    "*_p _src ad api_util core.* extend ffi interpreters lib custom_batching *.linear_call *.hijax": (
+        "JAX's internals are out of scope: use `custom_jvp`, `custom_vjp` or `pure_callback` for a new operation."
+    ),
+    "*.pallas *.mosaic": "Write the kernel with `fjax.numpy` under `jit`, which fuses and tiles it.",
+    "*profile* monitoring log_compiles explain_cache_misses *.print_saved_residuals": (
+        'Calls are synchronous, so `cProfile` times them. `jit(f).lower(x).as_text("loops")` shows the kernels.'
+    ),
+    "debug_nans debug_infs debug.* *.checkify": (
+        "Check values with `debug.callback`, whose exceptions reach the caller, or step through under `disable_jit`."
+    ),
+    "Ref ref *_ref freeze": "Arrays are immutable: use `x.at[i].set`, which is compiled to update in place.",
+    "errors.*": "Catch `fjax.errors.FjaxError`, the base of all of fjax's errors.",
+    "example_libraries scipy.optimize": "Optax runs on fjax, and has optimisers that include L-BFGS.",
+    "experimental.jet": "Nest `jvp` for higher derivatives.",
     "experimental.sparse": "Keep the indices in arrays, and use `ops.segment_sum` or `x.at[i].add`.",
-    "profiler": 'Calls are synchronous, so `cProfile` times them. `jit(f).lower(x).as_text("loops")` shows kernels.',
+    "export *.jax2tf *.serialize_executable": "`jit(f).lower(x).compile()` compiles ahead of a call, in this process.",
+    "fwd_and_bwd": "Use `vjp`.",
+    "host_*": "Use `process_index` and `process_count`.",
+    "lax.DotAlgorithm*": "Products have the full precision of their dtype, which `preferred_element_type` chooses.",
+    "lax.rng_* lax.RandomAlgorithm": "Use `fjax.random`.",
+    "scipy.*": "Call SciPy's own through `pure_callback`.",
+    "version": "Read `__version__`.",
 }
 _NEIGHBOURS = ("fjax", "fjax.numpy", "fjax.lax", "fjax.nn", "fjax.random", "fjax.tree", "fjax.tree_util")
 
@@ -34,27 +52,27 @@ def left_out() -> frozenset[str]:
 def explanation(module_name: str, name: str) -> str:
     path = f"{module_name}.{name}".removeprefix("fjax.")
     if f"jax.{path}" not in left_out() and path != "_src":
-        return (
-            f"{module_name} has no {name!r}, and it is not a public name in JAX 0.10.2. {_nearest(module_name, name)}"
-        )
-    advice = _ADVICE.get(path) or _ADVICE.get(path.partition(".")[0]) or _nearest(module_name, name)
-    if name.endswith("_p"):  # A primitive.
-        advice = _INTERNALS
+        problem = f"{module_name} has no {name!r}, and it is not a public name in JAX {fjax.__version__}."
+        return f"{problem} {_nearest(module_name, name, likeness=0.7)}"
+    fitting = (text for patterns, text in _ADVICE.items() if any(fnmatchcase(path, each) for each in patterns.split()))
+    advice = next(fitting, None) or _nearest(module_name, name, likeness=0.8)  # This one is no misspelling.
     return f"JAX has jax.{path}, and fjax does not. {advice}"
 
 
 def _public_names(module_name: str) -> list[str]:
     namespace = vars(sys.modules.get(module_name) or importlib.import_module(module_name))
-    return list(namespace.get("__all__") or (name for name in namespace if not name.startswith("_")))
+    if "__all__" in namespace:
+        return list(namespace["__all__"])
+    return [each.name for each in pkgutil.iter_modules(namespace.get("__path__", [])) if each.name[0] != "_"]
 
 
-def _nearest(module_name: str, name: str) -> str:
+def _nearest(module_name: str, name: str, likeness: float) -> str:
     """The same name in another module, or else the most similar spelling."""
     candidates = {each: module for module in (*reversed(_NEIGHBOURS), module_name) for each in _public_names(module)}
-    for names, cutoff in ((candidates, 1.0), (_public_names(module_name), 0.6), (candidates, 0.6)):
+    for names, cutoff in ((candidates, 1.0), (_public_names(module_name), likeness - 0.1), (candidates, likeness)):
         for match in difflib.get_close_matches(name, names, 1, cutoff):
             return f"The nearest that fjax has is {candidates[match]}.{match}."
-    return f"Nothing in fjax is spelled like it: `dir({module_name})` lists what there is."
+    return f"Nothing in fjax is spelled like it: `help({module_name})` lists what there is."
 
 
 def is_importing_a_name(frame: FrameType) -> bool:

@@ -28,3 +28,8 @@ def test_lenet_learns_in_one_epoch_beside_a_users_own_modules(tmp_path):
     done = subprocess.run([sys.executable, "lenet.py", "--epochs", "1"], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert float(re.fullmatch(r"test accuracy: (\d+\.\d)%", done.stdout.splitlines()[-1])[1]) >= 85
+
+
+def test_the_reference_and_the_lists_of_left_out_names_are_current():
+    done = subprocess.run([sys.executable, ROOT / "docs/generate.py", "--check"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

@@ -16,7 +16,7 @@ def test_asking_about_a_value(lib):
     for transform in (lambda f: f, lib.jit, lib.grad, lib.vmap):
         transform(function)(x)
     assert seen == [False, True, True, True]
-    assert lib.typeof(x) == lib.core.ShapedArray((2, 3), np.float32)
+    assert lib.typeof(x) == x.aval == lib.core.ShapedArray((2, 3), np.float32)
     assert isinstance(lib.typeof(x), lib.core.AbstractValue)
     assert (lib.core.max_dim(2, 3), lib.core.min_dim(2, 3)) == (3, 2)
     assert [isinstance(each, lib.typing.ArrayLike) for each in (x, np.ones(1), 1j, [1])] == [True, True, True, False]

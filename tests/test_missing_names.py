@@ -17,7 +17,7 @@ import fjax
         ("fjax.numpy.relu", AttributeError, r"nearest that fjax has is fjax\.nn\.relu\."),
         ("fjax.tree_map", AttributeError, r"nearest that fjax has is fjax\.tree_util\.tree_map\."),
         ("fjax.numpy.linalg.inverse", AttributeError, r"fjax\.numpy\.linalg\.\w*inv"),
-        ("fjax.random.qqqq", AttributeError, r"dir\(fjax\.random\)"),
+        ("fjax.random.qqqq", AttributeError, r"help\(fjax\.random\)"),
         ("fjax.shard_map", AttributeError, r"JAX has jax\.shard_map, and fjax does not\..*`pmap`"),
         ("fjax.lax.add_p", AttributeError, r"JAX has jax\.lax\.add_p, and fjax does not\..*internals"),
         ("from fjax.sharding import Mesh", ImportError, r"JAX has jax\.sharding\.Mesh, and fjax does not"),

@@ -20,7 +20,7 @@ from fjax.compiler.promotion import cast, promote_dtypes, to_array
 from fjax.compiler.tracing import stage
 from fjax.tree_util import PyTreeDef, tree_map
 
-__all__ = ["cond", "fori_loop", "map", "scan", "switch", "while_loop"]
+__all__ = ["cond", "fori_loop", "map", "platform_dependent", "scan", "switch", "while_loop"]
 
 _NO_OPERAND: Any = object()
 
@@ -185,6 +185,14 @@ def switch(index: Any, branches: Sequence[Function], *operands: Any, operand: An
         low, high = scalar(0, number.dtype), scalar(len(named) - 1, number.dtype)
         number = elementwise.minimum(elementwise.maximum(number, low), high)
     return _choose(number, named, operands, operand, "switch")
+
+
+def platform_dependent(*args: Any, default: Function | None = None, **per_platform: Function) -> Any:
+    """Calls the function given as `cpu`, or else `default`. Those for other platforms are not traced."""
+    chosen = per_platform.get("cpu", default)
+    if chosen is None:
+        raise ArgumentError("platform_dependent has no function for the CPU.", "Pass `cpu` or `default`.")
+    return chosen(*tree_map(as_array, args))
 
 
 def map(f: Function, xs: Any, *, batch_size: int | None = None) -> Any:

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from fjax._api.devices import Device, check_placement, devices
+from fjax._api.shapes import typeof
 from fjax.compiler.array import Array
 from fjax.operands import reject
 
@@ -48,6 +49,7 @@ def _is_ready(self: Array) -> bool:
 MEMBERS: dict[str, Any] = {
     "addressable_data": lambda self, index: _shards(self)[index].data,
     "addressable_shards": property(_shards),
+    "aval": property(typeof),
     "committed": False,
     "copy_to_host_async": _copy_to_host_async,
     "global_shards": property(_shards),
