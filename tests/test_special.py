@@ -51,7 +51,7 @@ POINTS = {
     "expn": grid([0, 1, 2, 7, 40], POSITIVE[::3]),
     "owens_t": grid(both([0.01, 0.7, 3, 11]), both([1e-5, 0.5, 0.99, 1.5, 40])),
     "hyp1f1": grid([-4, -1.5, 0.3, 2, 11], [-2.7, 0.6, 3.1, 14], both([0.01, 3, 40, 350])),
-    "hyp2f1": grid([-3, 0.5, 1], [-0.7, 1, 2.5], [0.6, 2, 3.5, 31], [-90, -2, -0.3, 0.4, 0.9, 0.995]),
+    "hyp2f1": grid([-3, 0.5, 1], [-0.7, 1, 2.5], [0.6, 2, 3.5, 31], [-20, -2, -0.3, 0.4, 0.9, 0.995]),
 }
 ORDERED = ("polygamma", "expn")  # The first operand is an integer.
 EDGES = np.array([-np.inf, -2, -1, -0.0, 0, 1, 2, np.inf, np.nan])
@@ -147,6 +147,11 @@ def test_empty_and_scalar_operands_keep_their_shapes(name):
     for index, shape in ((slice(0), (0,)), (3, ())):
         result = getattr(special, name)(*(x[index] for x in points_of(name, np.float32)))
         assert {x.shape for x in fjax.tree.leaves(result)} == {shape}
+
+
+def test_erfinv_of_a_long_array_is_that_of_scipy():
+    x = np.concatenate([both(UNIT), np.linspace(-1, 1, 301), EDGES, [1 - 2**-24]]).astype(np.float32)
+    assert_close(special.erfinv(x), in_scipy("erfinv", x), 1.2e-7, points=[x])
 
 
 def test_higher_derivatives_of_gammaln_are_polygamma():

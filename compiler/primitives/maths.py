@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import cache
 from statistics import NormalDist
 from typing import Any
 
@@ -17,6 +18,7 @@ from fjax.compiler.primitive import Tangent, primitive
 from fjax.compiler.primitives.elementwise import Elementwise, select, ufunc
 
 _LARGEST_MULTIPLIED_POWER = 4  # Beyond it, the rounding errors of repeated products exceed those of `pow`.
+_LARGEST_LOOPED = 256  # A Python loop takes 0.6 µs for each inverse of `erf`, and a polynomial in NumPy 80 µs in all.
 
 
 def _in_float64(function: Callable[[np.ndarray], Any]) -> Any:
@@ -189,11 +191,27 @@ def _inverse_erf(y: float) -> float:
     return x - (math.erf(x) - y) * math.sqrt(math.pi) / 2 * math.exp(x * x) if 0 < abs(y) < 0.5 else x
 
 
+@cache
+def _inverse_erf_polynomial() -> np.ndarray:
+    """`erfinv(y) / y` to 4e-11 over float32's range, in `sqrt(-log(1 - y * y)) / 2 - 1`. The highest power is first."""
+    ratio = lambda points: [_inverse_erf(y) / y for y in np.sqrt(-np.expm1(-((2 * points + 2) ** 2)))]
+    return np.polynomial.chebyshev.cheb2poly(np.polynomial.chebyshev.chebinterpolate(ratio, 30))[::-1]
+
+
 @primitive
 class ErfInv(Function):
     kinds = "f"
     cost = 40
-    reference = _each(_inverse_erf)
+
+    def reference(self, x: np.ndarray) -> np.ndarray:
+        y = x.astype(np.float64)
+        if x.dtype == FLOAT64 or x.size <= _LARGEST_LOOPED:
+            return np.asarray(np.frompyfunc(_inverse_erf, 1, 1)(y), np.float64).astype(x.dtype)
+        position, total = np.sqrt(-np.log1p(-y * y)) / 2 - 1, np.zeros_like(y)
+        for coefficient in _inverse_erf_polynomial():
+            total *= position
+            total += coefficient
+        return (y * np.where(abs(y) == 1, np.inf, total)).astype(x.dtype)  # type: ignore[no-any-return]
 
     def slope(self, x: Array, result: Array) -> Array:
         return math.sqrt(math.pi) / 2 * exp(result * result)

@@ -100,14 +100,15 @@ def _sum_terms(first: Array, advance: Callable[[Array, Any], tuple[Array, Any]],
         k, _, total, size, _, _ = state
         return anywhere((size > 1e-17 * abs(total)) | (k < least)) & (k < _MOST_TERMS)
 
-    def step(state: Any) -> Any:
+    def step(state: Any) -> tuple[Array, Array, Array, Array, Array, Any]:
         k, term, total, size, smallest, memory = state
         ratio, memory = advance(k, memory)
         term, factor = term * ratio, abs(ratio)
         return k + 1, term, total + term, size * maximum(factor, smallest), minimum(smallest, factor), memory
 
     ones = views.broadcast_to(scalar(1, FLOAT64), first.shape)
-    return repeat_while(condition, step, (scalar(1, FLOAT64), first, first, abs(first), ones, memory))[2]
+    _, _, total, *_ = repeat_while(condition, step, (scalar(1, FLOAT64), first, first, abs(first), ones, memory))
+    return total
 
 
 def series(ratio: Function, *operands: Array, first: Any = 1.0, least: Any = 5) -> Array:

@@ -7,12 +7,12 @@ from fjax import lax
 from fjax import numpy as fnp
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array
-from fjax.compiler.dims import estimate
+from fjax.compiler.dims import Dim
 from fjax.compiler.errors import DTypeError, ShapeError
 from fjax.compiler.primitives.elementwise import stop_gradient
 from fjax.compiler.promotion import to_array
 from fjax.nn.normalization import logsumexp, softmax
-from fjax.operands import ArrayLike, DTypeLike, check_choice, reject
+from fjax.operands import ArrayLike, DTypeLike, check_choice, reject, to_int
 
 __all__ = ["dot_product_attention", "scaled_dot_general", "scaled_matmul"]
 
@@ -22,15 +22,22 @@ def _with_four_axes(x: ArrayLike) -> Array:
     return fnp.reshape(array, (1,) * (4 - array.ndim) + array.shape)
 
 
-def _check_operands(q: Array, k: Array, v: Array) -> None:
+def _share(whole: Dim, parts: Dim) -> int | None:
+    """`whole / parts`, if that is a whole number."""
+    total, count = to_int(whole, "a size"), to_int(parts, "a size")
+    return 1 if total == count else None if count == 0 or total % count else total // count
+
+
+def _heads_in_a_group(q: Array, k: Array, v: Array) -> int:
     if not q.dtype == k.dtype == v.dtype:
         raise DTypeError(f"attention needs one dtype, and got {q.type}, {k.type} and {v.type}.", "Convert them.")
     fits = q.ndim == k.ndim == 4 and v.shape[:-1] == k.shape[:-1] and q.shape[::3] == k.shape[::3]
-    if not fits or (q.shape[2] != k.shape[2] and (k.shape[2] == 0 or q.shape[2] % k.shape[2] != 0)):
+    if not fits or (share := _share(q.shape[2], k.shape[2])) is None:
         raise ShapeError(
             f"attention cannot combine the query {q.type}, the key {k.type} and the value {v.type}.",
             "The axes are (batch, position, head, feature), and the query's heads are a multiple of the key's.",
         )
+    return share
 
 
 def _within(lengths: ArrayLike, positions: Array, batch: Any) -> Array:
@@ -62,14 +69,16 @@ def dot_product_attention(
     """
     check_choice("the implementation", implementation, (None, "xla"))
     q, k, v = map(_with_four_axes, (query, key, value))
-    _check_operands(q, k, v)
+    share = _heads_in_a_group(q, k, v)
     (batch, length, heads, features), (_, keys, groups, _) = q.shape, k.shape
-    grouped = (batch, groups, heads // groups if groups != 0 else 1, length)
+    grouped = (batch, groups, share, length)
     wide = fnp.promote_types(q.dtype, dtypes.FLOAT32)
     q = fnp.transpose(q, (0, 2, 1, 3)).reshape(*grouped, features)
     scores = lax.dot_general(q, k, (((4,), (3,)), ((0, 1), (0, 2))), preferred_element_type=wide)
     scores = scores.reshape(batch, heads, length, keys)
-    scores = scores * (1 / math.sqrt(max(estimate(features), 1)) if scale is None else fnp.asarray(scale, wide))
+    scores = scores * (
+        1 / math.sqrt(max(to_int(features, "the size of a head"), 1)) if scale is None else fnp.asarray(scale, wide)
+    )
     if bias is not None:
         scores = scores + fnp.broadcast_to(bias, scores.shape).astype(wide)
 
@@ -94,24 +103,20 @@ def dot_product_attention(
     result = lax.dot_general(weights, v, (((4,), (1,)), ((0, 1), (0, 2)))).reshape(batch, heads, length, v.shape[-1])
     result = fnp.transpose(result if present is None else fnp.where(present, result, 0), (0, 2, 1, 3))
     leading = to_array(query).shape[:-1]
-    result = result.reshape(*leading, v.shape[-1])
+    result = result.reshape(result.shape[4 - to_array(query).ndim :])
     if not return_residual:
         return result
     return result, stop_gradient(fnp.swapaxes(logsumexp(scores, -1), 1, 2).astype(v.dtype).reshape(leading))
 
 
 def _unscaled(blocks: Array, scales: Array) -> Array:
-    if (
-        blocks.ndim != 3
-        or scales.shape[:-1] != blocks.shape[:-1]
-        or not scales.shape[2]
-        or blocks.shape[2] % scales.shape[2]
-    ):
+    fits = blocks.ndim == 3 and scales.shape[:-1] == blocks.shape[:-1]
+    if not fits or (size := _share(blocks.shape[2], scales.shape[2])) is None:
         raise ShapeError(
             f"scaled_matmul cannot scale {blocks.type} by {scales.type}.",
             "Both need three axes, and the scales' last must divide the matrix's.",
         )
-    split = blocks.astype(dtypes.FLOAT32).reshape(*scales.shape, blocks.shape[2] // scales.shape[2])
+    split = blocks.astype(dtypes.FLOAT32).reshape(*scales.shape, size)
     return fnp.reshape(split * scales[..., None].astype(dtypes.FLOAT32), blocks.shape)
 
 

@@ -8,11 +8,10 @@ from fjax import numpy as fnp
 from fjax import random
 from fjax.compiler import dtypes, promotion
 from fjax.compiler.array import Array
-from fjax.compiler.dims import estimate
 from fjax.compiler.dtypes import DType
 from fjax.compiler.errors import ShapeError
 from fjax.namespaces import explain_missing_names
-from fjax.operands import ArrayLike, DTypeLike, ShapeLike, check_choice, named, reject, to_axes, to_axis, to_shape
+from fjax.operands import ArrayLike, DTypeLike, ShapeLike, check_choice, named, reject, to_axes, to_axis, to_ints
 
 __all__ = [
     "Initializer", "constant", "delta_orthogonal", "glorot_normal", "glorot_uniform", "he_normal", "he_uniform",
@@ -41,7 +40,7 @@ class Initializer(Protocol):
 def _initializer(draw: Callable[[Any, tuple[int, ...], DType], Array], default: DTypeLike) -> Initializer:
     def init(key: Any, shape: ShapeLike, dtype: DTypeLike = default, out_sharding: Any = None) -> Array:
         reject("an initialiser", out_sharding=out_sharding)
-        return draw(key, tuple(map(estimate, to_shape(shape))), dtypes.canonical(dtype))
+        return draw(key, to_ints(shape, "a size"), dtypes.canonical(dtype))
 
     return init
 
@@ -131,7 +130,9 @@ def variance_scaling(
 
     def draw(key: Any, shape: tuple[int, ...], dtype: DType) -> Array:
         fan = _FANS[mode](*_fans(shape, in_axis, out_axis, batch_axis)) or 1
-        return _with_unit_variance(key, shape, dtype, distribution) * fnp.sqrt(promotion.cast(scale / fan, dtype))
+        return _with_unit_variance(key, shape, dtype, distribution) * fnp.sqrt(
+            promotion.cast(fnp.divide(scale, fan), dtype)
+        )
 
     return _initializer(draw, dtype)
 

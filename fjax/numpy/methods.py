@@ -12,7 +12,7 @@ from fjax.compiler.dims import Dim
 from fjax.compiler.errors import IndexingError, ShapeError, UnsupportedError
 from fjax.compiler.primitives import complex_parts
 from fjax.compiler.promotion import to_array
-from fjax.compiler.tracing import concrete
+from fjax.compiler.tracing import EAGER, concrete, state
 from fjax.lax.elementwise import bitcast_convert_type
 from fjax.lax.slicing import index_in_dim
 from fjax.numpy import (
@@ -112,6 +112,9 @@ def _is_deleted(self: Array) -> bool:
 
 
 def _iterate(self: Array) -> Iterator[Array]:
+    if type(self) is Concrete and state.trace is EAGER:  # Scripts unpack a split key at every step.
+        data, row = self.known_value(), self.type.with_shape(self.shape[1:])
+        return (Concrete(data[index, ...], row) for index in range(len(self)))
     return (index_in_dim(self, index, keepdims=False) for index in range(len(self)))
 
 

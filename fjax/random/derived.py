@@ -139,9 +139,7 @@ def multivariate_normal(
     else:
         vectors, values = fnp.linalg.svd(matrix)[:2] if method == "svd" else fnp.linalg.eigh(matrix)[::-1]
         # Rounding can make a zero eigenvalue slightly negative.
-        noise = fnp.max(abs(values), -1, keepdims=True) * (
-            values.shape[-1] * float(dtypes.float_info(values.dtype).eps)
-        )
+        noise = fnp.max(abs(values), -1, keepdims=True) * (len(values.T) * float(dtypes.float_info(values.dtype).eps))
         factor = vectors * fnp.sqrt(fnp.where((values < 0) & (values >= -noise), 0, values))[..., None, :]
     noise = normal(key, (*shape, centre.shape[-1]), float_dtype("multivariate_normal", dtype))
     return centre + (noise @ factor.T if factor.ndim == 2 else (factor @ noise[..., None])[..., 0])
@@ -161,4 +159,4 @@ def orthogonal(
     rows, columns = to_int(n, "the number of rows"), to_int(n if m is None else m, "the number of columns")
     q, r = fnp.linalg.qr(normal(key, (*to_shape(shape), max(rows, columns), min(rows, columns)), dtype))
     matrices = q * fnp.sign(fnp.diagonal(r, 0, -2, -1))[..., None, :]
-    return fnp.swapaxes(matrices, -1, -2) if rows < columns else matrices  # type: ignore[no-any-return]
+    return fnp.swapaxes(matrices, -1, -2) if rows < columns else matrices

@@ -13,7 +13,7 @@ from fjax.compiler.errors import ArgumentError, DTypeError
 from fjax.compiler.primitive import without
 from fjax.compiler.primitives.elementwise import convert, rem
 from fjax.compiler.promotion import to_array
-from fjax.operands import ArrayLike, DTypeLike, ShapeLike, check_choice, reject, to_axis
+from fjax.operands import ArrayLike, DTypeLike, ShapeLike, check_choice, reject, to_axis, to_int
 from fjax.random.continuous import gumbel, sample_shape, uniform
 from fjax.random.keys import random_bits, split
 
@@ -82,7 +82,7 @@ def randint(
 
 def _distinct(scores: Array, axis: int, shape: Shape) -> Array:
     """The places of the best scores along an axis, in order along the axes that `shape` has in front of the others."""
-    count = estimate(product(shape[: len(shape) + 1 - scores.ndim]))
+    count = to_int(product(shape[: len(shape) + 1 - scores.ndim]), "the number of draws")
     if count > estimate(scores.shape[axis]):
         raise ArgumentError(
             f"categorical cannot draw {count} of {scores.shape[axis]} categories without replacement.", "Draw fewer."

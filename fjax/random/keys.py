@@ -137,7 +137,7 @@ def _encrypt(words: Words, counters: Array) -> Words:
     return Threefry("first")(*operands), Threefry("second")(*operands)
 
 
-def _encrypt_now(key: ArrayLike, shape: Shape, first: int = 0) -> np.ndarray | None:
+def _encrypt_now(key: ArrayLike, shape: tuple[Any, ...], first: int = 0) -> np.ndarray | None:
     """Both words for a few consecutive counters, outside any transform; or None.
 
     Scripts split keys constantly, and the dozen primitives that take one apart and build others cost more than this.

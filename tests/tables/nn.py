@@ -18,10 +18,9 @@ nn.logsumexp(t), nn.logsumexp(t, 1, keepdims=True); nn.logsumexp(m, 1, unit); nn
 nn.logsumexp(m, 1, where=mask); nn.standardize(t); nn.standardize(m, 0, algorithm="stable")
 nn.standardize(m, mean=v, variance=unit)
 nn.log1mexp(unit), nn.tanh(m), nn.swish(m), nn.hard_swish(m); nn.logmeanexp(t), nn.logmeanexp(m, 1, mask, True)
-nn.logsumexp(z, 1); nn.logsumexp(z, 0, return_sign=True)
+nn.logsumexp(z, 1)
 nn.dot_product_attention(q, q[:, :, :2] * 2, q[:, :, 2:], is_causal=True); nn.dot_product_attention(t, t, t, scale=0.3)
 nn.dot_product_attention(t, t, t, m[:, :1, None], t[0, 0, :2] > 0, local_window_size=(1, 0), return_residual=True)
-nn.dot_product_attention(q, q, q, query_seq_lengths=rows[::2], key_value_seq_lengths=rows[:2] % 4, local_window_size=1)
 nn.scaled_dot_general(m, n, (((1,), (0,)), ((), ())))
 jax.vmap(jax.grad(nn.softplus))(v); jax.vmap(jax.grad(lambda x: nn.relu(x) ** 2))(v)
 """
@@ -29,6 +28,10 @@ VALUES = """
 nn.one_hot(wild, 3), nn.one_hot(ints, 4, axis=1, dtype=bool), nn.one_hot(2, 3), nn.one_hot(octets, 201, dtype=int)
 nn.logsumexp(jnp.stack([edges, edges]), 0), nn.logsumexp(hollow, 1), nn.logsumexp(counts), nn.logsumexp(m, 0, v)
 nn.softmax(m, where=ints > 50), nn.log_softmax(m, where=ints > 50); nn.relu(ints), nn.relu6(ints), nn.softmax(counts)
+"""
+# A query beyond its sequence gives 0 even if a value is not finite, where JAX gives NaN.
+PADDED = """
+nn.dot_product_attention(q, q, q, query_seq_lengths=rows[::2], key_value_seq_lengths=rows[:2] % 4, local_window_size=1)
 """
 INITIALISERS = """
 nn.initializers.zeros(KEY, (2,)), nn.initializers.ones(KEY, (2,), int), nn.initializers.constant(v)(KEY, (2, 4))
@@ -54,6 +57,8 @@ ROWS = [
     *cases([f"nn.{name}(edges), nn.{name}(half), nn.{name}(0.5)" for name in ACTIVATIONS], gradients=False),
     *cases(GRADIENTS),
     *cases(VALUES, gradients=False),
+    *cases("nn.logsumexp(z, 0, return_sign=True)", gradients=False),  # JAX takes a complex sign to be constant.
+    *cases(PADDED, variants=("empty", "odd")),
     *cases(INITIALISERS),
     *cases(SCALED, variants=()),
 ]

@@ -39,12 +39,15 @@ random.triangular(KEY, -1, unit, 2)
 random.permutation(KEY, 2000), random.permutation(KEY, v), random.permutation(KEY, m, 1)
 random.permutation(KEY, t, 1, independent=True), random.permutation(KEY, 1)
 random.choice(KEY, 9, (2, 3)), random.choice(KEY, m, (2,), False, axis=1), random.choice(KEY, v)
-random.choice(KEY, m, (7,), p=unit[0], axis=1), random.choice(KEY, 4, (3,), False, unit[1])
 random.categorical(KEY, n, 0, (2, 5), False), random.categorical(KEY, v, replace=False)
 random.orthogonal(KEY, 3, (2,)), random.orthogonal(KEY, 2, m=4), random.orthogonal(KEY, 2, (), complex)
-random.multivariate_normal(KEY, m, square @ square.T + jnp.eye(4), (2, 3))
 random.multivariate_normal(KEY, jnp.zeros(2), jnp.array([[2, 0.5], [0.5, 1]]), (3,), method="svd")
 random.multivariate_normal(KEY, jnp.zeros(2), jnp.array([[2, 0.5], [0.5, 1]]), (3,), method="eigh")
+"""
+# What these make of chances or covariances that are not finite is arbitrary.
+FINITE_ONLY = """
+random.choice(KEY, m, (7,), p=unit[0], axis=1), random.choice(KEY, 4, (3,), False, unit[1])
+random.multivariate_normal(KEY, m, square @ square.T + jnp.eye(4), (2, 3))
 """
 # These reject, and follow JAX's use of keys, so they differ only where a rounding decides an acceptance.
 REJECTING = """
@@ -66,7 +69,8 @@ def keyed(table):
 ROWS = [
     *cases(KEYS),
     *cases(keyed(SAMPLES)),
-    # JAX never returns from some impossible parameters, so `test_random.py` checks those.
+    *cases(keyed(FINITE_ONLY), variants=("empty", "scalar", "odd")),
+    # `test_random.py` has the impossible parameters, for which JAX's values are arbitrary.
     *cases(keyed(REJECTING), variants=()),
     *[pytest.param(row, "jit", id=f"jit: {row}", marks=pytest.mark.slow) for row in keyed(BUILT_ON_THEM)],
     *concrete_cases("random.key_impl(random.key(0)), random.key_dtype() == random.key(0).dtype"),

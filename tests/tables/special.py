@@ -10,7 +10,7 @@ lax.lgamma(m), lax.digamma(unit), jax.scipy.special.gammaln(unit), jax.scipy.spe
 jax.scipy.special.erf(m), jax.scipy.special.erfc(m), jax.scipy.special.erfinv(unit), jax.scipy.special.ndtr(m)
 jax.scipy.special.expit(m), jax.scipy.special.logit(unit), jax.scipy.special.logsumexp(m, 1, unit)
 jax.scipy.special.softmax(m), jax.scipy.special.log_softmax(m, axis=0), jax.scipy.special.multigammaln(unit + 1, 3)
-jax.scipy.special.xlogy(v, unit), jax.scipy.special.xlog1py(s, unit), jax.scipy.special.xlogy(0, unit)
+jax.scipy.special.xlogy(v, unit), jax.scipy.special.xlog1py(s, unit), jax.scipy.special.xlogy(0.0, unit)
 """
 WIDE = """
 jax.scipy.special.gamma(unit), jax.scipy.special.gammasgn(m), jax.scipy.special.factorial(unit * 3)
@@ -23,7 +23,8 @@ jax.scipy.special.log_ndtr(m), jax.scipy.special.ndtri(unit), jax.scipy.special.
 jax.scipy.special.dawsn(m), jax.scipy.special.owens_t(m, s); jax.scipy.special.fresnel(m)
 jax.scipy.special.i0(m), jax.scipy.special.i1(m), jax.scipy.special.i0e(m), jax.scipy.special.i1e(m)
 lax.bessel_i0e(m), lax.bessel_i1e(half); jax.scipy.special.sici(unit * 9), jax.scipy.special.spence(unit * 3)
-lax.igamma(s, unit * 3), lax.igammac(s, unit * 3); jax.scipy.special.gammainc(2, unit), jax.scipy.special.gammaincc(2, unit)
+lax.igamma(s, unit * 3), lax.igammac(s, unit * 3)
+jax.scipy.special.gammainc(2, unit), jax.scipy.special.gammaincc(2, unit)
 lax.betainc(2.0, 3.0, unit), jax.scipy.special.betainc(2, 3, unit)
 lax.polygamma(2.0, unit), jax.scipy.special.polygamma(counts, unit); jax.scipy.special.zeta(2.5, unit)
 lax.igamma_grad_a(s, unit * 3), lax.random_gamma_grad(s, unit * 3); lax.zeta(s + 1, unit)
@@ -36,13 +37,15 @@ jax.scipy.special.gammaln(ints), jax.scipy.special.gammaln(2.5), jax.scipy.speci
 
 ROWS = [
     *cases(PLAIN),
-    # JAX lacks many of these derivatives and limits at infinity, so `test_special.py` checks them against SciPy.
+    # JAX lacks some of these derivatives and limits, and is slow to compile others: see `test_special.py`.
     *cases(WIDE, gradients=False, variants=()),
     *concrete_cases("jax.scipy.special.bernoulli(8), jax.scipy.special.bernoulli(0)"),
 ]
 
 MISTAKES = {
-    errors.DTypeError: "lax.lgamma(ints); lax.igamma(m, half); jax.scipy.special.polygamma(s, m); jax.scipy.special.i0(z)",
+    errors.DTypeError: """
+        lax.lgamma(ints); lax.igamma(m, half); jax.scipy.special.polygamma(s, m); jax.scipy.special.i0(z)
+    """,
     errors.ShapeError: "jax.scipy.special.betaln(m, n)",
     errors.UnsupportedError: "jax.scipy.special.zeta(s); jax.scipy.special.factorial(i, exact=True)",
 }

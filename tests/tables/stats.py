@@ -25,8 +25,7 @@ ARGUMENTS = {
     "multinomial": "counts, counts.sum(), nn.softmax(v)",
     "multivariate_normal": "m, v, square @ square.T + jnp.eye(len(square))",
 }
-# JAX's inverse of this step function is wrong, and its entropy is too coarse.
-APART = {"bernoulli": "ppf", "poisson": "entropy"}
+APART = {"bernoulli": "ppf", "poisson": "entropy"}  # These take other arguments.
 
 
 def row(family):
@@ -37,6 +36,7 @@ def row(family):
 OTHERS = """
 jax.scipy.stats.multivariate_normal.logpdf(m, v, s), jax.scipy.stats.multivariate_normal.logpdf(m, 1.0, s)
 jax.scipy.stats.multivariate_normal.logpdf(t[:, 0], v, t.mT @ t + jnp.eye(4))
+jax.scipy.stats.norm.logpdf(m, 0, -s), jax.scipy.stats.t.logpdf(m, 3, 0, -s)
 jax.scipy.stats.dirichlet.logpdf(nn.softmax(n, 0)[:-1], unit[0] + 1)
 jax.scipy.stats.sem(m), jax.scipy.stats.sem(m, None, 0, keepdims=True), jax.scipy.stats.sem(m, 1, nan_policy="omit")
 jax.scipy.stats.gaussian_kde(n[:2])(m[:2]), jax.scipy.stats.gaussian_kde(v, "silverman", unit[0]).logpdf(w)
@@ -45,13 +45,13 @@ jax.scipy.stats.gaussian_kde(v).integrate_gaussian(s, 2.0), jax.scipy.stats.gaus
 jax.scipy.stats.gaussian_kde(n[:2]).resample(random.key(i), (3,))
 """
 VALUES = """
-jax.scipy.stats.bernoulli.ppf(0.99, unit), jax.scipy.stats.poisson.entropy(unit)
+jax.scipy.stats.bernoulli.ppf(0.6, jnp.linspace(0, 1, 8)), jax.scipy.stats.poisson.entropy(counts + np.float32(0.5))
 jax.scipy.stats.mode(tied, 1), jax.scipy.stats.mode(ints, None, keepdims=True), jax.scipy.stats.mode(edges)
 [jax.scipy.stats.rankdata(tied, method, axis=1) for method in ("average", "min", "max", "dense", "ordinal")]
 jax.scipy.stats.rankdata(ints), jax.scipy.stats.rankdata(edges)
 """
 
-# JAX gives NaN for many limits at infinity. `test_special.py` checks the continuous ones' derivatives against SciPy.
+# JAX misses some limits at infinity. `test_special.py` checks the continuous ones' derivatives against SciPy.
 DIFFERENTIATED = ("norm", "poisson", "betabinom", "nbinom", "dirichlet", "multinomial", "multivariate_normal")
 ROWS = [
     *cases(map(row, DIFFERENTIATED), variants=("empty",)),

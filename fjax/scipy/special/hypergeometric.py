@@ -92,7 +92,7 @@ def _continued(a: Array, b: Array, c: Array, value: Array, slope: Array, target:
 @special()
 def hyp2f1(a: Array, b: Array, c: Array, x: Array) -> Array:
     """Gauss's hypergeometric function, for x up to 1."""
-    # A polynomial is summed as it stands where the differential equation is singular, or has a solution that outgrows it.
+    # A polynomial is summed as it stands where the differential equation is singular, or has a larger solution.
     ends = (is_pole(a) | is_pole(b)) & ((x >= 1) | is_pole(c) | ((x > _LAST_SUMMED) & (c < a + b)))
     degree = minimum(where(ends & is_pole(a), -a, inf), where(ends & is_pole(b), -b, inf))
     turned = (x < -0.5) & ~ends  # Pfaff's transformation, with the lesser parameter outside, brings x between 0 and 1.

@@ -52,7 +52,7 @@ class Family:
     """A continuous distribution with named shapes, whose standard form lies from `low` to `high`.
 
     If `placed`, its functions take `loc` and `scale`. If `wide`, they compute in float64, because terms cancel. They
-    give NaN unless the scale is positive and the shapes are `valid`, which by default is positive too.
+    give NaN unless the shapes are `valid`, which by default means positive.
     """
 
     def __init__(
@@ -72,8 +72,8 @@ class Family:
         def function(x: Array, *parameters: Array) -> Array:
             shapes, place = parameters[: len(self.shapes)], parameters[len(self.shapes) :]
             checks = [self.valid(*shapes)] if self.valid else [shape > 0 for shape in shapes]
-            checks += [place[1] > 0] if place else []
-            return where(reduce(lambda a, b: a & b, checks), formula(x, shapes, *place or (0, 1)), nan)
+            result = formula(x, shapes, *place or (0, 1))
+            return where(reduce(lambda a, b: a & b, checks), result, nan) if checks else result
 
         return _public(function, name, (first, *self.shapes), {"loc": 0, "scale": 1} if self.placed else {}, self.wide)
 
@@ -85,12 +85,12 @@ class Family:
             (below, limits[0]), (above, limits[1]), otherwise=formula(where(below | above, self.low + 0.5, z), *shapes)
         )
 
-    def densities(self, log_density: Function) -> tuple[Function, Function]:
-        """`logpdf` and `pdf`."""
+    def densities(self, log_density: Function, signed_scale: bool = False) -> tuple[Function, Function]:
+        """`logpdf` and `pdf`. With `signed_scale`, a negative scale stands for its magnitude, as JAX lets it."""
 
         def logarithm(x: Array, shapes: Sequence[Array], loc: Any, scale: Any) -> Array:
             standard = self._on_support(log_density, (x - loc) / scale, shapes, (-inf, -inf))
-            return standard - log(scale) if self.placed else standard
+            return standard - log(abs(scale) if signed_scale else scale) if self.placed else standard
 
         return self._function("logpdf", "x", logarithm), self._function("pdf", "x", lambda *all: exp(logarithm(*all)))
 

@@ -34,19 +34,18 @@ def _runs(ordered: Array) -> tuple[Array, Array, Array]:
 
 
 def mode(a: ArrayLike, axis: int | None = 0, nan_policy: str = "propagate", keepdims: bool = False) -> ModeResult:
-    """The most common value along an axis, the least of them in a tie, and its count. A NaN gives (NaN, 0)."""
+    """The most common value along an axis, the least of them in a tie, and its count. NaNs count as one value."""
     _check_policy("mode", nan_policy)
     x = fnp.atleast_1d(a)
     axes = range(x.ndim) if axis is None else [to_axis(axis, x.ndim)]
     shape = replaced(x.shape, axes, [1] * len(axes)) if keepdims else without(x.shape, axes)
     ordered = fnp.sort(x.ravel() if axis is None else fnp.moveaxis(x, axis, -1))
     if ordered.shape[-1] == 0:
-        return ModeResult(fnp.full(shape, fnp.nan, float), fnp.zeros(shape, int))
+        return ModeResult(fnp.full(shape, fnp.nan, float), fnp.zeros(shape, float))
     _, first, last = _runs(ordered)
-    counts, final = last - first + 1, ordered[..., -1]
+    counts = last - first + 1
     value = fnp.take_along_axis(ordered, fnp.argmax(counts, -1, keepdims=True), -1)[..., 0]
-    value, count = fnp.where(final != final, final, value), fnp.where(final != final, 0, fnp.max(counts, -1))
-    return ModeResult(value.reshape(shape), count.reshape(shape))
+    return ModeResult(value.reshape(shape), fnp.max(counts, -1).reshape(shape))
 
 
 def rankdata(a: ArrayLike, method: str = "average", *, axis: int | None = None, nan_policy: str = "propagate") -> Array:

@@ -17,4 +17,4 @@ def _log_density(z: Array, df: Array) -> Array:
     return -betaln(finite / 2, 0.5) - 0.5 * (log(finite) + (finite + 1) * log1p(z * z / finite))
 
 
-logpdf, pdf = Family("df", wide=True).densities(_log_density)
+logpdf, pdf = Family("df", wide=True).densities(_log_density, signed_scale=True)
