@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from fjax.compiler import expr
+from fjax.compiler import dtypes, expr
 from fjax.compiler.array import Array, scalar
 from fjax.compiler.dtypes import BOOL, FLOAT32, FLOAT64
 from fjax.compiler.index import Expr
 from fjax.compiler.primitive import Tangent, primitive
-from fjax.compiler.primitives.elementwise import Elementwise, select, ufunc
+from fjax.compiler.primitives.elementwise import Abs, Elementwise, maximum, minimum, select, stop_gradient, ufunc
 
 _LARGEST_MULTIPLIED_POWER = 4  # Beyond it, the rounding errors of repeated products exceed those of `pow`.
 _LARGEST_LOOPED = 256  # A Python loop takes 0.6 µs for each inverse of `erf`, and a polynomial in NumPy 80 µs in all.
@@ -65,7 +65,7 @@ class Rsqrt(Function):
 class Cbrt(Function):
     kinds = "f"
     cost = 24
-    reference = ufunc(np.cbrt)
+    reference = _in_float64(np.cbrt)  # In float32, NumPy misses whole roots.
 
     def slope(self, x: Array, result: Array) -> Array:
         return 1 / (3 * result * result)
@@ -82,8 +82,8 @@ class Exp(Function):
 @primitive
 class Exp2(Function):
     def reference(self, x: np.ndarray) -> Any:
-        # For complex numbers NumPy multiplies by log(2) first, which costs digits.
-        return np.exp2(x.astype(np.clongdouble)).astype(x.dtype) if x.dtype.kind == "c" else np.exp2(x)
+        # For complex numbers NumPy multiplies by log(2) first, which costs digits. In float32 it can miss whole powers.
+        return np.exp2(x.astype(np.clongdouble if x.dtype.kind == "c" else np.float64)).astype(x.dtype)
 
     def slope(self, x: Array, result: Array) -> Array:
         return math.log(2) * result
@@ -125,7 +125,7 @@ class Tanh(Function):
     reference = ufunc(np.tanh)
 
     def slope(self, x: Array, result: Array) -> Array:
-        return (1 - result) * (1 + result)
+        return 4 * logistic_slope(2 * x)
 
 
 @primitive
@@ -137,7 +137,32 @@ class Logistic(Function):
         return np.asarray(1 / (1 + np.exp(-x.astype(np.float64))), x.dtype)
 
     def slope(self, x: Array, result: Array) -> Array:
-        return result * (1 - result)
+        return logistic_slope(x)
+
+
+@primitive
+class LogisticSlope(Function):
+    """`e / (1 + e) ** 2` with `e = exp(-|x|)`. A slope that is read off the result would round to 0 as that nears 1."""
+
+    kinds = "f"
+    cost = 20
+
+    def reference(self, x: np.ndarray) -> Any:
+        small = np.exp(-np.abs(x if x.dtype == FLOAT64 else x.astype(np.float32, copy=False)))
+        return (small / np.square(1 + small)).astype(x.dtype, copy=False)
+
+    def slope(self, x: Array, result: Array) -> Array:
+        return result * Tanh()(-0.5 * x)
+
+    def compute(self, *values: Expr) -> Expr:
+        x = expr.convert(values[0], FLOAT64 if values[0].dtype == FLOAT64 else FLOAT32)
+        small = expr.apply("exp", expr.apply("neg", expr.apply("abs", x)))
+        total = expr.apply("add", small, expr.const(1, x.dtype))
+        return expr.convert(expr.apply("div", small, _power(total, 2)), values[0].dtype)
+
+
+def logistic_slope(x: Array) -> Array:
+    return Logistic()(x) * Logistic()(-x) if x.dtype.kind == "c" else LogisticSlope()(x)
 
 
 @primitive
@@ -194,7 +219,7 @@ def _inverse_erf(y: float) -> float:
 @cache
 def _inverse_erf_polynomial() -> np.ndarray:
     """`erfinv(y) / y` to 4e-11 over float32's range, in `sqrt(-log(1 - y * y)) / 2 - 1`. The highest power is first."""
-    ratio = lambda points: [_inverse_erf(y) / y for y in np.sqrt(-np.expm1(-((2 * points + 2) ** 2)))]
+    ratio: Any = lambda points: [_inverse_erf(y) / y for y in np.sqrt(-np.expm1(-((2 * points + 2) ** 2)))]
     return np.polynomial.chebyshev.cheb2poly(np.polynomial.chebyshev.chebinterpolate(ratio, 30))[::-1]
 
 
@@ -211,7 +236,7 @@ class ErfInv(Function):
         for coefficient in _inverse_erf_polynomial():
             total *= position
             total += coefficient
-        return (y * np.where(abs(y) == 1, np.inf, total)).astype(x.dtype)  # type: ignore[no-any-return]
+        return (y * np.where(abs(y) == 1, np.inf, total)).astype(x.dtype)
 
     def slope(self, x: Array, result: Array) -> Array:
         return math.sqrt(math.pi) / 2 * exp(result * result)
@@ -229,7 +254,10 @@ class Atan2(Elementwise):
 
     def derivative(self, position: int, tangent: Array, result: Array, *primals: Array) -> Tangent:
         y, x = primals
-        return tangent * ((x if position == 0 else -y) / (x * x + y * y))
+        size = maximum(Abs()(stop_gradient(x)), Abs()(stop_gradient(y)))  # Divided by it, the squares stay in range.
+        size = minimum(size, scalar(float(dtypes.float_info(size.dtype).max), size.dtype, weak=True))
+        y, x = y / size, x / size
+        return tangent * ((x if position == 0 else -y) / (x * x + y * y) / size)
 
 
 def multiply_out(base: Any, exponent: int, multiply: Callable[[Any, Any], Any]) -> Any:

@@ -87,7 +87,8 @@ def repeat_while(condition: Callable[[_State], Array], step: Callable[[_State], 
         if not going:
             return state
         state = step(state)
-    return while_loop(condition, step, state)  # type: ignore[no-any-return]
+    final: _State = while_loop(condition, step, state)
+    return final
 
 
 def _sum_terms(first: Array, advance: Callable[[Array, Any], tuple[Array, Any]], memory: Any, least: Any) -> Array:
@@ -98,16 +99,17 @@ def _sum_terms(first: Array, advance: Callable[[Array, Any], tuple[Array, Any]],
 
     def condition(state: Any) -> Array:
         k, _, total, size, _, _ = state
-        return anywhere((size > 1e-17 * abs(total)) | (k < least)) & (k < _MOST_TERMS)
+        unfinished = anywhere((size > 1e-17 * abs(total)) | (k < least))
+        return unfinished & (k < _MOST_TERMS)
 
-    def step(state: Any) -> tuple[Array, Array, Array, Array, Array, Any]:
+    def step(state: Any) -> Any:
         k, term, total, size, smallest, memory = state
         ratio, memory = advance(k, memory)
         term, factor = term * ratio, abs(ratio)
         return k + 1, term, total + term, size * maximum(factor, smallest), minimum(smallest, factor), memory
 
     ones = views.broadcast_to(scalar(1, FLOAT64), first.shape)
-    _, _, total, *_ = repeat_while(condition, step, (scalar(1, FLOAT64), first, first, abs(first), ones, memory))
+    total: Array = repeat_while(condition, step, (scalar(1, FLOAT64), first, first, abs(first), ones, memory))[2]
     return total
 
 

@@ -1,6 +1,7 @@
 """Special functions against JAX, where JAX is accurate. `test_special.py` has their tails and edges, against SciPy."""
 
 import jax.scipy.special  # noqa: F401
+import pytest
 from oracle import cases, concrete_cases
 
 from fjax import errors
@@ -35,10 +36,16 @@ jax.scipy.special.sph_harm_y(counts, counts // 2, unit[0], v, n_max=3)
 jax.scipy.special.gammaln(ints), jax.scipy.special.gammaln(2.5), jax.scipy.special.erf(half), lax.lgamma(brain)
 """
 
+
+def all_slow(rows):
+    """For rows whose functions `test_special.py` checks by default, in a fraction of the time that JAX compiles for."""
+    return [pytest.param(*row.values, id=row.id, marks=pytest.mark.slow) for row in rows]
+
+
 ROWS = [
     *cases(PLAIN),
     # JAX lacks some of these derivatives and limits, and is slow to compile others: see `test_special.py`.
-    *cases(WIDE, gradients=False, variants=()),
+    *all_slow(cases(WIDE, gradients=False, variants=())),
     *concrete_cases("jax.scipy.special.bernoulli(8), jax.scipy.special.bernoulli(0)"),
 ]
 

@@ -5,6 +5,7 @@ from oracle import cases
 
 from fjax import errors
 from fjax.scipy import stats
+from tables.special import all_slow
 
 # The arguments of each distribution. Its row applies all its functions to them.
 ARGUMENTS = {
@@ -55,7 +56,7 @@ jax.scipy.stats.rankdata(ints), jax.scipy.stats.rankdata(edges)
 DIFFERENTIATED = ("norm", "poisson", "betabinom", "nbinom", "dirichlet", "multinomial", "multivariate_normal")
 ROWS = [
     *cases(map(row, DIFFERENTIATED), variants=("empty",)),
-    *cases([row(family) for family in ARGUMENTS if family not in DIFFERENTIATED], gradients=False, variants=()),
+    *all_slow(cases([row(name) for name in ARGUMENTS if name not in DIFFERENTIATED], gradients=False, variants=())),
     *cases(OTHERS, variants=()),
     *cases(VALUES, gradients=False),
 ]
