@@ -99,8 +99,8 @@ def _sum_terms(first: Array, advance: Callable[[Array, Any], tuple[Array, Any]],
 
     def condition(state: Any) -> Array:
         k, _, total, size, _, _ = state
-        unfinished = anywhere((size > 1e-17 * abs(total)) | (k < least))
-        return unfinished & (k < _MOST_TERMS)
+        unfinished: Array = (size > 1e-17 * abs(total)) | (k < least)
+        return anywhere(unfinished & (k < _MOST_TERMS))
 
     def step(state: Any) -> Any:
         k, term, total, size, smallest, memory = state
