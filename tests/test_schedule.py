@@ -206,3 +206,9 @@ def test_a_split_sum_of_products_may_end_in_a_short_block(length):
     rng = np.random.default_rng(0)
     x, w = rng.random((5, length), np.float32), rng.random((5, 64), np.float32)
     assert_agree(lambda m, x, w: [(x[:, :, None] * w[:, None]).sum((0, 1)), (x[0, :, None] * w[0]).sum(0)], x, w)
+
+
+def test_an_absurd_temporary_is_refused_with_advice():
+    with pytest.raises(MemoryError, match="smaller"):
+        fjax.jit(lambda x: jnp.sort(x[:, None, None] * x[:, None] * x).sum())(jnp.ones(100_000))
+    assert fjax.jit(jnp.sum)(jnp.ones(3)) == 3

@@ -7,7 +7,7 @@ per size class, and the next output takes the block that is most likely to be st
 import mmap
 
 from fjax.backends.cpu.builder import I32, I64, POINTER, Function, Module, Value, Variable
-from fjax.backends.cpu.runtime import system
+from fjax.backends.cpu.runtime import objects, system
 from fjax.backends.cpu.runtime.system import WORD, Field, define
 
 ALIGNMENT = 64
@@ -101,7 +101,10 @@ def _define_allocate(module: Module) -> None:
         with function.when(function.call("posix_memalign", I32, result, alignment, size).ne(0), rarely=True):
             function.call_void("fjax_release_memory")
             with function.when(function.call("posix_memalign", I32, result, alignment, size).ne(0)):
-                function.ret(function.call("PyErr_NoMemory", POINTER))
+                problem = "a compiled function needs more memory for its results or temporaries than there is."
+                message = system.text_constant(function, "no_memory", problem + " Try smaller arrays or batches.")
+                function.call_void("PyErr_SetString", objects.imported(function, "MemoryError"), message)
+                function.ret(0)
         if hasattr(mmap, "MADV_HUGEPAGE"):
             with function.when(huge):
                 function.call("madvise", I32, result.load(POINTER), size, function.constant(I32, mmap.MADV_HUGEPAGE))

@@ -46,7 +46,7 @@ def imports() -> dict[str, int]:
     capsule = importlib.import_module("numpy._core._multiarray_umath")._ARRAY_API
     table = python_function("PyCapsule_GetPointer", ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(capsule, None)
     numpy = {name: _word_at(table + position * WORD) for name, position in _NUMPY_API.items()}
-    return numpy | {"Concrete": id(Concrete), "None": id(None), "RuntimeError": id(RuntimeError)}
+    return numpy | {"None": id(None)} | {each.__name__: id(each) for each in (Concrete, RuntimeError, MemoryError)}
 
 
 def imported(function: Function, name: str) -> Value:
