@@ -13,7 +13,7 @@ from fjax.backends.executable import compile_program
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array, Concrete
 from fjax.compiler.dims import estimate, product
-from fjax.compiler.ir import ArrayType
+from fjax.compiler.ir import ArrayType, Program
 from fjax.compiler.primitive import Operation, Primitive, Routine
 from fjax.compiler.primitives.calls import Call, Cond
 from fjax.compiler.primitives.checkpoint import Barrier, Checkpoint
@@ -65,7 +65,13 @@ def evaluate_primitive(primitive: Primitive, operands: Sequence[Array]) -> list[
 
 
 def _compiled(primitive: Primitive, types: Sequence[ArrayType]) -> _Runner:
-    return compile_program(stage_closed(primitive.bind, types), (False,) * len(types)).call
+    return compile_program(_staged(primitive, *types), (False,) * len(types)).call
+
+
+@lru_cache(maxsize=64)
+def _staged(primitive: Primitive, *types: ArrayType) -> Program:
+    """Equal loops give one program, so a `scan` that is traced afresh on every call is optimised only once."""
+    return stage_closed(primitive.bind, types)
 
 
 def _is_heavy(operation: Operation, types: Sequence[ArrayType], result: ArrayType) -> bool:

@@ -11,12 +11,15 @@ class Modes(NamedTuple):
     rank_promotion: str = "allow"
     dtype_promotion: str = "standard"
     disable_jit: bool = False
+    debug_nans: bool = False
+    debug_infs: bool = False
 
 
 @dataclass
 class Settings:
     x64: bool  # Whether 64-bit types are kept, instead of being narrowed to 32 bits.
     modes: Modes = field(default_factory=Modes)
+    log_compiles: bool = False
     device_count: int = -1  # Unless it is positive, the environment decides.
 
 

@@ -108,7 +108,7 @@ class NonConcreteBooleanIndexError(ConcretizationTypeError, IndexError):
     """A traced mask was used as an index, which would make the result's shape depend on its values."""
 
 
-class UnexpectedTracerError(FjaxError):
+class UnexpectedTracerError(FjaxError, TypeError):
     """A traced value outlived the transform that made it."""
 
 
@@ -126,6 +126,10 @@ class BackendError(FjaxError, RuntimeError):
 
 class CallbackError(FjaxError, RuntimeError):
     """A callback returned other types than it was declared to."""
+
+
+class NonFiniteError(FjaxError, FloatingPointError):
+    """A result holds a NaN under `debug_nans`, or an infinity under `debug_infs`."""
 
 
 class SettingError(ArgumentError, AttributeError):

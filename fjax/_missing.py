@@ -21,15 +21,15 @@ _ADVICE = {
         "JAX's internals are out of scope: use `custom_jvp`, `custom_vjp` or `pure_callback` for a new operation."
     ),
     "*.pallas *.mosaic": "Write the kernel with `fjax.numpy` under `jit`, which fuses and tiles it.",
-    "*profile* monitoring log_compiles explain_cache_misses *.print_saved_residuals": (
+    "*profile* monitoring explain_cache_misses *.print_saved_residuals": (
         'Calls are synchronous, so `cProfile` times them. `jit(f).lower(x).as_text("loops")` shows the kernels.'
     ),
-    "debug_nans debug_infs debug.* *.checkify": (
+    "debug.* *.checkify": (
         "Check values with `debug.callback`, whose exceptions reach the caller, or step through under `disable_jit`."
     ),
     "Ref ref *_ref freeze": "Arrays are immutable: use `x.at[i].set`, which is compiled to update in place.",
     "errors.*": "Catch `fjax.errors.FjaxError`, the base of all of fjax's errors.",
-    "example_libraries scipy.optimize": "Optax runs on fjax, and has optimisers that include L-BFGS.",
+    "scipy.optimize": "Optax runs on fjax, and has optimisers that include L-BFGS.",
     "experimental.jet": "Nest `jvp` for higher derivatives.",
     "experimental.sparse": "Keep the indices in arrays, and use `ops.segment_sum` or `x.at[i].add`.",
     "export *.jax2tf *.serialize_executable": "`jit(f).lower(x).compile()` compiles ahead of a call, in this process.",

@@ -12,6 +12,7 @@ from fjax.compiler.errors import (
     FjaxError,
     IndexingError,
     NonConcreteBooleanIndexError,
+    NonFiniteError,
     SettingError,
     ShapeError,
     StructureError,
@@ -24,6 +25,11 @@ from fjax.compiler.errors import (
 )
 from fjax.namespaces import explain_missing_names
 
+# The classes that JAX users catch. What would be a `JaxRuntimeError` is a `RuntimeError`, or a callback's own error.
+JAXTypeError = ConcretizationTypeError
+JAXIndexError = NonConcreteBooleanIndexError
+JaxRuntimeError = RuntimeError
+
 __all__ = [
     "ArgumentError",
     "AxisError",
@@ -35,7 +41,11 @@ __all__ = [
     "DifferentiationError",
     "FjaxError",
     "IndexingError",
+    "JAXIndexError",
+    "JAXTypeError",
+    "JaxRuntimeError",
     "NonConcreteBooleanIndexError",
+    "NonFiniteError",
     "SettingError",
     "ShapeError",
     "StructureError",

@@ -157,3 +157,20 @@ def test_first_and_second_derivatives_of_every_pair_of_layers_match_finite_diffe
                 else:
                     got = interpreted(fjax.grad(scalar))(point)
                 np.testing.assert_allclose(got, want, rtol=1e-6, atol=1e-8, err_msg=inner.__name__)
+
+
+def test_a_gradient_is_not_weak_where_its_argument_is_not():
+    product = lambda x: fjax.lax.scan(lambda carry, row: (carry * row, None), 1.0, x)[0]
+    assert not fjax.grad(product)(fnp.arange(3.0)).weak_type
+
+
+def test_printing_under_grad_shows_the_value():
+    seen = []
+    fjax.grad(lambda x: seen.append(f"{x * 2}") or x)(1.25)
+    assert "2.5" in seen[0]
+
+
+def test_zeros_can_be_made_like_the_gradient_of_an_integer():
+    gradients = fjax.grad(lambda pair: pair[0] * pair[1].sum(), allow_int=True)((1.0, np.arange(2)))
+    zeros = fjax.tree.map(fnp.zeros_like, gradients)
+    assert (zeros[1].shape, zeros[1].dtype) == ((2,), fjax.float0)

@@ -173,3 +173,11 @@ def test_map_in_batches_of_any_size(batch_size):
     xs = {"a": normal(4, 2), "b": np.arange(4, dtype=np.int32)}
     got = lax.map(lambda x: (x["a"].sum() * x["b"], x["a"]), xs, batch_size=batch_size)
     assert_same(got, (xs["a"].sum(1) * np.arange(4, dtype=np.float32), xs["a"]))
+
+
+def test_cond_takes_an_operand_before_each_branch():
+    assert [lax.cond(test, 2.0, fnp.square, (3.0, 4.0), sum) for test in (True, False)] == [4, 7]
+
+
+def test_a_length_may_be_a_float():
+    assert lax.scan(lambda count, _: (count + 1, None), 0, length=1 / 0.25)[0] == 4

@@ -146,3 +146,42 @@ def test_a_root_has_derivatives_of_any_order_in_what_its_equation_closes_over():
     y = np.float32([1, 4])
     assert_close(fjax.vmap(fjax.grad(fjax.grad(square_root)))(y), -0.25 * y**-1.5)
     assert_close(fjax.grad(lambda y: fjax.jit(fjax.vmap(square_root))(y).sum())(y), 0.5 * y**-0.5)
+
+
+def scaling_its_gradient(x, scale, kind):
+    """The identity, whose rule alone reads `scale`, and only through a closure."""
+    if kind == "jvp":
+        f = fjax.custom_jvp(lambda x: x)
+        f.defjvp(lambda primals, tangents: (primals[0], tangents[0] * scale))
+    elif kind == "forward":
+        f = fjax.custom_vjp(lambda x: x)
+        f.defvjp(lambda x: (x, scale), lambda saved, g: (g * saved,))
+    elif kind == "backward":
+        f = fjax.custom_vjp(lambda x: x)
+        f.defvjp(lambda x: (x, None), lambda _, g: (g * scale,))
+    else:
+        f = fjax.custom_vjp(lambda hook, x: x, nondiff_argnums=(0,))
+        f.defvjp(lambda hook, x: (x, None), lambda hook, _, g: (hook(g),))
+        return f(partial(jnp.multiply, scale), x)
+    return f(x)
+
+
+ENCLOSURES = {
+    "checkpoint": lambda f, x, s: fjax.checkpoint(f)(x, s),
+    "closure in checkpoint": lambda f, x, s: fjax.checkpoint(lambda x: f(x, s))(x),
+    "jit": lambda f, x, s: fjax.jit(f)(x, s),
+    "closure in scan": lambda f, x, s: fjax.lax.map(lambda row: f(row, s), x),
+    "cond": lambda f, x, s: fjax.lax.cond(s > 0, f, lambda x, s: x, x, s),
+    "vmap": lambda f, x, s: fjax.vmap(f)(x, jnp.full(2, s)),
+    "jit in vmap": lambda f, x, s: fjax.vmap(fjax.jit(f))(x, jnp.full(2, s)),
+}
+
+
+@pytest.mark.parametrize("kind", ["jvp", "forward", "backward", "nondiff"])
+@pytest.mark.parametrize("enclosure", ENCLOSURES)
+def test_a_rule_may_close_over_a_tracer_that_its_function_does_not_use(enclosure, kind):
+    loss = lambda x, s: (ENCLOSURES[enclosure](partial(scaling_its_gradient, kind=kind), x, s) ** 2).sum()
+    assert_close(fjax.jit(fjax.grad(loss), backend="reference")(X, 3.0), 6 * X)
+    assert_close(fjax.jit(fjax.grad(loss, (0, 1)), backend="reference")(X, 3.0), (6 * X, 0))
+    mixed = fjax.grad(lambda s: fjax.grad(loss)(X, s).sum())
+    assert_close(fjax.jit(mixed, backend="reference")(3.0), 2 * X.sum())

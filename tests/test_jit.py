@@ -224,3 +224,32 @@ def test_eval_shape_matches_jax_without_allocating():
 def test_block_until_ready_returns_its_tree():
     tree = {"a": fnp.ones(2), "b": "text"}
     assert fjax.block_until_ready(tree) is tree
+
+
+def test_a_donated_argument_that_no_result_could_replace_stays_usable():
+    w, batch = fnp.ones(2), fnp.ones((3, 2))
+    fjax.jit(lambda w, batch: w + batch.sum(0), donate_argnums=(0, 1))(w, batch)
+    assert (w.is_deleted(), batch.is_deleted()) == (True, False)
+
+
+def test_waiting_and_fetching_leave_tracers_alone():
+    assert fjax.jit(fjax.grad(lambda x: fjax.device_get(fjax.block_until_ready(x * x))))(3.0) == 6
+
+
+def test_the_stages_report_on_a_program():
+    function, spec = fjax.jit(lambda x: (x @ x.T) @ x), fjax.ShapeDtypeStruct((1,), np.float32).update(shape=(64, 32))
+    traced = function.trace(spec)
+    assert len(traced.jaxpr.jaxpr.eqns) == 3
+    compiled = traced.lower().compile()
+    assert compiled.cost_analysis()["flops"] == 2 * 2 * 64 * 64 * 32
+    memory = compiled.memory_analysis()
+    assert (memory.argument_size_in_bytes, memory.output_size_in_bytes) == (64 * 32 * 4,) * 2
+    assert function._cache_size() == 0
+
+
+def test_eval_shape_keeps_the_static_arguments_of_a_jitted_function():
+    head = fjax.jit(lambda x, count: x[:count], static_argnums=1)
+    assert isinstance(head, fjax.stages.Wrapped)
+    assert fjax.eval_shape(head, fnp.ones(3), 2).shape == (2,)
+    doubled = functools.wraps(head)(lambda x: fnp.tile(head(x, 2), 2))  # It has a copy of the methods of `head`.
+    assert fjax.eval_shape(doubled, fnp.ones(3)).shape == (4,)

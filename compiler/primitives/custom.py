@@ -11,7 +11,7 @@ import numpy as np
 from fjax.compiler.array import Array
 from fjax.compiler.dims import Dim
 from fjax.compiler.errors import DifferentiationError
-from fjax.compiler.ir import ArrayType, Program
+from fjax.compiler.ir import ArrayType, Program, Var
 from fjax.compiler.lists import chosen, cut, present, spread
 from fjax.compiler.primitive import Flags, Interpreter, Primitive, Recorder, Tangents, Unknown, not_linear, primitive
 from fjax.compiler.primitives.calls import Call, nonzero
@@ -38,27 +38,37 @@ class CustomFunction(NamedTuple):
 
     function: FlatFunction
     rule: Rule
+    held: Callable[[], Sequence[Array]] = tuple  # Finds the tracers that the rule may close over.
 
     def __call__(self, *operands: Array) -> list[Array]:
         return state.trace.process_custom(self, operands)
 
     def stage(self, types: Sequence[ArrayType]) -> tuple[CustomJvp, list[Array]]:
-        """The call as a primitive, and what the function closed over. The rule, which usually calls it, waits."""
+        """The call as a primitive, and what it closed over. The rule, which usually calls the function, waits."""
         program, captured = stage(self.function, types, "a function with a custom derivative")
+        used, known = len(captured), set(map(id, captured))
+        # What only the rule reads is an operand too, so that the enclosing loops and calls pass it in.
+        captured += [value for value in self.held() if id(value) not in known]
         count, axes = len(captured), state.axes
+        if count > used:
+            variables = [*program.inputs[:used], *(Var(x.type) for x in captured[used:]), *program.inputs[used:]]
+            program = Program(variables, program.equations, program.outputs)
 
         @naming_axes(axes)
         def rule(primals: Sequence[Array], tangents: Tangents) -> tuple[Sequence[Array], Tangents]:
-            if any(present(tangents[:count])):
+            if any(present(tangents[:used])):
                 raise DifferentiationError(
                     "a custom_jvp or custom_vjp function closes over a value that is being differentiated.",
                     "Pass that value to the function as an argument.",
                 )
+            if not any(present(tangents[count:])):
+                return evaluate(program, primals), [None] * len(program.outputs)
             if not any(isinstance(value, Tracer) for value in captured):
                 return self.rule(primals[count:], tangents[count:])
             # The tracers that the rule closes over may have outlived their trace. The first operands replace them.
             found: list[bool] = []
-            flat, inputs = _rule_on_arrays(self.rule, present(tangents[count:]), found), [*primals, *nonzero(tangents)]
+            flat = _rule_on_arrays(self.rule, present(tangents[count:]), found)
+            inputs = [*primals, *nonzero(tangents[count:])]
             staged = stage(lambda *x: flat(*x[count:]), [x.type for x in inputs], "a custom_jvp rule", aliases=captured)
             results, result_tangents = cut(evaluate(staged.program, [*staged.captured, *inputs]), len(found))
             return results, spread(result_tangents, found)

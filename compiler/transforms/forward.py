@@ -36,6 +36,10 @@ class Dual(Tracer):
             raise self.escaped()
         return self.primal
 
+    def __repr__(self) -> str:
+        """Outside `jit` it shows the value, for those who debug with `print`."""
+        return f"Traced<{self.type}>(primal={self.primal})"
+
     def __int__(self) -> int:
         return int(self._live_primal())  # An integer has no derivative to lose.
 

@@ -12,6 +12,7 @@ from fjax._api.arguments import (
     Names,
     argument_names,
     check_callable,
+    check_finite,
     flatten_arrays,
     leaf_names,
     name_of,
@@ -29,6 +30,7 @@ from fjax.compiler.ir import ArrayType, Program
 from fjax.compiler.lists import chosen, cut, merge, others, spread
 from fjax.compiler.primitive import Flags, Tangent, Tangents, Unknown
 from fjax.compiler.primitives import views
+from fjax.compiler.primitives.elementwise import convert
 from fjax.compiler.tracing import Tracer, evaluate
 from fjax.compiler.transforms import forward, linear
 from fjax.compiler.transforms.prune import drop_dead_code
@@ -146,7 +148,9 @@ class _Derivative:
         types = self.program.input_types[len(residuals) :]
         padded = [*cotangents, *[None] * (len(self.nonzero) - len(cotangents))]
         shares = linear.pull_back(self.program, [*residuals, *map(Unknown, types)], chosen(padded, self.nonzero))
-        return self.structure.unflatten(export_tangents(shares[len(residuals) :], types))
+        # A gradient is weak only if its argument is, whatever the seed or a loop's first carry was.
+        shares = [x if x is None or t.weak else convert(x, x.dtype) for x, t in zip(shares[len(residuals) :], types)]
+        return self.structure.unflatten(export_tangents(shares, types))
 
 
 def _forward_pass(
@@ -161,12 +165,13 @@ def _forward_pass(
     return flat.result_structure.unflatten(results), backward, residuals, aux
 
 
-def vjp(fun: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
+def vjp(fun: Function, *primals: Any, has_aux: bool = False, reduce_axes: Sequence[Any] = ()) -> tuple[Any, ...]:
     """Reverse mode: `fun(*primals)`, and a function from a cotangent of that result to a tuple of the primals'.
 
     The function is a pytree, so it can pass through `jit`. With `has_aux`, auxiliary data comes back as a third item.
     """
     check_callable(fun, "vjp")
+    reject("vjp", reduce_axes=reduce_axes or None)
     where = f"vjp of {name_of(fun)}"
     leaves, structure = tree_flatten(primals)
     arrays = to_arrays(leaves, lambda: argument_names(fun, primals, {}), where)
@@ -269,9 +274,11 @@ def value_and_grad(
     has_aux: bool = False,
     holomorphic: bool = False,
     allow_int: bool = False,
+    reduce_axes: Sequence[Any] = (),
 ) -> Function:
     """Like `grad`, but the function returns (value, gradient), or ((value, auxiliary data), gradient)."""
     check_callable(fun, "grad")
+    reject("grad", reduce_axes=reduce_axes or None)
     where, numbers = f"grad of {name_of(fun)}", positions(argnums, "argnums")
 
     @functools.wraps(fun, updated=())
@@ -281,6 +288,8 @@ def value_and_grad(
         value, backward, residuals, aux = _forward_pass(_Differentiated(of_chosen, structure, has_aux, where), arrays)
         _check_result(value, where, holomorphic)
         gradients = backward.pull_back(residuals, [scalar(1, value.dtype, value.weak_type)])
+        check_finite(value, "value", where)
+        check_finite(gradients, "gradients", where)
         return (value, *aux) if has_aux else value, gradients if isinstance(argnums, Iterable) else gradients[0]
 
     return with_gradient
@@ -292,13 +301,14 @@ def grad(
     has_aux: bool = False,
     holomorphic: bool = False,
     allow_int: bool = False,
+    reduce_axes: Sequence[Any] = (),
 ) -> Function:
     """The gradient of a scalar function with respect to the argument at `argnums`, or a tuple of gradients for several.
 
     With `has_aux`, `fun` returns (scalar, auxiliary data), and the result is (gradient, auxiliary data). `holomorphic`
     promises that a complex function is so. With `allow_int`, integer arguments get gradients of dtype float0.
     """
-    with_gradient = value_and_grad(fun, argnums, has_aux, holomorphic, allow_int)
+    with_gradient = value_and_grad(fun, argnums, has_aux, holomorphic, allow_int, reduce_axes)
 
     @functools.wraps(fun, updated=())
     def gradient(*args: Any, **kwargs: Any) -> Any:

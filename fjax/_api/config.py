@@ -56,7 +56,6 @@ def _only(advice: str, *supported: Any) -> _Option:
 
 
 _CPU_ONLY, _ONE_GENERATOR = "Everything runs on the CPU.", "There is one generator, which gives JAX's default bits."
-_PRINT_INSTEAD = "Test values with `fjax.numpy.isfinite`, and look at them with `debug.print`."
 _OPTIONS = {
     "jax_enable_x64": _field("x64", bool),
     "jax_num_cpu_devices": _field("device_count", lambda count: to_int(count, "the number of devices")),
@@ -68,10 +67,10 @@ _OPTIONS = {
     "jax_default_prng_impl": _only(_ONE_GENERATOR, "threefry2x32"),
     "jax_threefry_partitionable": _only(_ONE_GENERATOR, True),
     "jax_legacy_prng_key": _only("Raw and typed keys are both accepted.", "allow"),
-    "jax_debug_nans": _only(_PRINT_INSTEAD, False),
-    "jax_debug_infs": _only(_PRINT_INSTEAD, False),
+    "jax_debug_nans": _mode("debug_nans", [False, True]),
+    "jax_debug_infs": _mode("debug_infs", [False, True]),
     "jax_debug_key_reuse": _only("Keys are not tracked.", False),
-    "jax_log_compiles": _only("A `print` in a jitted function runs each time that it is traced.", False),
+    "jax_log_compiles": _field("log_compiles", bool),
     "jax_default_device": _hint(None, lambda value: check_placement(None if value == "cpu" else value, "fjax")),
     "jax_default_matmul_precision": _hint(None),
     "jax_check_tracer_leaks": _hint(False),
@@ -127,7 +126,8 @@ class Config:
 
 config = Config()
 settings.modes = _interned(settings.modes)
-config.update("jax_disable_jit", os.environ.get("JAX_DISABLE_JIT", "").lower() in ("1", "true", "yes", "on"))
+for _switch in ("jax_disable_jit", "jax_debug_nans", "jax_debug_infs", "jax_log_compiles"):
+    config.update(_switch, os.environ.get(_switch.upper(), "").lower() in ("1", "true", "yes", "on"))
 config.update("jax_numpy_rank_promotion", os.environ.get("JAX_NUMPY_RANK_PROMOTION", "allow"))
 config.update("jax_numpy_dtype_promotion", os.environ.get("JAX_NUMPY_DTYPE_PROMOTION", "standard"))
 
@@ -150,6 +150,21 @@ def enable_x64(new_val: bool = True) -> AbstractContextManager[None]:
 def disable_jit(disable: bool = True) -> AbstractContextManager[None]:
     """Inside a `with` block, jitted functions, loops and branches run as plain Python, where a debugger sees values."""
     return _changed("jax_disable_jit", bool(disable))
+
+
+def debug_nans(new_val: bool = True) -> AbstractContextManager[None]:
+    """Inside a `with` block, a jitted function or a `grad` that returns a NaN raises `FloatingPointError`."""
+    return _changed("jax_debug_nans", bool(new_val))
+
+
+def debug_infs(new_val: bool = True) -> AbstractContextManager[None]:
+    """Like `debug_nans`, for infinities."""
+    return _changed("jax_debug_infs", bool(new_val))
+
+
+def log_compiles(new_val: bool = True) -> AbstractContextManager[None]:
+    """Inside a `with` block, a jitted function logs a warning when it is compiled for new arguments."""
+    return _changed("jax_log_compiles", new_val)
 
 
 def numpy_rank_promotion(new_val: str) -> AbstractContextManager[None]:

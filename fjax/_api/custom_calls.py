@@ -21,6 +21,7 @@ from fjax._api.arguments import (
     to_arrays,
 )
 from fjax._api.autodiff import export_tangents
+from fjax._api.closures import held_tracers
 from fjax._api.shapes import ShapedArray
 from fjax.compiler.array import Array
 from fjax.compiler.errors import ArgumentError, DifferentiationError
@@ -68,6 +69,9 @@ class CustomDerivative:
         self._signature = signature_of(fun)
         self._arity = sum(p.kind in POSITIONAL for p in self._signature.parameters.values()) if self._signature else 0
 
+    def _rules(self) -> tuple[Function | None, ...]:
+        raise NotImplementedError
+
     def _rule_for(self, call: CustomCall) -> Rule:
         raise NotImplementedError
 
@@ -78,7 +82,9 @@ class CustomDerivative:
         if kwargs or len(args) < self._arity:
             args = self._by_position(args, kwargs)
         call = CustomCall(self, [self._fixed.has_position(position, len(args)) for position in range(len(args))])
-        results = CustomFunction(call.function, self._rule_for(call))(*call.flatten(args))
+        operands, rules = call.flatten(args), self._rules()
+        held = lambda: held_tracers([*rules, *call.constants])
+        results = CustomFunction(call.function, self._rule_for(call), held)(*operands)
         assert call.result_structure is not None
         return call.result_structure.unflatten(results)
 

@@ -6,9 +6,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from fjax._api.arguments import (
-    Function,
-)
+from fjax._api.arguments import Function
 from fjax._api.autodiff import export_tangents, import_tangents
 from fjax._api.custom_calls import CustomCall, CustomDerivative, SymbolicZero
 from fjax.compiler.array import Array
@@ -51,6 +49,9 @@ class custom_jvp(CustomDerivative):
             return result, tree_map(lambda first, *rest: sum(rest, first), *shares)
 
         self.defjvp(jvp)
+
+    def _rules(self) -> tuple[Function | None, ...]:
+        return (self.jvp,)
 
     def _rule_for(self, call: CustomCall) -> Rule:
         return functools.partial(_push_forward, call, self.jvp)

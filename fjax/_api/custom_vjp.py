@@ -1,11 +1,13 @@
 """Functions whose reverse-mode derivative is given by a rule."""
 
 import functools
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from fjax._api.arguments import Flattened, Function, argument_names, check_callable, leaf_names, name_of, to_arrays
+from fjax._api.closures import held_tracers
 from fjax._api.custom_calls import CustomCall, CustomDerivative, SymbolicZero
 from fjax._api.shapes import ShapeDtypeStruct, types_of
 from fjax.compiler import dtypes
@@ -21,6 +23,8 @@ from fjax.compiler.promotion import to_array
 from fjax.compiler.tracing import Tracer, evaluate, naming_axes, stage, state
 from fjax.tree_util import tree_flatten, tree_map
 from fjax.tree_util._mapping import repeat_prefix
+
+_Backward = Callable[[Sequence[Array], Tangents], Tangents]
 
 
 @dataclass
@@ -49,6 +53,9 @@ class custom_vjp(CustomDerivative):
         `optimize_remat` is a hint.
         """
         self.fwd, self.bwd, self.symbolic_zeros = fwd, bwd, symbolic_zeros
+
+    def _rules(self) -> tuple[Function | None, ...]:
+        return self.fwd, self.bwd
 
     def _rule_for(self, call: CustomCall) -> Rule:
         return functools.partial(_push_forward, call, self.fwd, self.bwd)
@@ -80,9 +87,31 @@ def _push_forward(
         shares = bwd(*merge(call.is_traced, traced, call.constants), residuals, cotangent)
         return chosen(_import_cotangents(shares, call, types), given)
 
-    saved = [*chosen(leaves, is_array), *primals[count:]]
-    linear = OpaqueLinear(backward, len(saved), tuple(chosen(result_types, is_inexact)))
+    held = held_tracers([bwd, *call.constants])
+    saved = [*held, *chosen(leaves, is_array), *primals[count:]]
+    linear = OpaqueLinear(_replacing(held, backward), len(saved), tuple(chosen(result_types, is_inexact)))
     return results, spread(linear.bind(*saved, *nonzero(tangents[:count])), is_inexact)
+
+
+def _replacing(held: Sequence[Array], backward: _Backward) -> _Backward:
+    """The rule with further first residuals, which stand in for the tracers that it holds once their trace is over."""
+    count = len(held)
+
+    def replaced(saved: Sequence[Array], cotangents: Tangents) -> Tangents:
+        if all(map(operator.is_, held, saved)):
+            return backward(saved[count:], cotangents)
+        found: list[bool] = []
+
+        def flat(*values: Array) -> list[Array]:
+            shares = backward(values[count : len(saved)], spread(values[len(saved) :], present(cotangents)))
+            found[:] = present(shares)
+            return nonzero(shares)
+
+        inputs = [*saved, *nonzero(cotangents)]
+        program, captured = stage(flat, [x.type for x in inputs], "a custom_vjp rule", aliases=held)
+        return spread(evaluate(program, [*captured, *inputs]), found)
+
+    return replaced
 
 
 def _import_cotangents(shares: Any, call: CustomCall, types: Sequence[ArrayType]) -> Tangents:

@@ -11,7 +11,7 @@ import numpy as np
 
 from fjax._api.arguments import flatten_arrays
 from fjax.compiler import dtypes
-from fjax.compiler.array import Array
+from fjax.compiler.array import Array, Concrete
 from fjax.compiler.config import settings
 from fjax.compiler.errors import ArgumentError, BackendError
 from fjax.compiler.primitives import views
@@ -125,8 +125,9 @@ def device_put_replicated(x: Any, devices: Sequence[Device]) -> Any:
 
 
 def device_get(x: Any) -> Any:
-    """The pytree with each array as a read-only NumPy array. Other leaves, and random keys, stay as they are."""
-    return tree_map(lambda leaf: np.asarray(leaf) if isinstance(leaf, Array) and leaf.dtype != dtypes.KEY else leaf, x)
+    """The pytree with each array as a read-only NumPy array. Other leaves, keys and tracers stay as they are."""
+    is_numbers = lambda leaf: isinstance(leaf, Concrete) and leaf.dtype != dtypes.KEY
+    return tree_map(lambda leaf: np.asarray(leaf) if is_numbers(leaf) else leaf, x)
 
 
 def copy_to_host_async(x: Any) -> Any:

@@ -3,45 +3,21 @@
 import functools
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 from fjax._api import statics
 from fjax._api.arguments import Function, argument_names, check_callable, name_of
 from fjax._api.jit import Dispatcher
-from fjax._api.shapes import ShapedArray, describe, typeof, types_of
+from fjax._api.shapes import describe, types_of
+from fjax._api.stages import ClosedProgram
 from fjax.compiler.array import Array
 from fjax.compiler.errors import ArgumentError
-from fjax.compiler.ir import Equation, Program
 from fjax.compiler.primitive import Primitive
 from fjax.compiler.primitives.custom import CustomFunction
 from fjax.compiler.tracing import EAGER, Trace, Tracer, naming_axes, state
 from fjax.compiler.transforms.batch import uses_axis
 from fjax.compiler.transforms.prune import has_effects
 from fjax.tree_util import tree_flatten
-
-
-@dataclass(frozen=True, repr=False)
-class ClosedProgram:
-    """What `make_jaxpr` gives: a program in fjax's IR, and the values of its first inputs, which were closed over."""
-
-    jaxpr: Program
-    consts: list[Array]
-
-    @property
-    def eqns(self) -> Sequence[Equation]:
-        return self.jaxpr.equations
-
-    @property
-    def in_avals(self) -> list[ShapedArray]:
-        return list(map(typeof, describe(self.jaxpr.input_types[len(self.consts) :])))
-
-    @property
-    def out_avals(self) -> list[ShapedArray]:
-        return list(map(typeof, describe(self.jaxpr.output_types)))
-
-    def __repr__(self) -> str:
-        return repr(self.jaxpr)
 
 
 def make_jaxpr(

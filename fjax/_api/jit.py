@@ -2,8 +2,9 @@
 
 import functools
 import inspect
+from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
-from typing import Any, Protocol, cast
+from typing import Any, Protocol, cast, runtime_checkable
 from weakref import WeakKeyDictionary, WeakSet
 
 from fjax._api import shortcut, statics
@@ -13,6 +14,7 @@ from fjax._api.arguments import (
     Names,
     argument_names,
     check_callable,
+    check_finite,
     name_of,
     parameter_name,
     to_arrays,
@@ -53,6 +55,7 @@ def _remember(cache: dict[Hashable, Any], key: Hashable, value: Any) -> None:
     cache[key] = value
 
 
+@runtime_checkable
 class Jitted(Protocol):
     """What `jit` returns."""
 
@@ -60,6 +63,8 @@ class Jitted(Protocol):
 
     def lower(self, *args: Any, **kwargs: Any) -> Lowered:
         """Traces the function for these arguments, which may be `ShapeDtypeStruct`s."""
+
+    trace = lower
 
     def eval_shape(self, *args: Any, **kwargs: Any) -> Any:
         """The results for these arguments, as `ShapeDtypeStruct`s."""
@@ -121,6 +126,12 @@ class Dispatcher:
     def donation(self, traced: Traced, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Flags:
         flags = [self.donated.has_position(i, len(args)) for i, x in enumerate(args) for _ in tree_leaves(x)]
         flags += [name in self.donated.names for name in sorted(kwargs) for _ in tree_leaves(kwargs[name])]
+        # As in JAX, an argument whose memory no result could take stays usable.
+        takers = Counter((type.size, type.dtype.itemsize) for type in traced.program.output_types)
+        for position, type in enumerate(traced.program.input_types[len(traced.captured) :]):
+            if flags[position]:
+                flags[position] = takers[type.size, type.dtype.itemsize] > 0
+                takers[type.size, type.dtype.itemsize] -= 1
         return (False,) * len(traced.captured) + tuple(flags)
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -145,11 +156,16 @@ class Dispatcher:
         key = (id(traced), classes)  # The entry holds `traced`, so no other trace can have its id.
         entry = self.compiled.get(key)
         if entry is None:
+            if settings.log_compiles:
+                import logging  # Only now, since it is slow to import.
+
+                logging.getLogger("jax").warning("Compiling %s for %s", self.where, [x.type for x in arrays])
             executable = compile_program(traced.program, self.donation(traced, *arguments), self.backend)
             fast = shortcut.generate(executable, traced.captured, structure, classes, traced.result_structure)
             _remember(self.compiled, key, entry := (traced, executable, fast))
-        _, executable, self.recent = entry
-        return traced.result_structure.unflatten(executable.call(operands))
+        _, executable, fast = entry
+        self.recent = shortcut.always_miss if settings.modes.debug_nans or settings.modes.debug_infs else fast
+        return check_finite(traced.result_structure.unflatten(executable.call(operands)), "result", self.where)
 
     def lower(self, /, *args: Any, **kwargs: Any) -> Lowered:
         args, kwargs = arguments = self.mark_statics(args, kwargs)
@@ -178,13 +194,14 @@ def jit(
     backend: str | None = None,
     inline: bool = False,
     keep_unused: bool = False,
+    compiler_options: Any = None,
 ) -> Jitted:
     """Compiles a function of pytrees, once for each combination of argument types and static values.
 
     A static argument reaches the function as the Python value that it is, and must be hashable. A donated argument is
     deleted by the call, so that a result can take over its memory. `backend` is "cpu", or "reference" for NumPy.
     Inside another transform the function becomes part of the outer computation, which decides both of those.
-    `inline`, `keep_unused` and the placement on devices are hints. Without `fun`, this returns a decorator.
+    `inline`, `keep_unused`, `compiler_options` and the placement are hints. Without `fun`, this returns a decorator.
     """
     check_placement((in_shardings, out_shardings, device), "jit")
 
@@ -210,6 +227,7 @@ def _wrap(dispatcher: Dispatcher) -> Jitted:
         return dispatcher.call(args, kwargs) if result is MISS else result
 
     vars(jitted).update(lower=dispatcher.lower, eval_shape=dispatcher.eval_shape, clear_cache=dispatcher.clear_cache)
+    vars(jitted).update(trace=dispatcher.lower, _cache_size=lambda: len(dispatcher.compiled))
     return cast(Jitted, jitted)
 
 
@@ -223,6 +241,6 @@ def clear_caches() -> None:
 def block_until_ready(x: Any) -> Any:
     """Waits for every array in a pytree, and returns the pytree."""
     for leaf in tree_leaves(x):
-        if hasattr(leaf, "block_until_ready"):
+        if not isinstance(leaf, Tracer) and hasattr(leaf, "block_until_ready"):
             leaf.block_until_ready()
     return x

@@ -1,6 +1,7 @@
 """Arrays known by their types alone."""
 
 from collections.abc import Iterable, Sequence
+from inspect import isfunction
 from typing import Any
 
 import numpy as np
@@ -38,6 +39,10 @@ class ShapeDtypeStruct:
         if not self.shape:
             raise ShapeError("an array with no axes has no length.", "Use its `size`.")
         return self.shape[0]  # type: ignore[return-value]
+
+    def update(self, **changes: Any) -> "ShapeDtypeStruct":
+        """A copy with another `shape`, `dtype` or `weak_type`."""
+        return type(self)(**{"shape": self.shape, "dtype": self.dtype, "weak_type": self.weak_type, **changes})
 
     def _fields(self) -> tuple[Any, ...]:
         return self.shape, self.dtype, self.weak_type
@@ -93,6 +98,9 @@ def types_of(leaves: Sequence[Any], names: Names, where: str) -> list[ArrayType]
 def eval_shape(fun: Function, /, *args: Any, **kwargs: Any) -> Any:
     """What `fun(*args, **kwargs)` would return, as `ShapeDtypeStruct`s, without computing anything."""
     check_callable(fun, "eval_shape")
+    owner = getattr(getattr(fun, "eval_shape", None), "__self__", None)
+    if isfunction(fun) and getattr(owner, "function", None) is getattr(fun, "__wrapped__", fun):
+        return fun.eval_shape(*args, **kwargs)  # type: ignore[attr-defined]  # Jitted, so its static arguments stay so.
     where, names = f"eval_shape of {name_of(fun)}", lambda: argument_names(fun, args, kwargs)
     leaves, structure = tree_flatten((args, kwargs))
     flat = Flattened(fun, structure, where)

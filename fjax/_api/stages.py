@@ -1,13 +1,16 @@
 """A jitted function for fixed argument types: traced (`Lowered`), and then compiled (`Compiled`)."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from fjax._api import costs
 from fjax._api.arguments import Names, leaf_names, to_arrays
-from fjax._api.shapes import describe
+from fjax._api.shapes import ShapedArray, describe, typeof
 from fjax.backends import executable
 from fjax.compiler.array import Array
 from fjax.compiler.errors import ArgumentError
-from fjax.compiler.ir import Program
+from fjax.compiler.ir import Equation, Program
 from fjax.compiler.primitive import Flags
 from fjax.compiler.tracing import EAGER, state
 from fjax.tree_util import PyTreeDef, tree_flatten
@@ -22,6 +25,33 @@ class Traced(NamedTuple):
     result_structure: PyTreeDef
 
 
+@dataclass(frozen=True, repr=False)
+class ClosedProgram:
+    """What `make_jaxpr` gives: a program in fjax's IR, and the values of its first inputs, which were closed over."""
+
+    jaxpr: Program
+    consts: list[Array]
+
+    @property
+    def eqns(self) -> Sequence[Equation]:
+        return self.jaxpr.equations
+
+    @property
+    def in_avals(self) -> list[ShapedArray]:
+        return list(map(typeof, describe(self.jaxpr.input_types[len(self.consts) :])))
+
+    @property
+    def out_avals(self) -> list[ShapedArray]:
+        return list(map(typeof, describe(self.jaxpr.output_types)))
+
+    def pretty_print(self, **style: Any) -> str:
+        """The program as text. The options are hints."""
+        return repr(self)
+
+    def __repr__(self) -> str:
+        return repr(self.jaxpr)
+
+
 class Lowered:
     """A function traced for one signature, whose every stage can be read."""
 
@@ -34,12 +64,25 @@ class Lowered:
         """The results, as `ShapeDtypeStruct`s."""
         return self.out_tree.unflatten(describe(self._traced.program.output_types))
 
+    @property
+    def jaxpr(self) -> ClosedProgram:
+        """The program, as `make_jaxpr` gives it."""
+        return ClosedProgram(self._traced.program, list(self._traced.captured))
+
+    def lower(self) -> "Lowered":
+        """Itself: `jit(f).trace` and `jit(f).lower` are one stage."""
+        return self
+
     def as_text(self, stage: str = "ir") -> str:
         """The program at one stage of the compiler: "ir", "optimized", "loops", "llvm" or "asm"."""
         return executable.as_text(self._traced.program, self._donated, stage)
 
-    def compile(self) -> "Compiled":
-        """Compiles now, instead of at the first call."""
+    def cost_analysis(self) -> dict[str, float]:
+        """Estimates of "flops" and "bytes accessed". A loop's body counts once."""
+        return costs.estimate_costs(self._traced.program)
+
+    def compile(self, compiler_options: Any = None) -> "Compiled":
+        """Compiles now, instead of at the first call. `compiler_options` is a hint."""
         return Compiled(self)
 
 
@@ -55,6 +98,14 @@ class Compiled:
     def as_text(self, stage: str = "optimized") -> str:
         """As `Lowered.as_text`."""
         return self._lowered.as_text(stage)
+
+    def cost_analysis(self) -> dict[str, float]:
+        """As `Lowered.cost_analysis`."""
+        return self._lowered.cost_analysis()
+
+    def memory_analysis(self) -> costs.MemoryUse:
+        """The bytes of the arguments, the results and the temporaries of a call on the CPU."""
+        return costs.measure_memory(self._traced.program, self._lowered._donated)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if state.trace is not EAGER:

@@ -4,6 +4,8 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from fjax._api.arguments import Function, check_callable, flatten_arrays, leaf_names, parameter_name, to_arrays
 from fjax._api.bodies import share_captured, stage_body, stage_branches
 from fjax._api.vmap import vmap
@@ -40,6 +42,7 @@ def _scalar(value: Any, name: str, operation: str, kinds: str, wanted: str) -> A
 def _step_count(xs: Any, arrays: Sequence[Array], length: Any, operation: str) -> Dim:
     sizes: list[Dim | None] = [x.shape[0] if x.shape else None for x in arrays]
     if length is not None:
+        length = int(length) if isinstance(length, float | np.floating) else length  # Such as `duration / dt`.
         sizes.append(length if isinstance(length, Polynomial) else operator.index(length))
     if not sizes:
         raise ArgumentError(f"{operation} cannot tell how many steps to take.", "Pass arrays as `xs`, or `length`.")
@@ -54,12 +57,18 @@ def _step_count(xs: Any, arrays: Sequence[Array], length: Any, operation: str) -
 
 
 def scan(
-    f: Function, init: Any, xs: Any = None, length: int | None = None, reverse: bool = False, unroll: int | bool = 1
+    f: Function,
+    init: Any,
+    xs: Any = None,
+    length: Any = None,
+    reverse: bool = False,
+    unroll: int | bool = 1,
+    _split_transpose: bool = False,
 ) -> tuple[Any, Any]:
     """Runs `carry, y = f(carry, x)` for each row `x` of `xs`, and returns the last carry and the stacked `y`s.
 
     All three may be pytrees, and the carry keeps its types. `length` is needed if `xs` has no arrays. With `reverse`,
-    the rows are visited from last to first, and each `y` stays in its row's place. `unroll` is only a hint.
+    the rows are visited from last to first, and each `y` stays in its row's place. The last two are hints.
     """
     check_callable(f, "scan")
     arrays, structure = flatten_arrays(xs, "xs", "scan")
@@ -170,6 +179,9 @@ def _choose(
 
 def cond(pred: Any, true_fun: Function, false_fun: Function, *operands: Any, operand: Any = _NO_OPERAND) -> Any:
     """`true_fun(*operands)` if `pred`, else `false_fun(*operands)`. Both are traced, and must return the same types."""
+    if not callable(true_fun) and len(operands) == 2 and callable(false_fun) and callable(operands[1]):
+        # The older form, with an operand before each function: (pred, x, true_fun, y, false_fun).
+        return cond(pred, lambda x, _: false_fun(x), lambda _, y: operands[1](y), true_fun, operands[0])
     test = _scalar(pred, "`pred`", "cond", "biuf", "a boolean or a real number")
     index = test if test.dtype == dtypes.BOOL else test != 0
     return _choose(index, {"`false_fun`": false_fun, "`true_fun`": true_fun}, operands, operand, "cond")

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from fjax.compiler import dtypes, promotion
 from fjax.compiler.array import Array
 from fjax.compiler.dims import Dim, Shape, product, static
@@ -34,6 +36,8 @@ def full_like(
     reject("full_like", sharding=sharding)
     like = x if hasattr(x, "shape") and hasattr(x, "dtype") else to_array(x)
     weak = dtype is None and getattr(like, "weak_type", False)
+    if dtype is None and like.dtype == dtypes.FLOAT0:  # An integer's tangent, which holds nothing to fill.
+        fill_value = np.zeros((), dtypes.FLOAT0)
     value = promotion.cast(fill_value, dtypes.canonical(like.dtype if dtype is None else dtype), weak)
     return views.broadcast_to(value, to_shape(like.shape if shape is None else shape))
 

@@ -113,7 +113,7 @@ MISTAKES = {
     jax.vmap(lambda x: lax.psum(x, "i", axis_index_groups=[[0, 1]]), axis_name="i")(v)
     """,
     errors.UnsupportedError: """
-    jax.vmap(lambda x: jax.pure_callback(np.sin, x, x))(v); jax.config.update("jax_debug_nans", True)
+    jax.vmap(lambda x: jax.pure_callback(np.sin, x, x))(v); jax.config.update("jax_debug_key_reuse", True)
     jax.distributed.initialize(num_processes=2); jax.default_prng_impl("rbg").__enter__()
     jax.threefry_partitionable(False).__enter__()
     """,
