@@ -12,14 +12,42 @@ from fjax.compiler.errors import DTypeError
 from fjax.compiler.primitive import Operation
 from fjax.compiler.primitives import elementwise, maths
 from fjax.compiler.primitives.elementwise import select
-from fjax.compiler.promotion import promote, promote_dtypes, promote_shapes, to_array
+from fjax.compiler.promotion import cast, promote, promote_dtypes, promote_shapes, to_array
 
 Binary = Callable[[Any, Any], Array]
 _OPERAND_TYPES = (Array, int, float, complex, np.ndarray, np.generic, Polynomial)
+_LARGEST_MULTIPLIED_POWER = 64  # The error of repeated products grows with the exponent, and that of `pow` does not.
 
 
 def _promoting(operation: Operation) -> Binary:
     return lambda x, y: operation(*promote(x, y))
+
+
+def _are_mixed_integers(x: Any, y: Any) -> bool:
+    """Whether both are integers, and their common dtype may not hold them."""
+    if isinstance(x, Array) and isinstance(y, Array):
+        return x.type.dtype != y.type.dtype and x.type.dtype.kind in "iu" and y.type.dtype.kind in "iu"
+    array, number = (x, y) if type(y) is int else (y, x)
+    if type(number) is not int or 0 <= number <= 127 or not isinstance(array, Array) or array.dtype.kind not in "iu":
+        return False
+    low, high = dtypes.limits(array.dtype)
+    return not int(low) <= number <= int(high) and number.bit_length() < 64
+
+
+def _comparing(operation: Operation) -> Binary:
+    """Integers are compared by value: -1 is less than any unsigned one, and is not wrapped round to the greatest."""
+
+    def compare(x: Any, y: Any) -> Array:
+        if not _are_mixed_integers(x, y):
+            return operation(*promote(x, y))
+        if isinstance(x, Array) and isinstance(y, Array):
+            promoted = promote(x, y)
+            if all(np.can_cast(each.dtype, promoted[0].dtype) for each in (x, y)):
+                return operation(*promoted)
+        fits = not any(isinstance(each, Array) and each.dtype == np.uint64 for each in (x, y))
+        return operation(*promote_shapes([cast(each, dtypes.INT64 if fits else dtypes.FLOAT64) for each in (x, y)]))
+
+    return compare
 
 
 def numeric(*values: Any) -> list[Array]:
@@ -30,7 +58,7 @@ def numeric(*values: Any) -> list[Array]:
 
 add, subtract, multiply = map(_promoting, (elementwise.add, elementwise.sub, elementwise.mul))
 bitwise_and, bitwise_or, bitwise_xor = map(_promoting, (elementwise.And(), elementwise.Or(), elementwise.Xor()))
-equal, not_equal, less, less_equal = map(_promoting, (elementwise.eq, elementwise.ne, elementwise.lt, elementwise.le))
+equal, not_equal, less, less_equal = map(_comparing, (elementwise.eq, elementwise.ne, elementwise.lt, elementwise.le))
 
 
 def greater(x: Any, y: Any) -> Array:
@@ -73,6 +101,8 @@ def power(x: Any, y: Any) -> Array:
         (base,) = numeric(x) if isinstance(y, int) else numeric(promote_dtypes(x, y)[0])
         if y < 0 and not dtypes.is_inexact(base.dtype):
             raise DTypeError(f"the integers {base.type} have no power {y}.", "Convert them with `.astype(float)`.")
+        if _LARGEST_MULTIPLIED_POWER < abs(y) <= 2**24 and base.dtype in (dtypes.FLOAT32, dtypes.FLOAT64):
+            return maths.Pow()(base, scalar(int(y), base.dtype, weak=True))
         return maths.integer_pow(base, int(y))
     x, y = numeric(x, y)
     if dtypes.is_inexact(x.dtype):

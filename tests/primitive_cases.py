@@ -195,6 +195,7 @@ CASES = {
     "search": lambda n: (lambda m, a, v: m.numpy.searchsorted(m.numpy.sort(a), v), integers(n), integers(2, n)),
     "cumulative": lambda n: (lambda m, x: (m.lax.cumsum(x, 1, True), m.lax.cummax(x, 0)), floats(4, n)),
     "recurrence": lambda n: (lambda m, x: (m.lax.cumlogsumexp(x, 1), m.lax.cumprod(x, 0)), floats(4, n)),
+    "logistic_slope": lambda n: (lambda m, x: m.jvp(m.lax.logistic, (x,), (x,))[1], floats(3, n)),
     "exp2_cbrt": lambda n: (lambda m, x: (m.numpy.exp2(x), m.numpy.cbrt(x)), positive(3, n)),
     "complex": lambda n: (complex_numbers, floats(3, n), floats(3, n)),
     "fft": lambda n: (lambda m, x: m.numpy.fft.irfft2(m.numpy.fft.rfft2(x) * (1 + 2j)), floats(3, 2 * n)),

@@ -34,7 +34,7 @@ def test_an_elementwise_chain_with_several_results_is_one_loop():
 
 def test_chained_row_reductions_are_one_kernel_with_no_temporary():
     loops = text(lambda x: nn.softmax(nn.gelu(x - x.mean(-1, keepdims=True))), (512, 300))
-    assert (kernels(loops), arena(loops), loops.count("tanh(")) == (1, 0, 1)
+    assert (kernels(loops), arena(loops), loops.count("logistic(")) == (1, 0, 1)
 
 
 def test_long_attention_never_stores_its_scores():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -30,6 +31,7 @@ from fjax.compiler.primitives import elementwise, views
 from fjax.compiler.primitives.windows import Unfold, Window
 
 Axes = tuple[int, ...]
+_DEEPEST_NARROW_SUM = 8192  # Beyond it, the running totals of NumPy's float32 products drift.
 
 
 class Bilinear(Operation):
@@ -82,8 +84,11 @@ class Dot(Bilinear):
         return tuple(types[0].shape[axis] for axis in self.contracted[0])
 
     def reference(self, left: np.ndarray, right: np.ndarray) -> np.ndarray:
+        depth = math.prod(left.shape[axis] for axis in self.contracted[0])
+        is_deep = depth > _DEEPEST_NARROW_SUM and dtypes.kind(left.dtype) == "f"
+
         def grouped(x: np.ndarray, *groups: Axes) -> np.ndarray:
-            x = x.astype(np.float32) if _is_short_float(x.dtype) else x
+            x = x.astype(np.float64) if is_deep else x.astype(np.float32) if _is_short_float(x.dtype) else x
             return x.transpose(sum(groups, ())).reshape(static(product(x.shape[a] for a in g) for g in groups))
 
         rows, columns = self.free(0, left.ndim), self.free(1, right.ndim)

@@ -15,7 +15,8 @@ import numpy as np
 
 from fjax.compiler import dtypes, expr
 from fjax.compiler.array import Array, scalar
-from fjax.compiler.dims import Dim, Shape, at_most, static
+from fjax.compiler.dims import Dim, Shape, at_most, product, static
+from fjax.compiler.dtypes import DType
 from fjax.compiler.errors import DifferentiationError, IndexingError, ShapeError
 from fjax.compiler.expr import Operand
 from fjax.compiler.index import At, Expr
@@ -33,6 +34,9 @@ from fjax.compiler.primitive import (
     without,
 )
 from fjax.compiler.primitives import elementwise, reductions, views
+
+_CROWDED_FLOAT32 = 4096  # Values for each element, on average.
+_CROWDED_SHORT_FLOAT = 16  # Values in all.
 
 
 class Indexed(Operation):
@@ -148,7 +152,25 @@ class Scatter(Indexed):
             raise ShapeError(f"scatter into {x} needs values of shape {expected}, and got {values}.", "Reshape them.")
         return x
 
+    def _accumulator(self, dtype: DType, shape: Shape, windows: Dim) -> DType:
+        """A wider float where so many values may land on one element that its running total would drift or stall."""
+        if self.operation != "add" or self.unique or dtypes.kind(dtype) != "f":
+            return dtype
+        if at_most(_CROWDED_FLOAT32 * product(shape[axis] for axis in self.axes), windows):
+            return dtypes.FLOAT64
+        return dtypes.FLOAT32 if dtype.itemsize == 2 and not at_most(windows, _CROWDED_SHORT_FLOAT) else dtype
+
+    def expand(self, *operands: Array) -> Sequence[Array] | None:
+        x, values, *indices = operands
+        wide = self._accumulator(x.dtype, x.shape, indices[0].size)
+        if wide == x.dtype:
+            return None
+        total = self(elementwise.convert(x, wide), elementwise.convert(values, wide), *indices)
+        return [elementwise.convert(total, x.dtype, x.type.weak)]
+
     def reference(self, x: np.ndarray, values: np.ndarray, *indices: np.ndarray) -> np.ndarray:
+        if (wide := self._accumulator(x.dtype, x.shape, indices[0].size)) != x.dtype:
+            return self.reference(x.astype(wide), values.astype(wide), *indices).astype(x.dtype)
         result, lasts = x.copy(), static(self.last_starts(x.shape))
         starts = [np.clip(index, 0, last).astype(np.intp).ravel() for index, last in zip(indices, lasts)]
         kept = np.all([self.clamps | (start == index.ravel()) for start, index in zip(starts, indices)], axis=0)

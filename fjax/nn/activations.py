@@ -4,9 +4,10 @@ import math
 
 from fjax.compiler.array import Array, scalar
 from fjax.compiler.primitives import elementwise, maths
+from fjax.compiler.primitives.complex_parts import is_complex
 from fjax.compiler.promotion import promote, to_array
 from fjax.derivatives import with_derivatives
-from fjax.numpy import clip, exp, expm1, log, log1p, logaddexp, maximum, minimum, split, sqrt, tanh, where
+from fjax.numpy import clip, exp, expm1, hypot, log, log1p, logaddexp, maximum, minimum, split, sqrt, tanh, where
 from fjax.operands import ArrayLike
 
 __all__ = [
@@ -17,6 +18,10 @@ __all__ = [
 
 # From Klambauer, Unterthiner, Mayr and Hochreiter, "Self-normalizing neural networks".
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
+# From Hendrycks and Gimpel, "Gaussian error linear units".
+_GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
+_GELU_CUBIC = 0.044715 * _GELU_LINEAR
+_GELU_SATURATED = 30.0  # From here on, the slope is 0 or 1 even in float64.
 
 
 def _inexact(x: ArrayLike) -> Array:
@@ -33,8 +38,24 @@ _relu6 = with_derivatives(lambda x: minimum(maximum(x, 0), 6.0), lambda t, y, _:
 
 
 _log1mexp = with_derivatives(
-    lambda x: where(x < math.log(2), log(-expm1(-x)), log1p(-exp(-x))), lambda t, _, x: t / expm1(x)
+    lambda x: where(x < math.log(2), log(-expm1(-x)), log1p(-exp(-x))), lambda t, _, x: t * (exp(-x) / -expm1(-x))
 )
+# The two terms of the quotient rule would cancel.
+_soft_sign = with_derivatives(lambda x: x / (abs(x) + 1), lambda t, _, x: t * (1 / (abs(x) + 1)) ** 2)
+
+
+def _gelu_logit(x: Array) -> Array:
+    """`(1 + tanh(u)) / 2` is `sigmoid(2 * u)`, which keeps its digits for negative u. This is `2 * u`."""
+    return x * (_GELU_LINEAR + _GELU_CUBIC * (x * x))
+
+
+def _gelu_slope(x: Array) -> Array:
+    near = x if is_complex(x) else clip(x, -_GELU_SATURATED, _GELU_SATURATED)  # An overflow would give 0 * inf.
+    gate = sigmoid(_gelu_logit(x))  # Shared with the value. Where `1 - gate` loses digits, it is added to 1.
+    return gate * (1 + (1 - gate) * (near * (_GELU_LINEAR + 3 * _GELU_CUBIC * (near * near))))
+
+
+_gelu = with_derivatives(lambda x: x * sigmoid(_gelu_logit(x)), lambda t, _, x: t * _gelu_slope(x))
 
 
 def identity(x: ArrayLike) -> Array:
@@ -81,7 +102,7 @@ def log1mexp(x: ArrayLike) -> Array:
 def sparse_plus(x: ArrayLike) -> Array:
     """0 up to -1, x from 1 on, and `(x + 1) ** 2 / 4` in between."""
     x = to_array(x)
-    return where(x <= -1.0, 0.0, where(x >= 1.0, x, (x + 1.0) ** 2 / 4))
+    return where(x <= -1.0, 0.0, where(x >= 1.0, x, (clip(x, -1.0, 1.0) + 1.0) ** 2 / 4))
 
 
 def sparse_sigmoid(x: ArrayLike) -> Array:
@@ -91,14 +112,15 @@ def sparse_sigmoid(x: ArrayLike) -> Array:
 
 def soft_sign(x: ArrayLike) -> Array:
     """`x / (1 + |x|)`."""
-    x = to_array(x)
-    return x / (abs(x) + 1)
+    x = _inexact(x)
+    return x / (abs(x) + 1) if is_complex(x) else _soft_sign(x)
 
 
 def squareplus(x: ArrayLike, b: ArrayLike = 4) -> Array:
     """`(x + sqrt(x * x + b)) / 2`."""
     x = to_array(x)
-    return (x + sqrt(x**2 + b)) / 2
+    rising = 0.5 * abs(x) + 0.5 * hypot(x, sqrt(b))
+    return where(x < 0, 0.25 * (b / where(x < 0, rising, 1)), rising)  # The values at x and -x multiply to b / 4.
 
 
 def silu(x: ArrayLike) -> Array:
@@ -130,10 +152,7 @@ def selu(x: ArrayLike) -> Array:
 def gelu(x: ArrayLike, approximate: bool = True) -> Array:
     """x times the normal distribution function of x, by default approximated with `tanh`."""
     x = _inexact(x)
-    if approximate:
-        result = x * (0.5 * (1.0 + tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))))
-    else:
-        result = 0.5 * x * maths.Erfc()(x * -math.sqrt(0.5))
+    result = _gelu(x) if approximate else 0.5 * x * maths.Erfc()(x * -math.sqrt(0.5))
     return elementwise.convert(result, x.dtype)
 
 

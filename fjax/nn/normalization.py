@@ -16,6 +16,8 @@ from fjax.operands import ArrayLike, Axes, DTypeLike, check_choice, to_axis, to_
 
 __all__ = ["log_softmax", "logmeanexp", "logsumexp", "one_hot", "softmax", "standardize"]
 
+_LARGEST_EXPONENT = 88  # Its `exp` is finite in float32.
+
 
 def _masked(x: Array, where: ArrayLike | None, fill: float) -> Array:
     return x if where is None else fnp.where(where, x, fill)
@@ -26,21 +28,35 @@ def _peak(x: Array, axis: Axes) -> Array:
     return fnp.max(stop_gradient(x), axis, keepdims=True, initial=-math.inf if x.size == 0 else None)
 
 
-def _shifted(x: ArrayLike, axis: Axes, where: ArrayLike | None) -> Array:
-    logits = _masked(promote(x, inexact=True)[0], where, -math.inf)
+def _widened(x: Array) -> Array:
+    """16-bit floats as float32, since their totals and squares soon overflow."""
+    return convert(x, dtypes.FLOAT32) if x.dtype.itemsize == 2 and dtypes.is_inexact(x.dtype) else x
+
+
+def _shifted(x: Array, axis: Axes, where: ArrayLike | None) -> Array:
+    logits = _masked(_widened(x), where, -math.inf)
     return logits - _peak(logits, axis)
+
+
+def _log_total(shifted: Array, axis: Axes, keepdims: bool, where: ArrayLike | None) -> Array:
+    """`log(sum(exp(shifted)))`. The peak's term of 1 stays out of the sum, where it would swallow the small ones."""
+    total = partial(fnp.sum, axis=axis, keepdims=keepdims, where=where)
+    peaks = convert(shifted == 0, shifted.dtype)
+    return fnp.log1p(total(fnp.exp(shifted) - peaks) + (total(peaks) - 1))
 
 
 def softmax(x: ArrayLike, axis: Axes = -1, where: ArrayLike | None = None) -> Array:
     """`exp(x)`, scaled to add up to 1 along an axis. Elements outside `where` are left out, and become 0."""
+    (x,) = promote(x, inexact=True)
     weights = fnp.exp(_shifted(x, axis, where))
-    return _masked(weights / fnp.sum(weights, axis, keepdims=True, where=where), where, 0)
+    return convert(_masked(weights / fnp.sum(weights, axis, keepdims=True, where=where), where, 0), x.dtype)
 
 
 def log_softmax(x: ArrayLike, axis: Axes = -1, where: ArrayLike | None = None) -> Array:
     """`log(softmax(x))`, accurate where that is tiny. Elements outside `where` are left out, and become -inf."""
+    (x,) = promote(x, inexact=True)
     shifted = _shifted(x, axis, where)
-    return _masked(shifted - fnp.log(fnp.sum(fnp.exp(shifted), axis, keepdims=True, where=where)), where, -math.inf)
+    return convert(_masked(shifted - _log_total(shifted, axis, True, where), where, -math.inf), x.dtype)
 
 
 def logsumexp(
@@ -52,14 +68,23 @@ def logsumexp(
     where: ArrayLike | None = None,
 ) -> Any:
     """`log(sum(b * exp(a)))`, without overflow. With `return_sign`, the log of the sum's magnitude, and its sign."""
-    x, *scales = promote(*([a] if b is None else [a, b]), inexact=True)
-    x = _masked(_masked(x, where, -math.inf), scales[0] != 0 if scales else None, -math.inf)
-    peak = _peak(fnp.real(x) if dtypes.kind(x.dtype) == "c" else x, axis)
+    operands = promote(*([a] if b is None else [a, b]), inexact=True)
+    dtype, (x, *scales) = operands[0].dtype, map(_widened, operands)
+    x = _masked(x, where, -math.inf)
+    peak = _peak(fnp.real(_masked(x, scales[0] != 0 if scales else None, -math.inf)), axis)
     peak = fnp.where(fnp.isfinite(peak), peak, 0)
-    terms = fnp.exp(x - peak)
+    shifted = x - peak
+    if not (scales or return_sign or dtypes.kind(dtype) == "c"):
+        result = _log_total(shifted, axis, keepdims, where)
+        return convert(result + views.reshape(peak, result.shape), dtype)
+    if scales:  # A term of weight 0 stays, for the derivative in its weight, unless it would give 0 * inf.
+        shifted = _masked(shifted, (scales[0] != 0) | (fnp.real(shifted) < _LARGEST_EXPONENT), -math.inf)
+    terms = fnp.exp(shifted)
     total = fnp.sum(terms * scales[0] if scales else terms, axis, keepdims=keepdims, where=where)
     result = fnp.log(abs(total) if return_sign else total) + views.reshape(peak, total.shape)
-    return (result, fnp.sign(total)) if return_sign else result
+    if return_sign:
+        return convert(result, dtypes.to_real(dtype)), convert(fnp.sign(total), dtype)
+    return convert(result, dtype)
 
 
 def logmeanexp(x: ArrayLike, axis: Axes = None, where: ArrayLike | None = None, keepdims: bool = False) -> Array:
@@ -79,14 +104,18 @@ def standardize(
     *,
     algorithm: str = "fast",
 ) -> Array:
-    """`(x - mean) / sqrt(variance + epsilon)`. The "fast" variance takes one pass; the "stable" one centres first."""
+    """`(x - mean) / sqrt(variance + epsilon)`. The "fast" variance about a given mean is `mean(x * x) - mean ** 2`."""
     check_choice("standardize's algorithm", algorithm, ("fast", "stable"))
-    x = to_array(x)
+    given = [each for each in (mean, variance, epsilon) if each is not None]
+    dtype, x = dtypes.to_inexact(fnp.result_type(x, *given)), _widened(to_array(x))
     average = partial(fnp.mean, axis=axis, keepdims=True, where=where)
     centre = average(x) if mean is None else to_array(mean)
-    if variance is None:
-        variance = fnp.maximum(average(x**2) - centre**2, 0) if algorithm == "fast" else average((x - centre) ** 2)
-    return (x - centre) * maths.rsqrt(*promote(fnp.add(variance, epsilon), inexact=True))
+    if variance is None and algorithm == "fast" and mean is not None:
+        variance = fnp.maximum(average(x**2) - centre**2, 0)
+    elif variance is None:  # About its own mean the two agree, but that the fast one cancels.
+        variance = average((x - centre) ** 2)
+    result = (x - centre) * maths.rsqrt(*promote(fnp.add(variance, epsilon), inexact=True))
+    return convert(result, dtype, result.weak_type)
 
 
 def one_hot(x: Any, num_classes: Dim, *, dtype: DTypeLike = None, axis: int = -1) -> Array:

@@ -134,7 +134,12 @@ def fmin(x1: ArrayLike, x2: ArrayLike, /) -> Array:
 
 def clip(arr: ArrayLike, /, min: ArrayLike | None = None, max: ArrayLike | None = None) -> Array:
     """The values, raised to `min` and then lowered to `max`. Either may be None."""
-    result = to_array(arr) if min is None else maximum(arr, min)
+    result = to_array(arr)
+    if result.dtype.kind in "iu":  # A bound that the dtype cannot reach has no effect, and must not wrap round.
+        low, high = dtypes.limits(result.dtype)
+        min = low if type(min) is int and min < low else min
+        max = high if type(max) is int and max > high else max
+    result = result if min is None else maximum(result, min)
     return result if max is None else minimum(result, max)
 
 
@@ -177,8 +182,12 @@ def round(a: ArrayLike, decimals: int = 0, out: Any = None) -> Array:
         return complex_parts.by_parts(lambda part: round(part, decimals), x)
     if decimals == 0:
         return rint(x)
-    wide = elementwise.convert(x, dtypes.FLOAT32) if x.dtype == dtypes.FLOAT16 else x  # Scaled, it could overflow.
-    return elementwise.convert(rint(wide * 10.0**decimals) / 10.0**decimals, x.dtype, x.weak_type)
+    wide = elementwise.convert(x, dtypes.FLOAT32) if x.dtype.itemsize == 2 else x
+    scaled = wide * 10.0**decimals
+    # A number with no digits that far down stays as it is: scaling it there and back would round, or overflow.
+    has_digits = absolute(scaled) < 2.0 ** (int(dtypes.float_info(wide.dtype).nmant) + 1)
+    rounded = select(has_digits, rint(scaled) / 10.0**decimals, elementwise.stop_gradient(wide))
+    return elementwise.convert(rounded, x.dtype, x.weak_type)
 
 
 around = round

@@ -116,9 +116,24 @@ def arange(
         count = -((first - last) // stride)
     if not dtypes.is_inexact(dtype) and isinstance(stride, float):
         stride = int(first + stride) - int(first)  # As in NumPy, the first two elements set the step.
-    result = shapes.iota(dtype, max(count, 0))
-    result = result if stride == 1 else result * promotion.cast(stride, dtype)
-    return result if first == 0 else result + promotion.cast(first, dtype)
+    is_plain = first == 0 and stride == 1
+    wide = dtypes.FLOAT64 if dtypes.kind(dtype) == "f" and not is_plain else dtype  # Each element is rounded once.
+    result = elementwise.convert(shapes.iota(dtype if wide == dtype else dtypes.INT32, max(count, 0)), wide)
+    result = result if stride == 1 else result * promotion.cast(stride, wide)
+    return elementwise.convert(result if first == 0 else elementwise.add(result, promotion.cast(first, wide)), dtype)
+
+
+def _between(first: Array, last: Array, steps: Array, intervals: Dim) -> Array:
+    """The points that are `steps` of `intervals` along the way, in float64 unless they are complex."""
+    if first.dtype == dtypes.FLOAT64 or dtypes.kind(first.dtype) == "c":
+        share = elementwise.convert(steps, first.dtype) / intervals
+        return first * (1 - share) + last * share
+    # The products are exact, so whole numbers, zero and equal bounds come out exactly.
+    first, last, steps, count = promotion.promote_shapes(
+        [promotion.cast(x, dtypes.FLOAT64) for x in (first, last, steps, intervals)]
+    )
+    total = elementwise.mul(first, elementwise.sub(count, steps)) + elementwise.mul(last, steps)
+    return elementwise.div(total, count)
 
 
 def linspace(
@@ -141,10 +156,10 @@ def linspace(
     shape = (count, *promotion.broadcast_shapes(first.shape, last.shape))
     intervals = count - 1 if endpoint else count
     steps = views.iota(shape, 0)
-    share = elementwise.convert(steps, first.dtype) / max(intervals, 1)
-    samples = first * (1 - share) + last * share
+    samples = _between(first, last, steps, max(intervals, 1))
     if endpoint:  # Exactly `stop`, even after an infinite start.
-        samples = elementwise.select(steps == max(intervals, 1), views.broadcast_to(last, shape), samples)
+        end = views.broadcast_to(elementwise.convert(last, samples.dtype), shape)
+        samples = elementwise.select(steps == max(intervals, 1), end, samples)
     samples = views.move_axis(samples, 0, to_axis(axis, len(shape)))
     samples = elementwise.convert(elementwise.Floor()(samples) if dtypes.kind(dtype) in "iu" else samples, dtype)
     return (samples, (last - first) / (intervals if intervals > 0 else math.nan)) if retstep else samples

@@ -8,7 +8,6 @@ from fjax.compiler import dtypes
 from fjax.compiler.array import Array
 from fjax.compiler.promotion import to_array
 from fjax.numpy import logic, reductions
-from fjax.numpy.transcendental import sqrt
 from fjax.operands import ArrayLike, Axes, DTypeLike
 
 __all__ = ["nanargmax", "nanargmin", "nanmax", "nanmean", "nanmin", "nanprod", "nanstd", "nansum", "nanvar"]
@@ -135,4 +134,4 @@ def nanstd(
     mean: ArrayLike | None = None,
 ) -> Array:
     """The standard deviation of the elements that are not NaN."""
-    return sqrt(nanvar(a, axis, dtype, out, ddof, keepdims, where, mean))
+    return reductions.std(_replacing_nan(a, 0), axis, dtype, out, ddof, keepdims, where=_counted(a, where), mean=mean)

@@ -1,7 +1,10 @@
 """Sums, extremes and statistics over axes."""
 
 import builtins
+import math
 from typing import Any
+
+import numpy as np
 
 from fjax.compiler import dtypes, expr, promotion
 from fjax.compiler.array import Array, scalar
@@ -10,9 +13,10 @@ from fjax.compiler.dtypes import DType
 from fjax.compiler.errors import ArgumentError, DTypeError, ShapeError
 from fjax.compiler.primitive import replaced
 from fjax.compiler.primitives import elementwise, maths, reductions, views
-from fjax.compiler.primitives.complex_parts import is_complex, squared_magnitude
+from fjax.compiler.primitives.complex_parts import is_complex, real, squared_magnitude
 from fjax.compiler.primitives.elementwise import convert
 from fjax.compiler.promotion import to_array
+from fjax.derivatives import with_derivatives
 from fjax.lax.shapes import broadcast_in_dim
 from fjax.numpy import logic
 from fjax.operands import ArrayLike, Axes, DTypeLike, reject, to_axes, to_axis
@@ -23,6 +27,11 @@ __all__ = [
 ]  # fmt: skip
 
 _COMBINE = {"add": elementwise.add, "mul": elementwise.mul, "max": elementwise.maximum, "min": elementwise.minimum}
+
+# Where a length or a deviation is zero its derivative is zero, the least of its subgradients.
+root_of_squares = with_derivatives(
+    maths.sqrt, lambda t, root, _: t * (0.5 / elementwise.select(root == 0, scalar(math.inf, root.dtype), root))
+)
 
 
 def _keeping(result: Array, x: Array, axes: tuple[int, ...]) -> Array:
@@ -209,6 +218,37 @@ def mean(
     return convert(_mean(convert(x, _accumulator(dtype)), axis, keepdims, where), dtype)
 
 
+def _variance(
+    x: Array, axis: Axes, dtype: DType, ddof: Any, keepdims: bool, where: ArrayLike | None, mean: ArrayLike | None
+) -> Array:
+    """The variance, not yet rounded to `dtype` if that is a 16-bit float."""
+    wide = dtypes.to_complex(dtype) if is_complex(x) else _accumulator(dtypes.to_inexact(dtype))
+    if mean is None and dtypes.kind(x.dtype) in "iu" and x.size != 0:  # Floats cannot tell large integers apart.
+        least = _reduce("min", x, axis, True, None, where)
+        x = convert(x - least, np.dtype(f"u{x.dtype.itemsize}"))
+    x = convert(x, wide)
+    count = _count(real(x), axis, keepdims, where)
+    distances = x - (_mean(x, axis, True, where) if mean is None else promotion.cast(mean, wide))
+    total = _reduce("add", squared_magnitude(distances), axis, keepdims, None, where)
+    if mean is None:  # The distances add up to the mean's rounding error, which matters beside a small spread.
+        drift = _reduce("add", elementwise.stop_gradient(distances), axis, keepdims, None, where)
+        excess = squared_magnitude(drift / count) * count
+        total = total - logic.where(total < math.inf, elementwise.minimum(excess, elementwise.stop_gradient(total)), 0)
+    freedom = count - ddof
+    if isinstance(freedom, Array):
+        return logic.where(freedom > 0, total / freedom, math.nan)
+    return total / (freedom if freedom > 0 else math.nan)
+
+
+def _spread_options(name: str, x: Array, dtype: DTypeLike, out: Any, ddof: int, correction: Any) -> tuple[DType, Any]:
+    """The result's dtype, and how many degrees of freedom are lost."""
+    reject(name, out=out)
+    if correction is not None and not (isinstance(ddof, int) and ddof == 0):
+        raise ArgumentError("`ddof` and `correction` are two names for one argument.", "Pass only one of them.")
+    dtype = dtypes.to_real(dtypes.to_inexact(x.dtype)) if dtype is None else dtypes.canonical(dtype)
+    return dtype, ddof if correction is None else correction
+
+
 def var(
     a: ArrayLike,
     axis: Axes = None,
@@ -222,19 +262,9 @@ def var(
     correction: float | None = None,
 ) -> Array:
     """The sum of squared distances from the mean, over the count less `ddof`, which `correction` also names."""
-    reject("var", out=out)
-    if correction is not None and not (isinstance(ddof, int) and ddof == 0):
-        raise ArgumentError("`ddof` and `correction` are two names for one argument.", "Pass only one of them.")
     x = to_array(a)
-    dtype = dtypes.to_real(dtypes.to_inexact(x.dtype)) if dtype is None else dtypes.canonical(dtype)
-    x = convert(x, dtypes.to_complex(dtype) if is_complex(x) else _accumulator(dtypes.to_inexact(dtype)))
-    centre = _mean(x, axis, True, where) if mean is None else promotion.cast(mean, x.dtype)
-    total = _reduce("add", squared_magnitude(x - centre), axis, keepdims, None, where)
-    freedom: Any = _count(x, axis, keepdims, where)
-    freedom -= ddof if correction is None else correction
-    if isinstance(freedom, Array):
-        return convert(logic.where(freedom > 0, total / freedom, float("nan")), dtype)
-    return convert(total / (freedom if freedom > 0 else float("nan")), dtype)
+    dtype, lost = _spread_options("var", x, dtype, out, ddof, correction)
+    return convert(_variance(x, axis, dtype, lost, keepdims, where, mean), dtype)
 
 
 def std(
@@ -250,7 +280,9 @@ def std(
     correction: float | None = None,
 ) -> Array:
     """The standard deviation: the square root of `var`."""
-    return maths.sqrt(var(a, axis, dtype, out, ddof, keepdims, where=where, mean=mean, correction=correction))
+    x = to_array(a)
+    dtype, lost = _spread_options("std", x, dtype, out, ddof, correction)
+    return convert(root_of_squares(_variance(x, axis, dtype, lost, keepdims, where, mean)), dtype)
 
 
 def average(
@@ -269,6 +301,7 @@ def average(
                 "Give them the array's shape, or name the axes that they run along.",
             )
         shares = broadcast_in_dim(shares, x.shape, axes)
+    dtype, (x, shares) = x.dtype, (convert(each, _accumulator(each.dtype)) for each in (x, shares))
     total = sum(shares, axis, keepdims=keepdims)
-    result = sum(x * shares, axis, keepdims=keepdims) / total
-    return (result, total) if returned else result
+    result = convert(sum(x * shares, axis, keepdims=keepdims) / total, dtype)
+    return (result, convert(total, dtype)) if returned else result

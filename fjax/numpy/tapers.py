@@ -8,6 +8,8 @@ import numpy as np
 from fjax import lax
 from fjax.compiler.array import Array
 from fjax.compiler.promotion import promote
+from fjax.derivatives import with_derivatives
+from fjax.numpy.arithmetic import real, rint
 from fjax.numpy.conversion import asarray
 from fjax.numpy.logic import isinf, where
 from fjax.numpy.transcendental import exp, sin
@@ -20,21 +22,34 @@ _SINC_TERMS = 9  # Below an angle of 1, the next term is under the rounding erro
 
 def sinc(x: ArrayLike, /) -> Array:
     """`sin(pi * x) / (pi * x)`, which is 1 at 0."""
-    angle = promote(x, inexact=True)[0] * math.pi
+    (array,) = promote(x, inexact=True)
+    angle, whole = array * math.pi, rint(real(array))
+    # Whole half turns come off before pi is rounded, so the zeros are exact and large arguments keep their digits.
+    sine = sin((array - whole) * math.pi)
+    sine = where(rint(whole / 2) * 2 == whole, sine, -sine)
     near = abs(angle) < 1  # Here the derivatives of the quotient would cancel, and those of the series do not.
     square, far = where(near, angle, 0) ** 2, where(near, 1, angle)
     series: Array | int = 1
     for term in range(_SINC_TERMS - 1, 0, -1):
         series = 1 - series * square * (1 / (2 * term * (2 * term + 1)))
-    return where(near, series, sin(far) / far)
+    return where(near, series, sine / far)
+
+
+def _unscaled(scaled: Callable[[Array], Array], x: Array) -> Array:
+    """A Bessel function from its form that is scaled by `exp(-|x|)`."""
+    root = exp(0.5 * abs(x))  # The result is finite a little further than `exp(|x|)`.
+    return scaled(x) * root * root
+
+
+# The product rule would cancel near 0.
+_i0 = with_derivatives(
+    lambda x: where(isinf(x), abs(x), _unscaled(lax.bessel_i0e, x)), lambda t, _, x: t * _unscaled(lax.bessel_i1e, x)
+)
 
 
 def i0(x: ArrayLike) -> Array:
     """The modified Bessel function of the first kind and order 0."""
-    (array,) = promote(x, inexact=True)
-    size = abs(array)
-    root = exp(0.5 * size)  # The result is finite a little further than `exp(size)`.
-    return where(isinf(size), size, lax.bessel_i0e(size) * root * root)
+    return _i0(*promote(x, inexact=True))
 
 
 def _fixed(window: Callable[[int], np.ndarray], shape: str) -> Callable[[int], Array]:

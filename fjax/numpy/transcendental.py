@@ -45,7 +45,7 @@ def _in_float32(function: Callable[..., Array]) -> Callable[..., Array]:
 def _formula(name: str, of_real: _Function, of_complex: _Function, slope: _Function, doc: str) -> Unary:
     """A function that is computed piecewise, and has the derivative `slope(x)` throughout."""
     value = _in_float32(lambda x: of_complex(x) if is_complex(x) else of_real(x))
-    return _inexact(name, with_derivatives(value, lambda t, _, x: t * slope(x)), doc)
+    return _inexact(name, with_derivatives(value, lambda t, _, x: t * _in_float32(slope)(x)), doc)
 
 
 def _turned(function: _Function) -> _Function:
@@ -54,8 +54,16 @@ def _turned(function: _Function) -> _Function:
 
 
 def _logarithm(base: int) -> Callable[[Array], Array]:
-    divided = _in_float32(lambda x: maths.log(x) / math.log(base))
-    return lambda x: elementwise.convert(divided(x), x.dtype)  # In JAX these two are never weak.
+    """Exact at the powers of the base, so that its floor and ceiling count digits. As in JAX, it is never weak."""
+
+    def logarithm(x: Array) -> Array:
+        result = maths.log(x if is_complex(x) else elementwise.convert(x, dtypes.FLOAT64)) / math.log(base)
+        if x.dtype == dtypes.FLOAT64:  # There is no wider type to absorb the rounding.
+            error = elementwise.stop_gradient(result - rint(result))
+            result = elementwise.select(abs(error) <= abs(result) * 2.0**-51, result - error, result)
+        return elementwise.convert(result, x.dtype)
+
+    return logarithm
 
 
 sqrt = _inexact("sqrt", maths.sqrt, "The square root.")
@@ -77,9 +85,13 @@ def arctan2(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     return maths.Atan2()(*promote(x1, x2, inexact=True))
 
 
+# The product is accurate near 1, but the two terms of its derivative would cancel near 0.
+_one_minus_square = with_derivatives(lambda x: (1 - x) * (1 + x), lambda t, _, x: t * (-2 * x))
+
+
 def _other_leg(x: Array) -> Array:
     """`sqrt(1 - x * x)`, accurate near 1."""
-    return sqrt((1 - x) * (1 + x))
+    return sqrt(_one_minus_square(x))
 
 
 def _half_exp(x: Array) -> Array:
@@ -108,8 +120,12 @@ def _arccosh(x: Array) -> Array:
     return where(x < _LARGE, log1p(x - 1 + sqrt(x - 1) * sqrt(x + 1)), log(x) + _LOG_2)
 
 
+def _arcsinh_slope(x: Array) -> Array:
+    return maths.rsqrt(x * x + 1) if is_complex(x) else 1 / hypot(x, 1)
+
+
 def _arccosh_slope(x: Array) -> Array:
-    return maths.rsqrt(x - 1) * maths.rsqrt(x + 1) if is_complex(x) else maths.rsqrt((x - 1) * (x + 1))
+    return maths.rsqrt(x - 1) * maths.rsqrt(x + 1)
 
 
 _complex_arcsin = partial(complex_arcsin, arcsinh=_arcsinh)
@@ -128,9 +144,7 @@ arctan = _formula(
 )
 sinh: Unary = _formula("sinh", _sinh, _turned(sin), lambda x: cosh(x), "The hyperbolic sine.")
 cosh: Unary = _formula("cosh", _cosh, lambda z: cos(times_i(z)), sinh, "The hyperbolic cosine.")
-arcsinh = _formula(
-    "arcsinh", _arcsinh, _turned(_complex_arcsin), lambda x: maths.rsqrt(x * x + 1), "The inverse of `sinh`."
-)
+arcsinh = _formula("arcsinh", _arcsinh, _turned(_complex_arcsin), _arcsinh_slope, "The inverse of `sinh`.")
 arccosh = _formula(
     "arccosh", _arccosh, partial(complex_arccosh, arcsinh=_arcsinh), _arccosh_slope, "The inverse of `cosh`."
 )
@@ -138,7 +152,7 @@ arctanh = _formula(
     "arctanh",
     lambda x: 0.5 * (log1p(x) - log1p(-x)),
     complex_arctanh,
-    lambda x: 1 / ((1 - x) * (1 + x)),
+    lambda x: 1 / _one_minus_square(x),
     "The inverse of `tanh`.",
 )
 cbrt = _inexact("cbrt", maths.Cbrt(), "The real cube root.")
@@ -162,14 +176,12 @@ def _log_of_sum(x: Array, y: Array) -> Array:
     return where(gap != gap, x + y, maximum(x, y) + log1p(exp(-gap)))
 
 
-def _share(x: Array, total: Array) -> Array:
-    """`exp(x) / exp(total)`, where an infinite x is the whole."""
-    return exp(where(x == math.inf, 0, x) - where(total == math.inf, 0, total))
+def _share(x: Array, other: Array) -> Array:
+    """`exp(x) / (exp(x) + exp(other))`. Equal infinities have half each."""
+    return maths.Logistic()(where((x == other) & isinf(x), 0, x - other))
 
 
-_logaddexp = with_derivatives(
-    _log_of_sum, lambda t, total, x, _: t * _share(x, total), lambda t, total, _, y: t * _share(y, total)
-)
+_logaddexp = with_derivatives(_log_of_sum, lambda t, _, x, y: t * _share(x, y), lambda t, _, x, y: t * _share(y, x))
 
 
 def logaddexp(x1: ArrayLike, x2: ArrayLike, /) -> Array:

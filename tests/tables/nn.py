@@ -5,7 +5,7 @@ from oracle import cases, lines
 from fjax import errors
 
 ACTIVATIONS = lines("""
-identity; relu; relu6; leaky_relu; sigmoid; log_sigmoid; softplus; soft_sign; squareplus; silu; mish; elu; celu; selu
+identity; relu; relu6; leaky_relu; sigmoid; log_sigmoid; softplus; soft_sign; silu; mish; elu; celu; selu
 gelu; hard_tanh; hard_sigmoid; hard_silu; sparse_plus; sparse_sigmoid
 """)
 
@@ -55,6 +55,9 @@ nn.scaled_matmul(t, t, t[..., :1], t[..., 1:2]) if jax.__name__ == "fjax" else (
 ROWS = [
     *cases([f"nn.{name}(m * 2), nn.{name}(tied * 3)" for name in ACTIVATIONS]),
     *cases([f"nn.{name}(edges), nn.{name}(half), nn.{name}(0.5)" for name in ACTIVATIONS], gradients=False),
+    # JAX's overflows, and is NaN at minus infinity: test_accuracy.py has those values.
+    *cases("nn.squareplus(m * 2), nn.squareplus(tied * 3, s)", variants=("empty", "scalar", "odd")),
+    *cases("nn.squareplus(half), nn.squareplus(0.5)", gradients=False, variants=("empty", "scalar", "odd")),
     *cases(GRADIENTS),
     *cases(VALUES, gradients=False),
     *cases("nn.logsumexp(z, 0, return_sign=True)", gradients=False),  # JAX takes a complex sign to be constant.

@@ -1,28 +1,49 @@
 """Norms and condition numbers. Where a norm is zero its derivative is zero, the least of its subgradients."""
 
+import functools
 import math
 from typing import Any
 
 import fjax.numpy as jnp
-from fjax.compiler.array import Array
+from fjax.compiler.array import Array, scalar
+from fjax.compiler.dtypes import FLOAT64, float_info
 from fjax.compiler.errors import ArgumentError, ShapeError
+from fjax.compiler.expr import is_unrolled
 from fjax.compiler.primitives.complex_parts import imag, is_complex, real
-from fjax.derivatives import with_derivatives
+from fjax.compiler.primitives.elementwise import add, convert, select, stop_gradient
+from fjax.compiler.primitives.reductions import reduce
+from fjax.compiler.primitives.views import broadcast_to
 from fjax.linear_systems import as_matrices, inexact
 from fjax.numpy.linalg.decompositions import svdvals
 from fjax.numpy.linalg.solving import inv
+from fjax.numpy.reductions import root_of_squares
 from fjax.operands import ArrayLike, Axes, check_choice, to_axes
 
 __all__ = ["cond", "matrix_norm", "norm", "vector_norm"]
 
 Order = int | float | str | None
 
-_root = with_derivatives(jnp.sqrt, lambda tangent, root, _: tangent * (0.5 / jnp.where(root == 0, math.inf, root)))
-
 
 def _power(x: Array, exponent: float) -> Array:
     """With a derivative of zero at zero."""
     return jnp.where(x == 0, 0 if exponent > 0 else math.inf, jnp.where(x == 0, 1, x) ** exponent)
+
+
+def _length(x: Array, axes: tuple[int, ...], keepdims: bool) -> Array:
+    """The 2-norm, with no overflow or underflow in the squares."""
+    parts = [real(x), imag(x)] if is_complex(x) else [x]
+    dtype = parts[0].dtype
+    total = lambda terms: reduce("add", functools.reduce(add, [term * term for term in terms]), axes)
+    if dtype != FLOAT64 and not is_unrolled(tuple(x.shape[axis] for axis in axes)):
+        length = convert(root_of_squares(total(convert(part, FLOAT64) for part in parts)), dtype)
+    else:  # A second pass, scaled by a power of two, is quicker than a float64 root for every few elements.
+        rough, reach = total(map(stop_gradient, parts)), int(float_info(dtype).maxexp)
+        far, step = 2.0 ** (reach * 3 // 4), 2.0 ** (reach * 9 // 16)  # A longer step would overflow the gradient.
+        down, one, up = (scalar(factor, dtype) for factor in (1 / step, 1, step))
+        choose = lambda if_huge, if_tiny: select(rough > far, if_huge, select(rough < 1 / far, if_tiny, one))
+        scale = broadcast_to(jnp.expand_dims(choose(down, up), axes), x.shape)
+        length = root_of_squares(total(part * scale for part in parts)) * choose(up, down)
+    return jnp.expand_dims(length, axes) if keepdims else length
 
 
 def vector_norm(x: ArrayLike, /, *, axis: Axes = None, keepdims: bool = False, ord: Order = 2) -> Array:
@@ -33,7 +54,7 @@ def vector_norm(x: ArrayLike, /, *, axis: Axes = None, keepdims: bool = False, o
     if x.dtype.itemsize < 4:  # Squares soon overflow float16.
         return jnp.astype(vector_norm(jnp.astype(x, "float32"), ord=ord, **over), x.dtype)
     if ord is None or ord == 2:
-        return _root(jnp.sum(real(x) * real(x) + imag(x) * imag(x) if is_complex(x) else x * x, **over))
+        return _length(x, to_axes(axis, x.ndim), keepdims)
     if ord == math.inf:
         return jnp.max(abs(x), **over, initial=0 if x.size == 0 else None)
     if ord == -math.inf:
