@@ -64,7 +64,8 @@ class Jitted(Protocol):
     def lower(self, *args: Any, **kwargs: Any) -> Lowered:
         """Traces the function for these arguments, which may be `ShapeDtypeStruct`s."""
 
-    trace = lower
+    def trace(self, *args: Any, **kwargs: Any) -> Lowered:
+        """The same as `lower`."""
 
     def eval_shape(self, *args: Any, **kwargs: Any) -> Any:
         """The results for these arguments, as `ShapeDtypeStruct`s."""
