@@ -28,10 +28,12 @@ def _are_mixed_integers(x: Any, y: Any) -> bool:
     if isinstance(x, Array) and isinstance(y, Array):
         return x.type.dtype != y.type.dtype and x.type.dtype.kind in "iu" and y.type.dtype.kind in "iu"
     array, number = (x, y) if type(y) is int else (y, x)
-    if type(number) is not int or 0 <= number <= 127 or not isinstance(array, Array) or array.dtype.kind not in "iu":
+    if not isinstance(number, int) or 0 <= number <= 127:
+        return False
+    if not isinstance(array, Array) or array.dtype.kind not in "iu":
         return False
     low, high = dtypes.limits(array.dtype)
-    return not int(low) <= number <= int(high) and number.bit_length() < 64
+    return not low <= number <= high and number.bit_length() < 64
 
 
 def _comparing(operation: Operation) -> Binary:
@@ -101,7 +103,7 @@ def power(x: Any, y: Any) -> Array:
         (base,) = numeric(x) if isinstance(y, int) else numeric(promote_dtypes(x, y)[0])
         if y < 0 and not dtypes.is_inexact(base.dtype):
             raise DTypeError(f"the integers {base.type} have no power {y}.", "Convert them with `.astype(float)`.")
-        if _LARGEST_MULTIPLIED_POWER < abs(y) <= 2**24 and base.dtype in (dtypes.FLOAT32, dtypes.FLOAT64):
+        if _LARGEST_MULTIPLIED_POWER < abs(int(y)) <= 2**24 and base.dtype in (dtypes.FLOAT32, dtypes.FLOAT64):
             return maths.Pow()(base, scalar(int(y), base.dtype, weak=True))
         return maths.integer_pow(base, int(y))
     x, y = numeric(x, y)
