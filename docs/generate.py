@@ -23,7 +23,7 @@ import fjax
 
 ROOT = Path(__file__).parent.parent
 # Their gaps are told in words: most of their names are out of scope, or are JAX's own working parts.
-UNLISTED = ("jax.core", "jax.experimental", "jax.sharding")
+UNLISTED = ("jax.core", "jax.example_libraries", "jax.experimental", "jax.sharding")
 LIST_HEADING = "## Names that are left out\n"
 
 
@@ -63,7 +63,7 @@ def signature(function: Any) -> str:
     except (TypeError, ValueError):
         return ""
     text = str(inspect.Signature([parameter.replace(annotation=parameter.empty) for parameter in parameters]))
-    text = re.sub(r"<object object[^>]*>", "...", text)
+    text = re.sub(r"<(object object|function \S*<)\S* at 0x\w+>", "...", text)  # Sentinels and nameless functions.
     return re.sub(r"<(?:function |class ')?([\w.]+)[^>]*>+", lambda found: found[1].rpartition(".")[2], text)
 
 
