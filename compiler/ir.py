@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import cached_property, wraps
 from typing import TYPE_CHECKING, Any, ClassVar, Concatenate, NamedTuple, ParamSpec, Protocol, TypeVar
@@ -151,6 +152,12 @@ def memoized(
         return owner.derived[key]  # type: ignore[no-any-return]
 
     return lookup
+
+
+@memoized
+def reader_counts(program: Program) -> Counter[Atom]:
+    """How often each value is an operand or an output."""
+    return Counter([*program.outputs, *(atom for equation in program.equations for atom in equation.inputs)])
 
 
 def _print(program: Program, title: str, names: dict[Atom, str]) -> list[str]:

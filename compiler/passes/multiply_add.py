@@ -1,12 +1,11 @@
 """Chooses where a product and a sum become one rounded operation."""
 
-from collections import Counter
 from collections.abc import Mapping
 
 import numpy as np
 
 from fjax.compiler import dtypes
-from fjax.compiler.ir import Atom, Equation, Literal, Program
+from fjax.compiler.ir import Atom, Equation, Literal, Program, reader_counts
 from fjax.compiler.primitives.elementwise import Add, Fma, Mul, Sub
 
 
@@ -15,7 +14,7 @@ def fuse_multiply_add(program: Program) -> Program:
 
     The products that it takes over are left behind as dead code.
     """
-    readers = Counter([*program.outputs, *(atom for equation in program.equations for atom in equation.inputs)])
+    readers = reader_counts(program)
     products: dict[Atom, tuple[Atom, ...]] = {}
     equations = []
     for equation in program.equations:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
 from fjax.compiler.array import Array
 from fjax.compiler.dims import estimate
-from fjax.compiler.ir import Atom, Equation, Literal, Program, Var
+from fjax.compiler.ir import Atom, Equation, Literal, Program, Var, memoized, reader_counts
 from fjax.compiler.lists import chosen, cut, merge, others
 from fjax.compiler.primitive import Operation, Primitive, shifted
 from fjax.compiler.primitives import elementwise, views
@@ -54,7 +53,8 @@ def _project_beforehand(scan: Scan, operands: Sequence[Array]) -> tuple[Scan, Se
     """Products of constant weights with a step's own input, as in a recurrent cell, become scanned inputs."""
     body = scan.body
     constants, _, xs = scan.groups(body.inputs)
-    ahead: dict[Atom, bool] = dict.fromkeys(constants, False) | dict.fromkeys(xs, True)  # type: ignore[assignment]
+    # The values that do not wait for the carry, and whether each differs from step to step.
+    ahead: dict[Atom, bool] = {var: var in xs for var in (*constants, *xs)}
     projections: list[Var] = []
     for primitive, inputs, outputs, _ in body.equations:
         known = [ahead.get(atom, False) for atom in inputs if isinstance(atom, Literal) or atom in ahead]
@@ -73,16 +73,27 @@ def _project_beforehand(scan: Scan, operands: Sequence[Array]) -> tuple[Scan, Se
     return replace(scan, body=body), [*operands, *stacks]
 
 
+@memoized
+def _read_once(body: Program) -> dict[Atom, Equation]:
+    """The equation of each value that has one reader."""
+    readers = reader_counts(body)
+    return {var: equation for equation in body.equations for var in equation.outputs if readers[var] == 1}
+
+
 def _summed_product(body: Program, carry: Var, result: Atom) -> tuple[Equation, tuple[int, ...] | None] | None:
     """The contraction, and any transpose after it, if all that a step does with a carry is to add that to it."""
-    readers = Counter([*body.outputs, *(atom for equation in body.equations for atom in equation.inputs)])
-    made = {var: equation for equation in body.equations for var in equation.outputs if readers[var] == 1}
-    total = made.get(result) if isinstance(result, Var) else None
-    if not total or not isinstance(total.primitive, elementwise.Add) or carry not in total.inputs or readers[carry] > 1:
+    made = _read_once(body)
+    total = made.get(result)
+    if (
+        not total
+        or not isinstance(total.primitive, elementwise.Add)
+        or carry not in total.inputs
+        or reader_counts(body)[carry] > 1
+    ):
         return None
-    term, order = made.get(total.inputs[total.inputs[0] is carry]), None  # type: ignore[arg-type]
-    if term and isinstance(term.primitive, views.Transpose):
-        term, order = made.get(term.inputs[0]), term.primitive.order  # type: ignore[arg-type]
+    term, order = made.get(total.inputs[total.inputs[0] is carry]), None
+    if term and isinstance(turn := term.primitive, views.Transpose):
+        term, order = made.get(term.inputs[0]), turn.order
     return (term, order) if term and isinstance(term.primitive, Dot) and term.outputs[0].type.shape else None
 
 
