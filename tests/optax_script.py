@@ -59,8 +59,9 @@ def optimisers():
 
 
 def contributed():
-    names = "acprop ademamix adopt dadapt_adamw dog dowg madgrad muon prodigy schedule_free_adamw simplified_ademamix"
+    names = "ademamix adopt dadapt_adamw dog dowg madgrad muon prodigy schedule_free_adamw simplified_ademamix"
     chosen = {name: getattr(contrib, name)(0.05) for name in names.split()} | {
+        "acprop": contrib.acprop(0.05, eps=1e-4, eps_root=1e-8),  # With its tiny defaults, JAX is 1e-3 from float64.
         "cocob": contrib.cocob(),
         "mechanic": contrib.mechanize(optax.adam(1.0)),
         "sam": contrib.sam(optax.sgd(0.1), optax.chain(contrib.normalize(), optax.sgd(0.01))),
