@@ -28,7 +28,7 @@ def checkout(request, tmp_path_factory):
     copy = tmp_path_factory.mktemp("checkout")
     for name in ("pyproject.toml", "MANIFEST.in", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, copy)
-    for name in (*LINKED, "benchmarks", "bin", "examples", "tests"):
+    for name in (*LINKED, "benchmarks", "examples", "tests"):
         shutil.copytree(ROOT / name, copy / name)
     shutil.copytree(ROOT / "fjax", copy / "fjax", ignore=lambda folder, _: LINKED * (Path(folder) == ROOT / "fjax"))
     for name in LINKED:

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
-FJAX = [sys.executable, str(Path(__file__).parent.parent / "bin/fjax")]
+FJAX = [sys.executable, "-m", "fjax"]
 _PYTHONS = {"fjax": [*FJAX, "run"], "jax": [sys.executable]}
 _JAX_SETTINGS = {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": "--xla_backend_optimization_level=0"}  # It compiles sooner.
 
