@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -121,6 +121,34 @@ class Array:
         def __getitem__(self, index: Any) -> Array: ...
         def __iter__(self) -> Iterator[Array]: ...
         def __getattr__(self, name: str) -> Any: ...
+
+        # The most used of what `fjax.numpy` attaches, so that editors can complete them.
+        T: Array
+        real: Array
+        imag: Array
+        at: Any
+        all: Callable[..., Array]
+        any: Callable[..., Array]
+        argmax: Callable[..., Array]
+        argmin: Callable[..., Array]
+        astype: Callable[..., Array]
+        block_until_ready: Callable[..., Array]
+        clip: Callable[..., Array]
+        cumsum: Callable[..., Array]
+        dot: Callable[..., Array]
+        flatten: Callable[..., Array]
+        max: Callable[..., Array]
+        mean: Callable[..., Array]
+        min: Callable[..., Array]
+        prod: Callable[..., Array]
+        ravel: Callable[..., Array]
+        reshape: Callable[..., Array]
+        squeeze: Callable[..., Array]
+        std: Callable[..., Array]
+        sum: Callable[..., Array]
+        swapaxes: Callable[..., Array]
+        transpose: Callable[..., Array]
+        var: Callable[..., Array]
 
 
 class Concrete(Array):

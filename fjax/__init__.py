@@ -1,5 +1,7 @@
 """fjax: a JAX-style array compiler."""
 
+from typing import TYPE_CHECKING
+
 from fjax import dlpack, dtypes, errors, image, lax, nn, numpy, ops, random, tree, tree_util
 from fjax._api.autodiff import grad, jvp, linear_transpose, linearize, value_and_grad, vjp
 from fjax._api.callbacks import pure_callback
@@ -46,11 +48,27 @@ from fjax._api.jit import block_until_ready, clear_caches, jit
 from fjax._api.pmap import pmap
 from fjax._api.shapes import ShapeDtypeStruct, eval_shape, typeof
 from fjax._api.vmap import vmap
+from fjax._namespaces import explain_missing_names as _explain_missing_names
 from fjax.backends.eager import evaluate_primitive as _evaluate_primitive
 from fjax.compiler.array import Array
 from fjax.compiler.dtypes import FLOAT0 as float0
 from fjax.compiler.tracing import install_evaluator as _install_evaluator
-from fjax.namespaces import explain_missing_names as _explain_missing_names
+
+if TYPE_CHECKING:  # These are imported when they are first named.
+    from fjax import ad_checkpoint as ad_checkpoint
+    from fjax import checkpoint_policies as checkpoint_policies
+    from fjax import core as core
+    from fjax import custom_derivatives as custom_derivatives
+    from fjax import data as data
+    from fjax import debug as debug
+    from fjax import distributed as distributed
+    from fjax import experimental as experimental
+    from fjax import flatten_util as flatten_util
+    from fjax import profiler as profiler
+    from fjax import scipy as scipy
+    from fjax import sharding as sharding
+    from fjax import stages as stages
+    from fjax import typing as typing
 
 # The release of JAX whose interface this is, which libraries test. `importlib.metadata` has fjax's own version.
 __version__ = "0.10.2"
@@ -132,4 +150,4 @@ __all__ = [
 ]
 
 _install_evaluator(_evaluate_primitive)
-_explain_missing_names(__name__)  # Which also imports `scipy`, `debug` and the other subpackages when first used.
+_explain_missing_names(__name__)

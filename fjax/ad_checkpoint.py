@@ -2,7 +2,7 @@
 
 from fjax import checkpoint_policies
 from fjax._api.checkpoint import checkpoint, checkpoint_name, remat
-from fjax.namespaces import explain_missing_names
+from fjax._namespaces import explain_missing_names
 
 __all__ = ["checkpoint", "checkpoint_name", "checkpoint_policies", "remat"]
 

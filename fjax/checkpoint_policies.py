@@ -2,11 +2,11 @@
 
 from collections.abc import Hashable
 
+from fjax._namespaces import explain_missing_names
 from fjax.compiler.ir import ArrayType
 from fjax.compiler.primitive import Primitive
 from fjax.compiler.primitives.checkpoint import Label, Policy
 from fjax.compiler.primitives.contractions import Convolve, Dot
-from fjax.namespaces import explain_missing_names
 
 __all__ = [
     "checkpoint_dots",

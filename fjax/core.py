@@ -2,8 +2,8 @@
 
 from fjax._api.inspection import ensure_compile_time_eval
 from fjax._api.shapes import ShapedArray
+from fjax._namespaces import explain_missing_names
 from fjax.compiler.tracing import Tracer
-from fjax.namespaces import explain_missing_names
 
 __all__ = ["AbstractValue", "ShapedArray", "Tracer", "ensure_compile_time_eval", "max_dim", "min_dim"]
 

@@ -6,8 +6,8 @@ from fjax._api.autodiff import export_tangents
 from fjax._api.custom_calls import SymbolicZero, symbolic_zero
 from fjax._api.custom_jvp import custom_jvp
 from fjax._api.custom_vjp import CustomVJPPrimal, closure_convert, custom_gradient, custom_vjp
+from fjax._namespaces import explain_missing_names
 from fjax.compiler.promotion import to_array
-from fjax.namespaces import explain_missing_names
 from fjax.tree_util import tree_map
 
 __all__ = [

@@ -6,9 +6,9 @@ from typing import Any
 
 from fjax._api.arguments import Function
 from fjax._api.callbacks import call_back
+from fjax._namespaces import explain_missing_names
 from fjax.compiler.errors import ArgumentError
 from fjax.compiler.primitives.callbacks import EffectfulCallback
-from fjax.namespaces import explain_missing_names
 
 __all__ = ["callback", "print"]
 

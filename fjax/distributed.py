@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from fjax._namespaces import explain_missing_names
 from fjax.compiler.errors import UnsupportedError
-from fjax.namespaces import explain_missing_names
 
 __all__ = ["initialize", "is_initialized", "shutdown"]
 

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fjax._api.devices import check_placement
+from fjax._namespaces import explain_missing_names
+from fjax._operands import DTypeLike
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array, Concrete
 from fjax.compiler.errors import ArgumentError, DTypeError
 from fjax.compiler.ir import ArrayType
 from fjax.compiler.tracing import concrete
-from fjax.namespaces import explain_missing_names
-from fjax.operands import DTypeLike
 
 __all__ = ["from_dlpack", "is_supported_dtype"]
 

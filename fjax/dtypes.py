@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 from ml_dtypes import bfloat16
 
+from fjax._namespaces import explain_missing_names
+from fjax._operands import DTypeLike
 from fjax.compiler import dtypes
 from fjax.compiler.dtypes import FLOAT0 as float0
 from fjax.compiler.dtypes import DType, extended, prng_key
 from fjax.compiler.errors import DTypeError, TypePromotionError
-from fjax.namespaces import explain_missing_names
 from fjax.numpy.scalar_types import finfo, iinfo, issubdtype, promoted
-from fjax.operands import DTypeLike
 
 __all__ = [
     "TypePromotionError", "bfloat16", "canonicalize_dtype", "extended", "finfo", "float0", "iinfo", "issubdtype",

@@ -1,5 +1,6 @@
 """The errors that report a mistake in a program. All derive from `FjaxError`."""
 
+from fjax._namespaces import explain_missing_names
 from fjax.compiler.errors import (
     ArgumentError,
     AxisError,
@@ -23,7 +24,6 @@ from fjax.compiler.errors import (
     UnexpectedTracerError,
     UnsupportedError,
 )
-from fjax.namespaces import explain_missing_names
 
 # The classes that JAX users catch. What would be a `JaxRuntimeError` is a `RuntimeError`, or a callback's own error.
 JAXTypeError = ConcretizationTypeError

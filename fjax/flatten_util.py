@@ -6,6 +6,7 @@ from itertools import accumulate
 from typing import Any
 
 from fjax._api.arguments import flatten_arrays
+from fjax._namespaces import explain_missing_names
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array
 from fjax.compiler.errors import DTypeError, ShapeError
@@ -13,7 +14,6 @@ from fjax.compiler.ir import ArrayType
 from fjax.compiler.primitives import views
 from fjax.compiler.primitives.elementwise import convert
 from fjax.compiler.promotion import to_array
-from fjax.namespaces import explain_missing_names
 from fjax.tree_util import PyTreeDef
 
 __all__ = ["ravel_pytree"]

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 
 import fjax.numpy as jnp
+from fjax._namespaces import explain_missing_names
+from fjax._operands import ArrayLike, check_choice, to_axes, to_ints
 from fjax.compiler import dtypes, promotion
 from fjax.compiler.array import Array
 from fjax.compiler.dims import static
@@ -15,8 +17,6 @@ from fjax.compiler.errors import ArgumentError, ShapeError
 from fjax.compiler.primitives import views
 from fjax.compiler.promotion import to_array
 from fjax.lax.products import Precision, PrecisionLike
-from fjax.namespaces import explain_missing_names
-from fjax.operands import ArrayLike, check_choice, to_axes, to_ints
 
 __all__ = ["ResizeMethod", "resize", "scale_and_translate"]
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, Self
 
-from fjax.namespaces import explain_missing_names
+from fjax._namespaces import explain_missing_names
 
 __all__ = ["StepTraceAnnotation", "TraceAnnotation", "annotate_function"]
 

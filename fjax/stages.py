@@ -3,7 +3,7 @@
 from fjax._api.jit import Jitted as Wrapped
 from fjax._api.stages import Compiled, Lowered
 from fjax._api.stages import Lowered as Traced
-from fjax.namespaces import explain_missing_names
+from fjax._namespaces import explain_missing_names
 
 __all__ = ["Compiled", "Lowered", "Traced", "Wrapped"]
 

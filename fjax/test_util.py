@@ -7,8 +7,8 @@ import numpy as np
 
 import fjax
 import fjax.numpy as jnp
-from fjax.namespaces import explain_missing_names
-from fjax.operands import check_choice
+from fjax._namespaces import explain_missing_names
+from fjax._operands import check_choice
 
 __all__ = ["check_grads"]
 

@@ -4,8 +4,8 @@ from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
 
-from fjax.namespaces import explain_missing_names
-from fjax.operands import ArrayLike
+from fjax._namespaces import explain_missing_names
+from fjax._operands import ArrayLike
 
 __all__ = ["ArrayLike", "DTypeLike"]
 

@@ -22,6 +22,7 @@ from fjax._api.arguments import (
     to_arrays,
 )
 from fjax._api.shapes import types_of
+from fjax._operands import reject
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array, scalar
 from fjax.compiler.dims import static
@@ -34,7 +35,6 @@ from fjax.compiler.primitives.elementwise import convert
 from fjax.compiler.tracing import Tracer, evaluate
 from fjax.compiler.transforms import forward, linear
 from fjax.compiler.transforms.prune import drop_dead_code
-from fjax.operands import reject
 from fjax.tree_util import Partial, PyTreeDef, tree_flatten
 from fjax.tree_util._structure import check_same_structure
 

@@ -8,13 +8,13 @@ import numpy as np
 from fjax._api.arguments import Function, argument_names, check_callable, leaf_names, name_of, to_arrays
 from fjax._api.devices import check_placement
 from fjax._api.shapes import types_of
+from fjax._operands import check_choice
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array, Concrete
 from fjax.compiler.errors import CallbackError
 from fjax.compiler.ir import ArrayType
 from fjax.compiler.lists import chosen, merge, others
 from fjax.compiler.primitives.callbacks import VMAP_METHODS, Callback, EffectfulCallback
-from fjax.operands import check_choice
 from fjax.tree_util import tree_flatten, tree_leaves
 
 

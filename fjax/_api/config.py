@@ -8,9 +8,9 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from fjax._api.devices import check_placement
+from fjax._operands import check_choice, to_int
 from fjax.compiler.config import Modes, settings
 from fjax.compiler.errors import SettingError, UnsupportedError
-from fjax.operands import check_choice, to_int
 
 
 class _Option(NamedTuple):

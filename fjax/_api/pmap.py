@@ -8,10 +8,10 @@ from fjax._api.arguments import Function, check_callable, name_of, positions
 from fjax._api.devices import Device, check_placement, device_count
 from fjax._api.jit import Jitted, jit
 from fjax._api.vmap import vmap
+from fjax._operands import to_axis
 from fjax.compiler.errors import ShapeError
 from fjax.compiler.primitives import views
 from fjax.compiler.tracing import state
-from fjax.operands import to_axis
 from fjax.tree_util import tree_flatten
 from fjax.tree_util._mapping import repeat_prefix
 

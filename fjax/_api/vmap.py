@@ -15,13 +15,13 @@ from fjax._api.arguments import (
     name_of,
     to_arrays,
 )
+from fjax._operands import reject
 from fjax.compiler.array import Array
 from fjax.compiler.dims import Dim
 from fjax.compiler.errors import ArgumentError, ShapeError
 from fjax.compiler.lists import chosen, merge, others, present
 from fjax.compiler.primitives import views
 from fjax.compiler.transforms import batch
-from fjax.operands import reject
 from fjax.tree_util import tree_flatten, tree_leaves
 from fjax.tree_util._mapping import repeat_prefix
 

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from fjax._derivatives import with_derivatives
 from fjax.compiler import dtypes, promotion
 from fjax.compiler.array import Array, Concrete, scalar
 from fjax.compiler.dtypes import COMPLEX128, FLOAT64, DType
@@ -20,7 +21,6 @@ from fjax.compiler.ir import ArrayType
 from fjax.compiler.primitives import elementwise, maths, reductions, views
 from fjax.compiler.primitives.elementwise import convert
 from fjax.compiler.transforms import forward
-from fjax.derivatives import with_derivatives
 from fjax.lax.control_flow import while_loop
 
 Function = Callable[..., Array]

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import fjax.numpy as jnp
 from fjax import tree_util
+from fjax._namespaces import explain_missing_names
 from fjax.compiler.errors import ArgumentError, StructureError
-from fjax.namespaces import explain_missing_names
 
 __all__ = [
     "JoinPoint", "Optimizer", "OptimizerState", "Params", "Schedule", "adagrad", "adam", "adamax", "clip_grads",

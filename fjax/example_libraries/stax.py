@@ -9,8 +9,8 @@ from typing import Any
 import fjax.numpy as jnp
 from fjax import lax, random
 from fjax._api.shapes import ShapeDtypeStruct, eval_shape
+from fjax._namespaces import explain_missing_names
 from fjax.compiler.errors import ArgumentError
-from fjax.namespaces import explain_missing_names
 from fjax.nn import elu, gelu, leaky_relu, log_softmax, relu, selu, sigmoid, softmax, softplus, standardize
 from fjax.nn.initializers import glorot_normal, normal, ones, zeros
 

@@ -10,9 +10,9 @@ import numpy as np
 import fjax
 import fjax.numpy as jnp
 from fjax import Array, lax
+from fjax._namespaces import explain_missing_names
 from fjax.compiler.errors import DTypeError, ShapeError
 from fjax.flatten_util import ravel_pytree
-from fjax.namespaces import explain_missing_names
 
 __all__ = ["odeint"]
 

@@ -1,5 +1,8 @@
 """Operations close to the primitives, which neither promote dtypes nor add axes, and structured control flow."""
 
+from typing import TYPE_CHECKING
+
+from fjax._namespaces import explain_missing_names, family_exports
 from fjax.lax.bits import *
 from fjax.lax.collectives import *
 from fjax.lax.complex_parts import *
@@ -18,7 +21,9 @@ from fjax.lax.shapes import *
 from fjax.lax.slicing import *
 from fjax.lax.sorting import *
 from fjax.lax.special import *
-from fjax.namespaces import explain_missing_names, family_exports
+
+if TYPE_CHECKING:  # These are imported when they are first named.
+    from fjax.lax import linalg as linalg
 
 __all__ = family_exports(__name__)
 explain_missing_names(__name__)

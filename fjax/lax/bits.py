@@ -1,12 +1,12 @@
 """Operations on the bits of numbers."""
 
+from fjax._operands import ArrayLike, to_int
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array
 from fjax.compiler.errors import ArgumentError, DTypeError
 from fjax.compiler.primitives.bits import Clz, PopulationCount, ReducePrecision
 from fjax.compiler.promotion import to_array
 from fjax.lax.elementwise import operands_of
-from fjax.operands import ArrayLike, to_int
 
 __all__ = ["clz", "mulhi", "population_count", "reduce_precision"]
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from fjax._api.arguments import flatten_arrays
+from fjax._operands import check_choice, to_axis
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array, as_array, scalar
 from fjax.compiler.dims import Dim, product, static
@@ -18,7 +19,6 @@ from fjax.compiler.primitives import elementwise, reductions, views
 from fjax.compiler.primitives.collectives import AllGather, AllSum, AxisIndex, rows_at, unbound
 from fjax.compiler.promotion import to_array
 from fjax.compiler.tracing import Tracer, state
-from fjax.operands import check_choice, to_axis
 from fjax.tree_util import tree_map
 
 __all__ = [

@@ -1,11 +1,11 @@
 """Puts complex numbers together, and takes them apart."""
 
+from fjax._operands import ArrayLike
 from fjax.compiler import dtypes, promotion
 from fjax.compiler.array import Array
 from fjax.compiler.primitives import complex_parts
 from fjax.compiler.promotion import to_array
 from fjax.lax.elementwise import same_dtype
-from fjax.operands import ArrayLike
 
 __all__ = ["complex", "conj", "imag", "real"]
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from fjax._operands import ArrayLike, DTypeLike, reject
 from fjax.compiler.array import Array
 from fjax.compiler.dims import Dim
 from fjax.compiler.errors import ArgumentError, ShapeError
@@ -12,7 +13,6 @@ from fjax.compiler.primitives.windows import Window
 from fjax.lax.elementwise import same_dtype
 from fjax.lax.products import PrecisionLike, as_preferred, factors
 from fjax.lax.reductions import Padding, explicit_padding, per_axis
-from fjax.operands import ArrayLike, DTypeLike, reject
 
 __all__ = [
     "ConvDimensionNumbers", "ConvGeneralDilatedDimensionNumbers", "conv", "conv_dimension_numbers",

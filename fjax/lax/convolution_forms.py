@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from fjax._operands import ArrayLike, DTypeLike, check_choice, to_shape
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array
 from fjax.compiler.dims import Dim, Shape, product
@@ -18,7 +19,6 @@ from fjax.lax.convolution import (
 )
 from fjax.lax.products import PrecisionLike, dot_general
 from fjax.lax.reductions import Padding, explicit_padding, per_axis, reduce_window_shape_tuple
-from fjax.operands import ArrayLike, DTypeLike, check_choice, to_shape
 
 __all__ = [
     "conv_general_dilated_local", "conv_general_dilated_patches", "conv_general_permutations",

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from fjax._operands import ArrayLike, to_axis
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array, scalar
 from fjax.compiler.dims import static
@@ -11,7 +12,6 @@ from fjax.compiler.primitive import replaced
 from fjax.compiler.primitives import elementwise, maths, views
 from fjax.compiler.primitives.cumulative import Cumulative, Recurrence
 from fjax.compiler.promotion import to_array
-from fjax.operands import ArrayLike, to_axis
 from fjax.tree_util import tree_flatten, tree_unflatten
 
 __all__ = ["associative_scan", "cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum"]

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fjax._operands import ArrayLike, DTypeLike, named, to_int
 from fjax.compiler import dtypes, promotion
 from fjax.compiler.array import Array, as_array, scalar
 from fjax.compiler.errors import ArgumentError, DTypeError, ShapeError
 from fjax.compiler.primitive import Operation
 from fjax.compiler.primitives import elementwise, maths, reductions, views
 from fjax.compiler.promotion import to_array
-from fjax.operands import ArrayLike, DTypeLike, named, to_int
 from fjax.tree_util import tree_map
 
 __all__ = [

@@ -4,12 +4,12 @@ import enum
 import math
 from collections.abc import Sequence
 
+from fjax._operands import ArrayLike, check_choice, to_ints
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array
 from fjax.compiler.errors import DTypeError, ShapeError
 from fjax.compiler.primitives import elementwise, fourier, views
 from fjax.compiler.promotion import to_array
-from fjax.operands import ArrayLike, check_choice, to_ints
 
 __all__ = ["FftType", "fft"]
 

@@ -4,6 +4,7 @@ import enum
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
+from fjax._operands import ArrayLike, check_choice, named, to_axes, to_shape
 from fjax.compiler import dtypes, promotion
 from fjax.compiler.array import Array, scalar
 from fjax.compiler.dims import Dim, Shape
@@ -16,7 +17,6 @@ from fjax.compiler.promotion import to_array
 from fjax.lax.control_flow import fori_loop
 from fjax.lax.elementwise import same_dtype
 from fjax.lax.slicing import index_in_dim, to_index
-from fjax.operands import ArrayLike, check_choice, named, to_axes, to_shape
 
 __all__ = [
     "GatherDimensionNumbers", "GatherScatterMode", "ScatterDimensionNumbers", "gather", "index_take", "scatter",

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from fjax._operands import ArrayLike
 from fjax.compiler import promotion
 from fjax.compiler.array import Array
 from fjax.compiler.dtypes import DType
-from fjax.operands import ArrayLike
 
 __all__ = ["composite", "dce_sink", "dtype", "stage"]
 

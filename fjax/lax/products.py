@@ -4,13 +4,13 @@ import enum
 from collections.abc import Sequence
 from typing import Any
 
+from fjax._operands import ArrayLike, DTypeLike, reject, to_ints
 from fjax.compiler import dtypes, promotion
 from fjax.compiler.array import Array
 from fjax.compiler.dtypes import DType
 from fjax.compiler.errors import ShapeError
 from fjax.compiler.primitives import elementwise
 from fjax.compiler.primitives.contractions import Dot
-from fjax.operands import ArrayLike, DTypeLike, reject, to_ints
 
 __all__ = ["DotDimensionNumbers", "Precision", "PrecisionLike", "batch_matmul", "dot", "dot_general"]
 

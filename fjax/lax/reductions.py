@@ -3,17 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from fjax.compiler import dtypes, expr, promotion
-from fjax.compiler.array import Array, scalar
-from fjax.compiler.dims import Dim, Shape, product, static
-from fjax.compiler.errors import DTypeError, ShapeError, StructureError
-from fjax.compiler.primitive import without
-from fjax.compiler.primitives import reductions, views
-from fjax.compiler.primitives.reductions import ArgReduce, Reduce
-from fjax.compiler.primitives.windows import Unfold, Window
-from fjax.compiler.promotion import to_array
-from fjax.lax import elementwise
-from fjax.operands import (
+from fjax._operands import (
     ArrayLike,
     DTypeLike,
     check_choice,
@@ -25,6 +15,16 @@ from fjax.operands import (
     to_ints,
     to_shape,
 )
+from fjax.compiler import dtypes, expr, promotion
+from fjax.compiler.array import Array, scalar
+from fjax.compiler.dims import Dim, Shape, product, static
+from fjax.compiler.errors import DTypeError, ShapeError, StructureError
+from fjax.compiler.primitive import without
+from fjax.compiler.primitives import reductions, views
+from fjax.compiler.primitives.reductions import ArgReduce, Reduce
+from fjax.compiler.primitives.windows import Unfold, Window
+from fjax.compiler.promotion import to_array
+from fjax.lax import elementwise
 from fjax.tree_util import tree_flatten, tree_leaves, tree_unflatten
 
 __all__ = [

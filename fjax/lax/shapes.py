@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from fjax._operands import ArrayLike, DTypeLike, ShapeLike, reject, to_axes, to_axis, to_dim, to_int, to_ints, to_shape
 from fjax.compiler import dtypes, promotion
 from fjax.compiler.array import Array
 from fjax.compiler.dims import Dim, Shape, product, static
@@ -13,7 +14,6 @@ from fjax.compiler.primitive import inserted, replaced, without
 from fjax.compiler.primitives import elementwise, views
 from fjax.compiler.promotion import to_array
 from fjax.lax.elementwise import same_dtype
-from fjax.operands import ArrayLike, DTypeLike, ShapeLike, reject, to_axes, to_axis, to_dim, to_int, to_ints, to_shape
 
 __all__ = [
     "broadcast", "broadcast_in_dim", "broadcast_like", "broadcast_shapes", "broadcast_to_rank", "broadcasted_iota",

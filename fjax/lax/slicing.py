@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from fjax._operands import ArrayLike, to_axis, to_dim, to_ints, to_shape
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array, Concrete
 from fjax.compiler.dims import Dim
@@ -14,7 +15,6 @@ from fjax.compiler.primitives.indexing import Gather, Scatter
 from fjax.compiler.promotion import to_array
 from fjax.lax.elementwise import same_dtype
 from fjax.lax.shapes import expand_dims
-from fjax.operands import ArrayLike, to_axis, to_dim, to_ints, to_shape
 
 __all__ = [
     "dynamic_index_in_dim", "dynamic_slice", "dynamic_slice_in_dim", "dynamic_update_index_in_dim",

@@ -1,5 +1,6 @@
 """Gamma, beta, zeta and Bessel functions, whose operands share one floating-point dtype."""
 
+from fjax._operands import ArrayLike
 from fjax._special import bessel, gamma
 from fjax._special.tools import log, special, where
 from fjax.compiler import dtypes
@@ -7,7 +8,6 @@ from fjax.compiler.array import Array
 from fjax.compiler.errors import DTypeError
 from fjax.compiler.primitives import gamma as primitives
 from fjax.lax.elementwise import same_dtype
-from fjax.operands import ArrayLike
 
 __all__ = [
     "bessel_i0e", "bessel_i1e", "betainc", "digamma", "igamma", "igamma_grad_a", "igammac", "lgamma", "polygamma",

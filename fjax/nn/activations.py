@@ -2,13 +2,13 @@
 
 import math
 
+from fjax._derivatives import with_derivatives
+from fjax._operands import ArrayLike
 from fjax.compiler.array import Array, scalar
 from fjax.compiler.primitives import elementwise, maths
 from fjax.compiler.primitives.complex_parts import is_complex
 from fjax.compiler.promotion import promote, to_array
-from fjax.derivatives import with_derivatives
 from fjax.numpy import clip, exp, expm1, hypot, log, log1p, logaddexp, maximum, minimum, split, sqrt, tanh, where
-from fjax.operands import ArrayLike
 
 __all__ = [
     "celu", "elu", "gelu", "glu", "hard_sigmoid", "hard_silu", "hard_swish", "hard_tanh", "identity", "leaky_relu",

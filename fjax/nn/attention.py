@@ -5,6 +5,7 @@ from typing import Any
 
 from fjax import lax
 from fjax import numpy as fnp
+from fjax._operands import ArrayLike, DTypeLike, check_choice, reject, to_int
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array
 from fjax.compiler.dims import Dim
@@ -12,7 +13,6 @@ from fjax.compiler.errors import DTypeError, ShapeError
 from fjax.compiler.primitives.elementwise import stop_gradient
 from fjax.compiler.promotion import to_array
 from fjax.nn.normalization import logsumexp, softmax
-from fjax.operands import ArrayLike, DTypeLike, check_choice, reject, to_int
 
 __all__ = ["dot_product_attention", "scaled_dot_general", "scaled_matmul"]
 

@@ -6,12 +6,12 @@ from typing import Any, Protocol, runtime_checkable
 
 from fjax import numpy as fnp
 from fjax import random
+from fjax._namespaces import explain_missing_names
+from fjax._operands import ArrayLike, DTypeLike, ShapeLike, check_choice, named, reject, to_axes, to_axis, to_ints
 from fjax.compiler import dtypes, promotion
 from fjax.compiler.array import Array
 from fjax.compiler.dtypes import DType
 from fjax.compiler.errors import ShapeError
-from fjax.namespaces import explain_missing_names
-from fjax.operands import ArrayLike, DTypeLike, ShapeLike, check_choice, named, reject, to_axes, to_axis, to_ints
 
 __all__ = [
     "Initializer", "constant", "delta_orthogonal", "glorot_normal", "glorot_uniform", "he_normal", "he_uniform",

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from fjax import numpy as fnp
+from fjax._operands import ArrayLike, Axes, DTypeLike, check_choice, to_axis, to_dim
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array
 from fjax.compiler.dims import Dim
@@ -12,7 +13,6 @@ from fjax.compiler.primitives import maths, views
 from fjax.compiler.primitives.elementwise import convert, stop_gradient
 from fjax.compiler.promotion import promote, to_array
 from fjax.lax.shapes import expand_dims
-from fjax.operands import ArrayLike, Axes, DTypeLike, check_choice, to_axis, to_dim
 
 __all__ = ["log_softmax", "logmeanexp", "logsumexp", "one_hot", "softmax", "standardize"]
 

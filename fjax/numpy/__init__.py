@@ -1,6 +1,8 @@
 """NumPy's functions for fjax's arrays, with JAX's dtypes and promotion."""
 
-from fjax.namespaces import explain_missing_names, family_exports
+from typing import TYPE_CHECKING
+
+from fjax._namespaces import explain_missing_names, family_exports
 from fjax.numpy import methods
 from fjax.numpy.aliases import *
 from fjax.numpy.arithmetic import *
@@ -36,6 +38,10 @@ from fjax.numpy.subscripts import *
 from fjax.numpy.tapers import *
 from fjax.numpy.transcendental import *
 from fjax.numpy.ufuncs import *
+
+if TYPE_CHECKING:  # These are imported when they are first named.
+    from fjax.numpy import fft as fft
+    from fjax.numpy import linalg as linalg
 
 __all__ = family_exports(__name__)
 explain_missing_names(__name__)

@@ -4,13 +4,13 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from fjax._operands import ArrayLike, named, reject, to_int
 from fjax.compiler import dtypes, operators
 from fjax.compiler.array import Array
 from fjax.compiler.errors import DTypeError, UnsupportedError
 from fjax.compiler.primitives import complex_parts, elementwise, maths
 from fjax.compiler.primitives.elementwise import select
 from fjax.compiler.promotion import promote, to_array
-from fjax.operands import ArrayLike, named, reject, to_int
 
 __all__ = [
     "abs", "absolute", "around", "bitwise_invert", "bitwise_left_shift", "bitwise_not", "bitwise_right_shift", "ceil",

@@ -5,11 +5,11 @@ from types import ModuleType
 from typing import Any
 
 from fjax._api import devices
+from fjax._operands import check_choice
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array
 from fjax.compiler.dtypes import DType
 from fjax.numpy.scalar_types import isdtype
-from fjax.operands import check_choice
 
 __array_api_version__ = "2024.12"
 

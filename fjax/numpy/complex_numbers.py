@@ -6,13 +6,13 @@ Those follow Kahan's "Branch cuts for complex elementary functions": on a cut, t
 import math
 from collections.abc import Callable
 
+from fjax._operands import ArrayLike
 from fjax.compiler.array import Array
 from fjax.compiler.primitives import maths
 from fjax.compiler.primitives.complex_parts import imag, make_complex, real
 from fjax.compiler.promotion import promote, to_array
 from fjax.numpy.arithmetic import copysign
 from fjax.numpy.logic import isnan, where
-from fjax.operands import ArrayLike
 
 __all__ = ["angle", "iscomplex", "isreal"]
 

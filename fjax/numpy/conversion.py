@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from fjax._operands import ArrayLike, DTypeLike
 from fjax.compiler import dtypes, promotion
 from fjax.compiler.array import Array, Concrete, scalar
 from fjax.compiler.dims import Polynomial
@@ -14,7 +15,6 @@ from fjax.compiler.ir import ArrayType
 from fjax.compiler.primitives import elementwise, views
 from fjax.compiler.promotion import to_array
 from fjax.numpy.placement import check_place
-from fjax.operands import ArrayLike, DTypeLike
 
 __all__ = ["array", "asarray", "astype", "copy"]
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from fjax._operands import ArrayLike, DTypeLike, ShapeLike, check_choice, is_sequence, to_int, to_ints, to_shape
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array
 from fjax.compiler.dims import product
@@ -21,7 +22,6 @@ from fjax.numpy.joining import stack
 from fjax.numpy.logic import where
 from fjax.numpy.selection import nonzero
 from fjax.numpy.shapes import shape as shape_of
-from fjax.operands import ArrayLike, DTypeLike, ShapeLike, check_choice, is_sequence, to_int, to_ints, to_shape
 
 __all__ = [
     "diag_indices", "diag_indices_from", "indices", "ix_", "mask_indices", "ravel_multi_index", "tril_indices",

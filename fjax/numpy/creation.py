@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from fjax._operands import ArrayLike, DTypeLike, ShapeLike, check_choice, to_axis, to_dim, to_shape
 from fjax.compiler import dtypes, promotion
 from fjax.compiler.array import Array
 from fjax.compiler.dims import Dim, Polynomial
@@ -15,7 +16,6 @@ from fjax.lax import shapes
 from fjax.numpy.conversion import asarray, strong
 from fjax.numpy.placement import check_place
 from fjax.numpy.scalar_types import result_type
-from fjax.operands import ArrayLike, DTypeLike, ShapeLike, check_choice, to_axis, to_dim, to_shape
 
 __all__ = [
     "arange", "empty", "empty_like", "eye", "full", "full_like", "geomspace", "identity", "linspace", "logspace",

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from fjax._operands import ArrayLike, DTypeLike, reject
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array, scalar
 from fjax.compiler.errors import ShapeError
@@ -11,7 +12,6 @@ from fjax.compiler.primitives.cumulative import Cumulative
 from fjax.compiler.primitives.elementwise import convert, select
 from fjax.compiler.promotion import to_array
 from fjax.numpy.selection import along
-from fjax.operands import ArrayLike, DTypeLike, reject
 
 __all__ = ["cumprod", "cumsum", "cumulative_prod", "cumulative_sum", "nancumprod", "nancumsum"]
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from fjax._operands import ArrayLike, Axes, check_choice, refuse_in_place, reject, to_axes, to_int
 from fjax.compiler import dtypes, promotion
 from fjax.compiler.array import Array, Concrete
 from fjax.compiler.dims import static
@@ -21,7 +22,6 @@ from fjax.numpy.coordinates import indices as grid_positions
 from fjax.numpy.joining import stack
 from fjax.numpy.selection import along, nonzero, take, take_along_axis
 from fjax.numpy.shapes import broadcast_arrays, moveaxis, ravel, resize
-from fjax.operands import ArrayLike, Axes, check_choice, refuse_in_place, reject, to_axes, to_int
 
 __all__ = ["choose", "delete", "fill_diagonal", "insert", "put", "put_along_axis", "trim_zeros"]
 

@@ -8,6 +8,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from fjax._namespaces import explain_missing_names
+from fjax._operands import ArrayLike, Axes, DTypeLike, check_choice, named, to_axes, to_axis, to_int, to_ints
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array
 from fjax.compiler.dims import static
@@ -15,9 +17,7 @@ from fjax.compiler.errors import ArgumentError, ShapeError
 from fjax.compiler.primitives import complex_parts, views
 from fjax.compiler.promotion import cast, to_array
 from fjax.lax.fourier import FftType, transform
-from fjax.namespaces import explain_missing_names
 from fjax.numpy import arange, roll, where
-from fjax.operands import ArrayLike, Axes, DTypeLike, check_choice, named, to_axes, to_axis, to_int, to_ints
 
 __all__ = [
     "fft", "fft2", "fftfreq", "fftn", "fftshift", "hfft", "ifft", "ifft2", "ifftn", "ifftshift", "ihfft", "irfft",

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from fjax._operands import ArrayLike, reject
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array, scalar
 from fjax.compiler.dtypes import INT32, DType
@@ -11,7 +12,6 @@ from fjax.compiler.primitives.elementwise import Bitcast, convert, stop_gradient
 from fjax.compiler.promotion import promote, to_array
 from fjax.numpy.arithmetic import clip, copysign, nextafter, signbit, trunc
 from fjax.numpy.logic import isfinite, isinf, where
-from fjax.operands import ArrayLike, reject
 
 __all__ = ["frexp", "ldexp", "modf", "spacing"]
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from fjax._api.vmap import vmap
+from fjax._operands import ArrayLike, DTypeLike, ShapeLike, is_sequence, to_axis, to_ints, to_shape
 from fjax.compiler import dtypes, promotion
 from fjax.compiler.array import Array
 from fjax.compiler.dims import Dim, Shape
@@ -17,7 +18,6 @@ from fjax.lax.shapes import iota
 from fjax.numpy.conversion import asarray
 from fjax.numpy.logic import truth, where
 from fjax.numpy.shapes import expand_dims
-from fjax.operands import ArrayLike, DTypeLike, ShapeLike, is_sequence, to_axis, to_ints, to_shape
 
 __all__ = ["apply_along_axis", "apply_over_axes", "fromfunction", "piecewise", "vectorize"]
 

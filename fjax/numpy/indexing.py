@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fjax._operands import ArrayLike, to_dim
 from fjax.compiler import dtypes, promotion
 from fjax.compiler.array import Array, Concrete, scalar
 from fjax.compiler.dims import Dim, Polynomial, Shape
@@ -14,7 +15,6 @@ from fjax.compiler.primitives.indexing import Gather, Scatter
 from fjax.lax.gathering import GatherScatterMode, fill_outside
 from fjax.lax.slicing import to_index
 from fjax.numpy.conversion import asarray
-from fjax.operands import ArrayLike, to_dim
 
 _COMBINE = {"add": elementwise.add, "mul": elementwise.mul, "max": elementwise.maximum, "min": elementwise.minimum}
 

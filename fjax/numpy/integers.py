@@ -1,6 +1,7 @@
 """Divisors of integers, and their bits."""
 
 from fjax import lax
+from fjax._operands import ArrayLike, check_choice, to_int
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array
 from fjax.compiler.dtypes import UINT8
@@ -10,7 +11,6 @@ from fjax.compiler.promotion import promote_dtypes, to_array
 from fjax.numpy.logic import truth, where
 from fjax.numpy.selection import along
 from fjax.numpy.shapes import broadcast_arrays, moveaxis
-from fjax.operands import ArrayLike, check_choice, to_int
 
 __all__ = ["bitwise_count", "gcd", "lcm", "packbits", "unpackbits"]
 

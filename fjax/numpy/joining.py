@@ -6,15 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fjax.compiler import dtypes, promotion
-from fjax.compiler.array import Array
-from fjax.compiler.errors import ArgumentError, ShapeError
-from fjax.compiler.primitive import replaced
-from fjax.compiler.primitives import views
-from fjax.compiler.promotion import to_array
-from fjax.lax import shapes, slicing
-from fjax.numpy.shapes import atleast_1d, atleast_2d, atleast_3d, ravel
-from fjax.operands import (
+from fjax._operands import (
     ArrayLike,
     Axes,
     DTypeLike,
@@ -26,6 +18,14 @@ from fjax.operands import (
     to_ints,
     to_shape,
 )
+from fjax.compiler import dtypes, promotion
+from fjax.compiler.array import Array
+from fjax.compiler.errors import ArgumentError, ShapeError
+from fjax.compiler.primitive import replaced
+from fjax.compiler.primitives import views
+from fjax.compiler.promotion import to_array
+from fjax.lax import shapes, slicing
+from fjax.numpy.shapes import atleast_1d, atleast_2d, atleast_3d, ravel
 
 __all__ = [
     "append", "array_split", "block", "column_stack", "concat", "concatenate", "diff", "dsplit", "dstack", "ediff1d",

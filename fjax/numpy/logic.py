@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, overload
 
+from fjax._operands import ArrayLike, named, reject
 from fjax.compiler import dtypes, operators, promotion
 from fjax.compiler.array import Array
 from fjax.compiler.errors import ArgumentError
@@ -12,7 +13,6 @@ from fjax.compiler.primitives.complex_parts import by_parts, imag, is_complex, r
 from fjax.compiler.promotion import to_array
 from fjax.numpy.arithmetic import Binary
 from fjax.numpy.selection import nonzero
-from fjax.operands import ArrayLike, named, reject
 
 __all__ = [
     "allclose", "array_equal", "array_equiv", "equal", "greater", "greater_equal", "isclose", "isfinite", "isinf",

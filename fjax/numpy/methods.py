@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from fjax import dlpack, lax
+from fjax._operands import DTypeLike, reject
 from fjax.compiler import dtypes, operators
 from fjax.compiler.array import Array, Concrete
 from fjax.compiler.dims import Dim
@@ -31,7 +32,6 @@ from fjax.numpy import (
     sorting,
     updates,
 )
-from fjax.operands import DTypeLike, reject
 
 
 def _reshape(self: Array, *shape: Any, order: str = "C", out_sharding: Any = None) -> Array:

@@ -4,11 +4,11 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from fjax._operands import ArrayLike, Axes, DTypeLike
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array
 from fjax.compiler.promotion import to_array
 from fjax.numpy import logic, reductions
-from fjax.operands import ArrayLike, Axes, DTypeLike
 
 __all__ = ["nanargmax", "nanargmin", "nanmax", "nanmean", "nanmin", "nanprod", "nanstd", "nansum", "nanvar"]
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from fjax._operands import ArrayLike, check_choice, is_sequence, reject, to_axis, to_dim, to_int
 from fjax.compiler import dtypes, promotion
 from fjax.compiler.array import Array
 from fjax.compiler.dims import Dim
@@ -18,7 +19,6 @@ from fjax.numpy.quantiles import median
 from fjax.numpy.reductions import amax, amin, mean
 from fjax.numpy.selection import take
 from fjax.numpy.shapes import flip, squeeze
-from fjax.operands import ArrayLike, check_choice, is_sequence, reject, to_axis, to_dim, to_int
 
 __all__ = ["pad"]
 

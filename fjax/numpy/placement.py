@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 from fjax._api.devices import Device, check_placement, devices
 from fjax._api.shapes import typeof
+from fjax._operands import reject
 from fjax.compiler.array import Array
-from fjax.operands import reject
 
 
 def check_place(function: str, device: Any, out_sharding: Any = None) -> None:

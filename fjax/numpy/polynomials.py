@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from fjax._operands import ArrayLike, check_choice, to_int
 from fjax.compiler import dtypes, promotion
 from fjax.compiler.array import Array
 from fjax.compiler.dims import static
@@ -18,7 +19,6 @@ from fjax.numpy.sampled import convolve
 from fjax.numpy.selection import take
 from fjax.numpy.shapes import ravel
 from fjax.numpy.sorting import argsort
-from fjax.operands import ArrayLike, check_choice, to_int
 
 __all__ = ["poly", "polyadd", "polyder", "polydiv", "polyfit", "polyint", "polymul", "polysub", "polyval", "roots"]
 

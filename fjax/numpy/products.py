@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from fjax._operands import ArrayLike, DTypeLike, is_sequence, reject, to_axes, to_axis, to_int
 from fjax.compiler import promotion
 from fjax.compiler.array import Array
 from fjax.compiler.errors import ShapeError
@@ -16,7 +17,6 @@ from fjax.numpy.conversion import strong
 from fjax.numpy.joining import stack
 from fjax.numpy.shapes import diagonal, moveaxis, ravel
 from fjax.numpy.subscripts import Term, contract, einsum
-from fjax.operands import ArrayLike, DTypeLike, is_sequence, reject, to_axes, to_axis, to_int
 
 __all__ = [
     "cross", "dot", "inner", "kron", "matmul", "matvec", "outer", "tensordot", "trace", "vdot", "vecdot", "vecmat",

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from fjax._operands import ArrayLike, Axes, check_choice, named, reject, to_axes
 from fjax.compiler import dtypes, promotion
 from fjax.compiler.array import Array
 from fjax.compiler.dims import product
@@ -14,7 +15,6 @@ from fjax.compiler.primitives.ordering import sorted_positions, take_along
 from fjax.compiler.promotion import to_array
 from fjax.numpy.cumulative import cumsum
 from fjax.numpy.logic import where
-from fjax.operands import ArrayLike, Axes, check_choice, named, reject, to_axes
 
 __all__ = ["median", "nanmedian", "nanpercentile", "nanquantile", "percentile", "quantile"]
 

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 
 from fjax import dlpack
+from fjax._operands import DTypeLike
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array
 from fjax.numpy.conversion import asarray
-from fjax.operands import DTypeLike
 
 __all__ = ["from_dlpack", "frombuffer", "fromfile", "fromiter", "fromstring", "load"]
 

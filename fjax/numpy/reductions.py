@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from fjax._derivatives import with_derivatives
+from fjax._operands import ArrayLike, Axes, DTypeLike, reject, to_axes, to_axis
 from fjax.compiler import dtypes, expr, promotion
 from fjax.compiler.array import Array, scalar
 from fjax.compiler.dims import Dim, product
@@ -16,10 +18,8 @@ from fjax.compiler.primitives import elementwise, maths, reductions, views
 from fjax.compiler.primitives.complex_parts import is_complex, real, squared_magnitude
 from fjax.compiler.primitives.elementwise import convert
 from fjax.compiler.promotion import to_array
-from fjax.derivatives import with_derivatives
 from fjax.lax.shapes import broadcast_in_dim
 from fjax.numpy import logic
-from fjax.operands import ArrayLike, Axes, DTypeLike, reject, to_axes, to_axis
 
 __all__ = [
     "all", "amax", "amin", "any", "argmax", "argmin", "average", "count_nonzero", "max", "mean", "min", "prod", "ptp",

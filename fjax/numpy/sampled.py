@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from fjax._operands import ArrayLike, Axes, DTypeLike, check_choice, to_axes, to_axis
 from fjax.compiler import dtypes, promotion
 from fjax.compiler.array import Array
 from fjax.compiler.dims import at_most, static
@@ -15,7 +16,6 @@ from fjax.numpy.cumulative import cumsum
 from fjax.numpy.logic import where
 from fjax.numpy.selection import take
 from fjax.numpy.sorting import argsort, searchsorted
-from fjax.operands import ArrayLike, Axes, DTypeLike, check_choice, to_axes, to_axis
 
 __all__ = ["convolve", "correlate", "gradient", "interp", "trapezoid", "unwrap"]
 

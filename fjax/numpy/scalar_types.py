@@ -5,12 +5,12 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from fjax._operands import DTypeLike, check_choice
 from fjax.compiler import dtypes, promotion
 from fjax.compiler.array import Array
 from fjax.compiler.dtypes import DType
 from fjax.compiler.errors import ArgumentError, DTypeError
 from fjax.numpy.conversion import asarray
-from fjax.operands import DTypeLike, check_choice
 
 __all__ = [
     "bfloat16", "bool_", "complex64", "complex128", "finfo", "float4_e2m1fn", "float6_e2m3fn", "float6_e3m2fn",

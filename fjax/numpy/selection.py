@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from fjax._operands import ArrayLike, check_choice, is_sequence, reject, to_axis, to_dim
 from fjax.compiler import dtypes, promotion
 from fjax.compiler.array import Array
 from fjax.compiler.dims import Dim, at_most, row_major_strides, static
@@ -20,7 +21,6 @@ from fjax.lax.slicing import to_index
 from fjax.numpy.conversion import asarray
 from fjax.numpy.indexing import Selection
 from fjax.numpy.shapes import ravel
-from fjax.operands import ArrayLike, check_choice, is_sequence, reject, to_axis, to_dim
 
 __all__ = ["argwhere", "compress", "extract", "flatnonzero", "nonzero", "place", "repeat", "take", "take_along_axis"]
 

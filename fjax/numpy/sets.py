@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from fjax._operands import ArrayLike, check_choice
 from fjax.compiler import dtypes, promotion
 from fjax.compiler.array import Array, scalar
 from fjax.compiler.dims import at_most, product, static
@@ -14,7 +15,6 @@ from fjax.compiler.promotion import to_array
 from fjax.numpy.selection import along, fill_slices, slices_at, take, true_positions
 from fjax.numpy.shapes import ravel
 from fjax.numpy.sorting import argsort, searchsorted, sort
-from fjax.operands import ArrayLike, check_choice
 
 __all__ = [
     "intersect1d", "isin", "setdiff1d", "setxor1d", "union1d", "unique", "unique_all", "unique_counts",

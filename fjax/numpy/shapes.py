@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from fjax._operands import ArrayLike, Axes, ShapeLike, check_choice, reject, to_axes, to_axis, to_int, to_ints, to_shape
 from fjax.compiler import promotion
 from fjax.compiler.array import Array
 from fjax.compiler.dims import Dim, Shape, divide_exactly, product
@@ -12,7 +13,6 @@ from fjax.compiler.primitives import views
 from fjax.compiler.promotion import to_array
 from fjax.lax import shapes
 from fjax.numpy.conversion import asarray, strong
-from fjax.operands import ArrayLike, Axes, ShapeLike, check_choice, reject, to_axes, to_axis, to_int, to_ints, to_shape
 
 __all__ = [
     "atleast_1d", "atleast_2d", "atleast_3d", "broadcast_arrays", "broadcast_to", "diag", "diagflat", "diagonal",

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from fjax._operands import ArrayLike, DTypeLike, check_choice, reject, to_axis, to_int
 from fjax.compiler import dtypes, promotion
 from fjax.compiler.array import Array, scalar
 from fjax.compiler.errors import ArgumentError, ShapeError
@@ -11,7 +12,6 @@ from fjax.compiler.primitives.elementwise import convert, select
 from fjax.compiler.primitives.ordering import Search, sorted_positions, take_along
 from fjax.compiler.promotion import to_array
 from fjax.numpy.selection import along, take
-from fjax.operands import ArrayLike, DTypeLike, check_choice, reject, to_axis, to_int
 
 __all__ = ["argpartition", "argsort", "digitize", "lexsort", "partition", "searchsorted", "sort", "sort_complex"]
 

@@ -4,6 +4,7 @@ import builtins
 from collections.abc import Sequence
 from typing import Any
 
+from fjax._operands import ArrayLike, DTypeLike, is_sequence, reject, to_dim, to_int
 from fjax.compiler import dtypes, promotion
 from fjax.compiler.array import Array
 from fjax.compiler.dims import product
@@ -17,7 +18,6 @@ from fjax.numpy.creation import linspace
 from fjax.numpy.logic import where
 from fjax.numpy.shapes import ravel
 from fjax.numpy.sorting import searchsorted
-from fjax.operands import ArrayLike, DTypeLike, is_sequence, reject, to_dim, to_int
 
 __all__ = ["bincount", "corrcoef", "cov", "histogram", "histogram2d", "histogram_bin_edges", "histogramdd"]
 

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
+from fjax._operands import DTypeLike, reject, to_int
 from fjax.compiler.array import Array
 from fjax.compiler.dims import Dim, estimate
 from fjax.compiler.errors import ArgumentError, ShapeError
@@ -13,7 +14,6 @@ from fjax.compiler.primitives import reductions, views
 from fjax.compiler.primitives.contractions import Dot
 from fjax.lax.products import PrecisionLike, as_preferred, factors
 from fjax.numpy.shapes import diagonal
-from fjax.operands import DTypeLike, reject, to_int
 
 __all__ = ["einsum", "einsum_path"]
 

@@ -6,14 +6,14 @@ from collections.abc import Callable
 import numpy as np
 
 from fjax import lax
+from fjax._derivatives import with_derivatives
+from fjax._operands import ArrayLike, named, to_int
 from fjax.compiler.array import Array
 from fjax.compiler.promotion import promote
-from fjax.derivatives import with_derivatives
 from fjax.numpy.arithmetic import real, rint
 from fjax.numpy.conversion import asarray
 from fjax.numpy.logic import isinf, where
 from fjax.numpy.transcendental import exp, sin
-from fjax.operands import ArrayLike, named, to_int
 
 __all__ = ["bartlett", "blackman", "hamming", "hanning", "i0", "kaiser", "sinc"]
 

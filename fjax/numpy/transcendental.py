@@ -4,16 +4,16 @@ import math
 from collections.abc import Callable
 from functools import partial
 
+from fjax._derivatives import with_derivatives
+from fjax._operands import ArrayLike, named
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array
 from fjax.compiler.primitives import elementwise, maths
 from fjax.compiler.primitives.complex_parts import imag, is_complex, make_complex, real, times_i, times_minus_i
 from fjax.compiler.promotion import promote
-from fjax.derivatives import with_derivatives
 from fjax.numpy.arithmetic import Unary, copysign, maximum, minimum, rint
 from fjax.numpy.complex_numbers import complex_arccos, complex_arccosh, complex_arcsin, complex_arctanh
 from fjax.numpy.logic import isinf, where
-from fjax.operands import ArrayLike, named
 
 __all__ = [
     "acos", "acosh", "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctan2", "arctanh", "asin", "asinh", "atan",

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fjax import lax
+from fjax._operands import ArrayLike, Axes, DTypeLike, refuse_in_place, reject, to_axes, to_axis
 from fjax.compiler import dtypes, promotion
 from fjax.compiler.array import Array
 from fjax.compiler.dims import product
@@ -20,7 +21,6 @@ from fjax.numpy.cumulative import cumprod, cumsum
 from fjax.numpy.functional import Function, vectorize
 from fjax.numpy.selection import take
 from fjax.numpy.shapes import broadcast_to, moveaxis, ravel
-from fjax.operands import ArrayLike, Axes, DTypeLike, refuse_in_place, reject, to_axes, to_axis
 
 __all__ = [
     "add", "bitwise_and", "bitwise_or", "bitwise_xor", "frompyfunc", "logaddexp", "logaddexp2", "logical_and",

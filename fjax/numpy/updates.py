@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from fjax._operands import ArrayLike, named, reject
 from fjax.compiler import dtypes, promotion
 from fjax.compiler.array import Array
 from fjax.compiler.primitives import elementwise, views
@@ -10,7 +11,6 @@ from fjax.lax.control_flow import fori_loop
 from fjax.lax.gathering import GatherScatterMode, Mode
 from fjax.numpy.conversion import asarray
 from fjax.numpy.indexing import Selection
-from fjax.operands import ArrayLike, named, reject
 
 _Write = Callable[[str, Array, Array], Array]  # (operation, array, values), at the selection in hand.
 _Update = Callable[[_Write, Array, Any], Array]

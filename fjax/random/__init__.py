@@ -1,6 +1,6 @@
 """Random numbers from explicit keys, bit for bit as JAX draws them."""
 
-from fjax.namespaces import explain_missing_names, family_exports
+from fjax._namespaces import explain_missing_names, family_exports
 from fjax.random.continuous import *
 from fjax.random.counts import *
 from fjax.random.derived import *

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from fjax import numpy as fnp
+from fjax._operands import ArrayLike, DTypeLike, ShapeLike, check_choice, known_number, reject, to_shape
 from fjax.compiler import dtypes, promotion
 from fjax.compiler.array import Array, scalar
 from fjax.compiler.dims import Shape
 from fjax.compiler.dtypes import DType
 from fjax.compiler.errors import DTypeError, ShapeError
 from fjax.compiler.primitives import elementwise, maths
-from fjax.operands import ArrayLike, DTypeLike, ShapeLike, check_choice, known_number, reject, to_shape
 from fjax.random.keys import random_bits, split
 
 __all__ = ["cauchy", "exponential", "gumbel", "laplace", "logistic", "normal", "truncated_normal", "uniform"]

@@ -6,6 +6,7 @@ from typing import Any
 
 from fjax import lax
 from fjax import numpy as fnp
+from fjax._operands import ArrayLike, DTypeLike, ShapeLike, reject
 from fjax._special.gamma import log_rising, stirling_remainder
 from fjax._special.tools import anywhere, floor, inf, log, log1p, nan, repeat_while, sqrt, where
 from fjax.compiler import dtypes, promotion
@@ -14,7 +15,6 @@ from fjax.compiler.dtypes import FLOAT32, FLOAT64, DType
 from fjax.compiler.errors import DTypeError, ShapeError
 from fjax.compiler.primitives import views
 from fjax.compiler.primitives.elementwise import convert, stop_gradient
-from fjax.operands import ArrayLike, DTypeLike, ShapeLike, reject
 from fjax.random.continuous import float_dtype, sample_shape, uniform
 from fjax.random.keys import split
 

@@ -3,10 +3,10 @@
 from typing import Any
 
 from fjax import numpy as fnp
+from fjax._operands import ArrayLike, DTypeLike, ShapeLike, check_choice, reject, to_int, to_shape
 from fjax.compiler import dtypes, promotion
 from fjax.compiler.array import Array
 from fjax.compiler.errors import ShapeError
-from fjax.operands import ArrayLike, DTypeLike, ShapeLike, check_choice, reject, to_int, to_shape
 from fjax.random.continuous import exponential, float_dtype, float_parameters, normal, sample_shape, uniform
 from fjax.random.discrete import rademacher
 from fjax.random.keys import split

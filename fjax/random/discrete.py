@@ -5,6 +5,7 @@ from typing import Any
 
 from fjax import lax
 from fjax import numpy as fnp
+from fjax._operands import ArrayLike, DTypeLike, ShapeLike, check_choice, reject, to_axis, to_int
 from fjax.compiler import dtypes, promotion
 from fjax.compiler.array import Array
 from fjax.compiler.dims import Shape, estimate, product
@@ -13,7 +14,6 @@ from fjax.compiler.errors import ArgumentError, DTypeError
 from fjax.compiler.primitive import without
 from fjax.compiler.primitives.elementwise import convert, rem
 from fjax.compiler.promotion import to_array
-from fjax.operands import ArrayLike, DTypeLike, ShapeLike, check_choice, reject, to_axis, to_int
 from fjax.random.continuous import gumbel, sample_shape, uniform
 from fjax.random.keys import random_bits, split
 

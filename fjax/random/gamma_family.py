@@ -3,6 +3,8 @@
 from typing import Any
 
 from fjax import numpy as fnp
+from fjax._derivatives import with_derivatives
+from fjax._operands import ArrayLike, DTypeLike, ShapeLike, reject, to_dim, to_shape
 from fjax._special.gamma import log_quantile_slope
 from fjax._special.tools import anywhere, repeat_while
 from fjax.compiler.array import Array, scalar
@@ -12,8 +14,6 @@ from fjax.compiler.errors import ShapeError
 from fjax.compiler.primitives.elementwise import convert, stop_gradient
 from fjax.compiler.primitives.maths import Logistic
 from fjax.compiler.promotion import cast
-from fjax.derivatives import with_derivatives
-from fjax.operands import ArrayLike, DTypeLike, ShapeLike, reject, to_dim, to_shape
 from fjax.random.continuous import (
     exponential,
     float_dtype,

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from fjax._operands import ArrayLike, DTypeLike, ShapeLike, reject, to_shape
 from fjax.compiler import dtypes, promotion
 from fjax.compiler.array import Array, Concrete, scalar
 from fjax.compiler.config import settings
@@ -21,7 +22,6 @@ from fjax.compiler.primitives.threefry import Threefry, encrypt
 from fjax.compiler.promotion import to_array
 from fjax.compiler.tracing import EAGER, state
 from fjax.lax.slicing import index_in_dim
-from fjax.operands import ArrayLike, DTypeLike, ShapeLike, reject, to_shape
 
 __all__ = ["PRNGKey", "bits", "clone", "fold_in", "key", "key_data", "key_dtype", "key_impl", "split", "wrap_key_data"]
 

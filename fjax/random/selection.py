@@ -5,12 +5,12 @@ from typing import Any
 
 from fjax import lax
 from fjax import numpy as fnp
+from fjax._operands import ArrayLike, ShapeLike, reject, to_axis, to_int, to_shape
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array
 from fjax.compiler.dims import estimate, product
 from fjax.compiler.errors import ArgumentError, ShapeError
 from fjax.compiler.promotion import promote, to_array
-from fjax.operands import ArrayLike, ShapeLike, reject, to_axis, to_int, to_shape
 from fjax.random.continuous import gumbel, uniform
 from fjax.random.discrete import randint
 from fjax.random.keys import random_bits, split

@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from fjax._namespaces import explain_missing_names
+from fjax._operands import ArrayLike, check_choice, to_axes, to_ints
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array
 from fjax.compiler.dims import static
@@ -13,10 +15,8 @@ from fjax.compiler.primitives import views
 from fjax.compiler.primitives.complex_parts import by_parts, real
 from fjax.compiler.primitives.fourier import roots
 from fjax.compiler.promotion import promote
-from fjax.namespaces import explain_missing_names
 from fjax.numpy import asarray
 from fjax.numpy.fft import irfft, rfft
-from fjax.operands import ArrayLike, check_choice, to_axes, to_ints
 
 __all__ = ["dct", "dctn", "idct", "idctn"]
 

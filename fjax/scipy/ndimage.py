@@ -7,12 +7,12 @@ from typing import Any
 
 import fjax.numpy as jnp
 from fjax import lax
+from fjax._linear_systems import inexact
+from fjax._namespaces import explain_missing_names
+from fjax._operands import ArrayLike, check_choice
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array
 from fjax.compiler.errors import ShapeError
-from fjax.linear_systems import inexact
-from fjax.namespaces import explain_missing_names
-from fjax.operands import ArrayLike, check_choice
 
 __all__ = ["map_coordinates"]
 

@@ -4,15 +4,15 @@ from collections.abc import Sequence
 
 import fjax.numpy as jnp
 from fjax import lax
+from fjax._namespaces import explain_missing_names
+from fjax._operands import ArrayLike, check_choice, reject, to_axes
 from fjax.compiler.array import Array
 from fjax.compiler.dims import static
 from fjax.compiler.errors import ShapeError
 from fjax.compiler.primitives.complex_parts import conj, is_complex
 from fjax.compiler.promotion import promote_dtypes
 from fjax.lax.products import PrecisionLike
-from fjax.namespaces import explain_missing_names
 from fjax.numpy import fft
-from fjax.operands import ArrayLike, check_choice, reject, to_axes
 
 __all__ = ["convolve", "convolve2d", "correlate", "correlate2d", "fftconvolve"]
 

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import fjax.numpy as jnp
+from fjax._linear_systems import as_matrices, solve_factored
+from fjax._operands import ArrayLike, check_choice
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array
 from fjax.compiler.primitive import Tangents
@@ -13,8 +15,6 @@ from fjax.compiler.primitives.custom import CustomFunction
 from fjax.compiler.primitives.elementwise import stop_gradient
 from fjax.compiler.primitives.factorizations import Lu
 from fjax.compiler.primitives.matrices import as_column, identity, keep, swap, upper_part
-from fjax.linear_systems import as_matrices, solve_factored
-from fjax.operands import ArrayLike, check_choice
 
 __all__ = ["det", "slogdet"]
 

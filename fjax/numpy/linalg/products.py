@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import cache
 
 import fjax.numpy as jnp
+from fjax._operands import ArrayLike, DTypeLike, to_axis, to_int
 from fjax.compiler.array import Array
 from fjax.compiler.dims import estimate
 from fjax.compiler.errors import ArgumentError, ShapeError
@@ -12,7 +13,6 @@ from fjax.compiler.promotion import to_array
 from fjax.lax.products import PrecisionLike
 from fjax.numpy import matmul, matrix_transpose, tensordot, vecdot
 from fjax.numpy.linalg.solving import inv
-from fjax.operands import ArrayLike, DTypeLike, to_axis, to_int
 
 __all__ = [
     "cross", "diagonal", "matmul", "matrix_power", "matrix_transpose", "multi_dot", "outer", "tensordot", "trace",

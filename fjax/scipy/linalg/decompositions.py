@@ -3,6 +3,8 @@
 from typing import Any
 
 import fjax.numpy as jnp
+from fjax._linear_systems import as_matrices
+from fjax._operands import ArrayLike, check_choice, reject
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array
 from fjax.compiler.errors import ShapeError
@@ -11,9 +13,7 @@ from fjax.compiler.primitives.complex_parts import conj
 from fjax.compiler.primitives.matrices import adjoint, as_column, as_row, matmul, sides
 from fjax.compiler.promotion import promote_dtypes
 from fjax.lax import linalg
-from fjax.linear_systems import as_matrices
 from fjax.numpy.linalg import decompositions
-from fjax.operands import ArrayLike, check_choice, reject
 
 __all__ = [
     "cho_factor", "cholesky", "eigh", "eigh_tridiagonal", "hessenberg", "lu", "lu_factor", "polar", "qr", "qr_multiply",

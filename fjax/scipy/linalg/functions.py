@@ -7,6 +7,8 @@ from typing import Any
 import fjax.numpy as jnp
 from fjax import lax
 from fjax._api.autodiff import jvp
+from fjax._linear_systems import as_matrices
+from fjax._operands import ArrayLike, check_choice, known_number, to_int
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array
 from fjax.compiler.errors import ShapeError
@@ -27,9 +29,7 @@ from fjax.compiler.primitives.matrices import (
     swap,
 )
 from fjax.compiler.promotion import broadcast_shapes, promote_dtypes
-from fjax.linear_systems import as_matrices
 from fjax.numpy import linalg
-from fjax.operands import ArrayLike, check_choice, known_number, to_int
 from fjax.scipy.linalg.decompositions import rsf2csf, schur
 
 __all__ = ["expm", "expm_frechet", "funm", "solve_sylvester", "sqrtm"]

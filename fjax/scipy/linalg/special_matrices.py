@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 
 import fjax.numpy as jnp
+from fjax._linear_systems import inexact
+from fjax._operands import ArrayLike, DTypeLike, check_choice, to_int
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array
 from fjax.compiler.dims import static
@@ -15,8 +17,6 @@ from fjax.compiler.primitives import views
 from fjax.compiler.primitives.complex_parts import conj
 from fjax.compiler.primitives.matrices import as_column, as_row
 from fjax.compiler.promotion import broadcast_shapes, promote_dtypes
-from fjax.linear_systems import inexact
-from fjax.operands import ArrayLike, DTypeLike, check_choice, to_int
 
 __all__ = [
     "block_diag", "circulant", "companion", "convolution_matrix", "dft", "fiedler", "fiedler_companion", "hadamard",

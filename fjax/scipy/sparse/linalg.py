@@ -9,14 +9,14 @@ from typing import Any
 
 import fjax.numpy as jnp
 from fjax import lax, tree
+from fjax._linear_systems import as_matrices, inexact
+from fjax._namespaces import explain_missing_names
+from fjax._operands import check_choice, to_int
 from fjax.compiler.array import Array
 from fjax.compiler.errors import ShapeError, StructureError
 from fjax.compiler.primitives.complex_parts import conj, is_complex, real
 from fjax.flatten_util import ravel_pytree
-from fjax.linear_systems import as_matrices, inexact
-from fjax.namespaces import explain_missing_names
 from fjax.numpy.linalg import lstsq, norm
-from fjax.operands import check_choice, to_int
 
 __all__ = ["bicgstab", "cg", "gmres"]
 

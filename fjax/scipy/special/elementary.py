@@ -3,6 +3,7 @@
 import math
 
 from fjax import nn
+from fjax._operands import ArrayLike, Axes
 from fjax._special.gamma import xlogy
 from fjax._special.tools import (
     differentiable,
@@ -17,7 +18,6 @@ from fjax._special.tools import (
 )
 from fjax.compiler.array import Array
 from fjax.compiler.primitives import maths
-from fjax.operands import ArrayLike, Axes
 
 __all__ = ["boxcox", "boxcox1p", "entr", "expit", "kl_div", "log_softmax", "logit", "rel_entr", "softmax"]
 

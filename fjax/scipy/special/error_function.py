@@ -5,6 +5,7 @@ from functools import cache
 
 import numpy as np
 
+from fjax._operands import ArrayLike
 from fjax._special import tools
 from fjax._special.tools import (
     cases,
@@ -30,7 +31,6 @@ from fjax._special.tools import (
 from fjax.compiler.array import Array
 from fjax.compiler.errors import ArgumentError
 from fjax.compiler.primitives.complex_parts import imag, make_complex, real, times_i, times_minus_i
-from fjax.operands import ArrayLike
 
 __all__ = ["dawsn", "erf", "erfc", "erfcx", "erfinv", "fresnel", "log_ndtr", "ndtr", "ndtri", "owens_t", "wofz"]
 

@@ -4,6 +4,7 @@ import math
 from fractions import Fraction
 
 from fjax import numpy as fnp
+from fjax._operands import ArrayLike, to_int
 from fjax._special import gamma as methods
 from fjax._special.gamma import betaln, gamma_sign, log_rising, stirling_remainder
 from fjax._special.tools import (
@@ -30,7 +31,6 @@ from fjax.compiler.primitives.complex_parts import conj, imag, is_complex, make_
 from fjax.compiler.primitives.elementwise import RoundEven
 from fjax.compiler.primitives.gamma import lgamma
 from fjax.compiler.promotion import to_array
-from fjax.operands import ArrayLike, to_int
 
 __all__ = [
     "bernoulli", "beta", "comb", "digamma", "factorial", "gamma", "gammaln", "gammasgn", "loggamma", "multigammaln",

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from fjax._operands import ArrayLike
 from fjax._special.gamma import upper_fraction
 from fjax._special.tools import (
     cases,
@@ -26,7 +27,6 @@ from fjax._special.tools import (
 )  # fmt: skip
 from fjax.compiler.array import Array
 from fjax.compiler.primitives.gamma import BERNOULLI, digamma
-from fjax.operands import ArrayLike
 
 __all__ = ["exp1", "expi", "expn", "sici", "spence"]
 

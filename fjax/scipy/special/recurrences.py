@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from fjax import numpy as fnp
+from fjax._operands import ArrayLike, reject, to_int
 from fjax._special.tools import (
     anywhere,
     cos,
@@ -22,7 +23,6 @@ from fjax.compiler.errors import DTypeError
 from fjax.compiler.primitives.complex_parts import make_complex
 from fjax.compiler.primitives.gamma import lgamma
 from fjax.compiler.promotion import to_array
-from fjax.operands import ArrayLike, reject, to_int
 
 __all__ = ["bessel_jn", "sph_harm_y"]
 

@@ -8,10 +8,10 @@ from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
 
+from fjax._operands import named
 from fjax._special.gamma import betaln
 from fjax._special.tools import Function, cases, exp, inf, log, log1p, nan, on_floats, where
 from fjax.compiler.array import Array
-from fjax.operands import named
 
 _DOCS = {
     "logpdf": "The logarithm of the density.",

@@ -6,12 +6,12 @@ from typing import Any
 
 from fjax import numpy as fnp
 from fjax import random
+from fjax._operands import ArrayLike, ShapeLike, to_shape
 from fjax._special.tools import inexact
 from fjax.compiler.array import Array
 from fjax.compiler.dims import Dim, estimate
 from fjax.compiler.errors import ArgumentError, ShapeError, UnsupportedError
 from fjax.nn import logsumexp
-from fjax.operands import ArrayLike, ShapeLike, to_shape
 from fjax.scipy.special import ndtr
 from fjax.tree_util import register_pytree_node_class
 

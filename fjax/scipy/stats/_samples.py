@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 from fjax import lax
 from fjax import numpy as fnp
+from fjax._operands import ArrayLike, check_choice, to_axis
 from fjax.compiler.array import Array
 from fjax.compiler.errors import UnsupportedError
 from fjax.compiler.primitive import replaced, without
 from fjax.compiler.promotion import promote, to_array
-from fjax.operands import ArrayLike, check_choice, to_axis
 
 
 class ModeResult(NamedTuple):
@@ -74,4 +74,4 @@ def sem(
     present = x == x if nan_policy == "omit" else None
     spread = (fnp.std if present is None else fnp.nanstd)(x, axis, ddof=ddof, keepdims=keepdims)
     count = fnp.sum(fnp.ones(x.shape, bool) if present is None else present, axis, keepdims=keepdims)
-    return spread / fnp.sqrt(count).astype(spread.dtype)  # type: ignore[no-any-return]
+    return spread / fnp.sqrt(count).astype(spread.dtype)

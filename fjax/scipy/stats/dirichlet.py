@@ -1,5 +1,6 @@
 """Dirichlet's distribution of probabilities, which lie along the first axis."""
 
+from fjax._operands import ArrayLike
 from fjax._special.gamma import xlog1py, xlogy
 from fjax._special.tools import (
     exp,
@@ -12,7 +13,6 @@ from fjax.compiler.errors import ShapeError
 from fjax.compiler.primitives import views
 from fjax.compiler.primitives.gamma import lgamma
 from fjax.compiler.primitives.reductions import reduce
-from fjax.operands import ArrayLike
 
 __all__ = ["logpdf", "pdf"]
 

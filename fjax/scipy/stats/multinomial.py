@@ -1,6 +1,7 @@
 """How n trials fall among categories with the chances p, which lie along the last axis."""
 
 from fjax import numpy as fnp
+from fjax._operands import ArrayLike
 from fjax._special.gamma import xlogy
 from fjax._special.tools import (
     exp,
@@ -15,7 +16,6 @@ from fjax.compiler.primitives import views
 from fjax.compiler.primitives.gamma import lgamma
 from fjax.compiler.primitives.reductions import reduce
 from fjax.compiler.promotion import to_array
-from fjax.operands import ArrayLike
 
 __all__ = ["logpmf", "pmf"]
 

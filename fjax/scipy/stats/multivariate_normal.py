@@ -3,6 +3,7 @@
 import math
 
 from fjax import numpy as fnp
+from fjax._operands import ArrayLike, reject
 from fjax._special.tools import (
     exp,
     inexact,
@@ -12,7 +13,6 @@ from fjax.compiler.array import Array
 from fjax.compiler.dims import product
 from fjax.compiler.errors import ShapeError
 from fjax.compiler.promotion import broadcast_shapes
-from fjax.operands import ArrayLike, reject
 from fjax.scipy.linalg import solve_triangular
 
 __all__ = ["logpdf", "pdf"]
