@@ -93,7 +93,7 @@ def section(title: str, namespace: ModuleType) -> Iterator[str]:
         also = "".join(f", `{alias}`" for alias in aliases)
         yield wrap(f"- `{first}{signature(value)}`{also}: {own_docstring(value)}", "  ")
     if others:
-        yield "\n" * bool(entries) + wrap(f"{'Also: ' * bool(entries)}{', '.join(others)}.")
+        yield "\n" * bool(entries) + wrap(f"{'Also: ' * bool(entries)}{', '.join(sorted(others, key=str.lower))}.")
 
 
 def reference(modules: dict[str, Any]) -> str:
