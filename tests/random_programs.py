@@ -249,6 +249,7 @@ def pool(b, shape, axis):
     window = [b.pick([1, 2, 3]) if i in (axis, axis - 1) else 1 for i in range(len(shape))]
     strides = [b.pick([1, 2, n]) if n > 1 else 1 for n in window]
     if b.rng.random() < 0.5:
+        window = [1 if size == 1 else n for n, size in zip(window, shape)]  # JAX adds such an element twice.
         return [lambda m, x: m.lax.reduce_window(x, 0.0, m.lax.add, window, strides, "SAME") / math.prod(window)]
     # The added noise keeps values apart that are equal but for rounding, whose order decides the gradient.
     return lambda m, x, noise: m.lax.reduce_window(x + noise, -np.inf, m.lax.max, window, strides, "SAME"), b.floats(
@@ -265,17 +266,19 @@ def gather(b, shape, axis):
 
 @step
 def scatter(b, shape, axis):
+    # Under jit, JAX overwrites values that it has yet to read, unless they are held behind a barrier.
+    held = lambda m, values: values if m is fjax else m.lax.optimization_barrier(values)
     lead, count = (slice(None),) * axis, b.between(1, shape[axis])
     return b.pick(
         [
             lambda: (
-                lambda m, x, i: x.at[(*lead, i)].add(x[(*lead, slice(count))] / 2),
+                lambda m, x, i: x.at[(*lead, i)].add(held(m, x[(*lead, slice(count))] / 2)),
                 b.indices((count,), shape[axis] + 1),
             ),
-            lambda: (lambda m, x: x.at[(*lead, slice(-count, None))].set(x[(*lead, slice(count))]),),
+            lambda: (lambda m, x: x.at[(*lead, slice(-count, None))].set(held(m, x[(*lead, slice(count))])),),
             lambda: (
                 lambda m, x, i: m.lax.dynamic_update_slice_in_dim(
-                    x, -m.lax.dynamic_slice_in_dim(x, i + 1, count, axis), i, axis
+                    x, held(m, -m.lax.dynamic_slice_in_dim(x, i + 1, count, axis)), i, axis
                 ),
                 b.indices((), shape[axis]),
             ),

@@ -162,3 +162,10 @@ def test_integers_are_compared_and_clipped_by_value():
     check(lambda x: jnp.stack([x > -1, x != -1, x != 256, x < 300, jnp.less(-1, x)]), [octets], True)
     check(lambda x, y: x > y, [np.uint32([0, 2**31 + 5]), np.int32([-1, 3])], True)
     check(lambda x: jnp.clip(x, -1, 300), [octets], octets)
+
+
+def test_a_sum_over_a_padded_axis_of_one_element_counts_it_once():
+    x = np.arange(24 * 12 * 17, dtype=np.float32).reshape(24, 1, 12, 17)
+    pool = lambda x: fjax.lax.reduce_window(x, 0.0, fjax.lax.add, (1, 2, 2, 1), (1, 2, 2, 1), "SAME")
+    for function in (pool, fjax.jit(pool)):
+        np.testing.assert_array_equal(function(x), x[:, :, ::2] + x[:, :, 1::2])
