@@ -266,24 +266,22 @@ def gather(b, shape, axis):
 
 @step
 def scatter(b, shape, axis):
-    # Under jit, JAX overwrites values that it has yet to read, unless they are held behind a barrier.
-    held = lambda m, values: values if m is fjax else m.lax.optimization_barrier(values)
     lead, count = (slice(None),) * axis, b.between(1, shape[axis])
-    return b.pick(
-        [
-            lambda: (
-                lambda m, x, i: x.at[(*lead, i)].add(held(m, x[(*lead, slice(count))] / 2)),
-                b.indices((count,), shape[axis] + 1),
-            ),
-            lambda: (lambda m, x: x.at[(*lead, slice(-count, None))].set(held(m, x[(*lead, slice(count))])),),
-            lambda: (
-                lambda m, x, i: m.lax.dynamic_update_slice_in_dim(
-                    x, held(m, -m.lax.dynamic_slice_in_dim(x, i + 1, count, axis)), i, axis
-                ),
-                b.indices((), shape[axis]),
-            ),
-        ]
-    )()
+    head, tail = (*lead, slice(count)), (*lead, slice(-count, None))
+
+    def add(m, x, i):
+        return x.at[(*lead, i)].add(x[head] / 2)
+
+    def shift(m, x):  # Under jit, JAX would overwrite values that it has yet to read.
+        return x.at[tail].set(x[head]) if m is fjax else m.numpy.concatenate([x[(*lead, slice(-count))], x[head]], axis)
+
+    def move(m, x, i):
+        return m.lax.dynamic_update_slice_in_dim(x, -m.lax.dynamic_slice_in_dim(x, i + 1, count, axis), i, axis)
+
+    function = b.pick([add, shift, move])
+    if function is shift:
+        return [shift]
+    return function, b.indices((count,), shape[axis] + 1) if function is add else b.indices((), shape[axis])
 
 
 @step
