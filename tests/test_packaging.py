@@ -58,8 +58,9 @@ def test_wheel_holds_the_source_tree_and_nothing_else(checkout, wheel):
     }
     expected -= set(INSTALLED_AS.values())  # The text files that stand in for symlinks.
     assert {"fjax/py.typed", "fjax/data/mnist_sample/LICENSE.txt", "fjax/backends/cpu/__init__.py"} <= expected
-    (command,) = (name for name in wheel.namelist() if name.endswith(".data/scripts/fjax"))
-    assert {name for name in wheel.namelist() if ".dist-info/" not in name} == expected | {command}
+    assert {name for name in wheel.namelist() if ".dist-info/" not in name} == expected
+    (commands,) = (name for name in wheel.namelist() if name.endswith(".dist-info/entry_points.txt"))
+    assert b"fjax = fjax._command:main" in wheel.read(commands)
 
 
 def test_wheel_requires_neither_jax_nor_pytorch(wheel):
