@@ -1,0 +1,1 @@
+"""The CUDA back end. Making source and a launch plan is pure; only running them needs CuPy and a GPU."""

@@ -1,0 +1,136 @@
+"""The launch plan: all that the host does to run a program on a GPU, with every size known."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+from fjax.compiler.dtypes import DType
+from fjax.compiler.errors import BackendError, Source
+
+if TYPE_CHECKING:
+    from fjax.backends.cuda.runtime import Gpu
+
+ALIGNMENT = 16  # Of every buffer: the widest load. Its length is rounded up to 4 bytes, the narrowest atomic update.
+
+
+class Pointer(NamedTuple):
+    """`count` elements, `offset` bytes into one of the call's arguments, or if that is None, into the arena."""
+
+    argument: int | None
+    offset: int
+    dtype: DType
+    count: int  # type: ignore[assignment]  # It hides `tuple.count`.
+
+    @property
+    def bytes(self) -> int:
+        return self.count * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A kernel on a grid of one dimension. Integer arguments are passed in 64 bits."""
+
+    kernel: str
+    blocks: int
+    threads: int
+    shared_bytes: int  # What the kernel declares. None is allocated at launch.
+    arguments: tuple[Pointer | int, ...]
+    index_bits: int  # Of the narrowest integers that it computes offsets in.
+    sources: tuple[Source, ...]
+
+
+@dataclass(frozen=True)
+class Call:
+    """Python that the host runs in its turn, given the addresses of `pointers`: a library's routine, or a callback."""
+
+    name: str
+    run: Callable[[Gpu, Sequence[int]], None]
+    pointers: tuple[Pointer, ...]
+    sources: tuple[Source, ...]
+
+
+@dataclass(frozen=True)
+class Loop:
+    """Runs `condition`, and then `body`, until the former leaves False in `predicate`.
+
+    With a `count`, only `body` runs, that many times, and the host never waits for the GPU.
+    """
+
+    condition: list[Command]
+    predicate: Pointer
+    body: list[Command]
+    count: int | None
+
+
+@dataclass(frozen=True)
+class Branch:
+    """Runs the branch that the int32 in `index` names, after clamping."""
+
+    index: Pointer
+    branches: list[list[Command]]
+
+
+Command = Launch | Call | Loop | Branch
+
+
+@dataclass(frozen=True)
+class LaunchPlan:
+    """Its arguments are those of the `Plan` that it was made from: inputs, then constants, then outputs."""
+
+    source: str
+    commands: list[Command]
+    arena_bytes: int
+
+
+def all_commands(commands: Sequence[Command]) -> Iterator[Command]:
+    for command in commands:
+        yield command
+        if isinstance(command, Loop):
+            yield from all_commands([*command.condition, *command.body])
+        elif isinstance(command, Branch):
+            yield from all_commands([each for branch in command.branches for each in branch])
+
+
+class Limits(NamedTuple):
+    """What a device allows one launch. The defaults hold for every GPU from sm_70 on, under CUDA 12.1 or later."""
+
+    blocks: int = 2**31 - 1
+    threads: int = 1024
+    shared_bytes: int = 48 * 1024
+    argument_bytes: int = 32_764
+
+
+def describe(command: Launch | Call) -> str:
+    """Its name and the user's lines, for an error."""
+    title = f"the kernel {command.kernel}" if isinstance(command, Launch) else command.name
+    return title + "".join(f"\n  from {source.describe()}" for source in command.sources[:3])
+
+
+def verify(plan: LaunchPlan, limits: Limits) -> None:
+    """Refuses a plan that the device could not run, before any of it does."""
+    for command in all_commands(plan.commands):
+        if isinstance(command, Launch | Call) and (fault := next(_faults(command, plan, limits), None)):
+            raise BackendError(
+                f"this GPU cannot run {describe(command)}\nIt {fault}.",
+                "Split the computation into smaller ones, or run it on the CPU with `backend='cpu'`.",
+            )
+
+
+def _faults(command: Launch | Call, plan: LaunchPlan, limits: Limits) -> Iterator[str]:
+    pointers = command.pointers if isinstance(command, Call) else [x for x in command.arguments if type(x) is Pointer]
+    for pointer in pointers:
+        if pointer.offset % ALIGNMENT:
+            yield f"has a buffer at the offset {pointer.offset}, which is not a multiple of {ALIGNMENT}"
+        if pointer.argument is None and pointer.offset + pointer.bytes > plan.arena_bytes:
+            yield f"has a buffer that ends outside the arena of {plan.arena_bytes} bytes"
+    if isinstance(command, Launch):
+        needs = Limits(command.blocks, command.threads, command.shared_bytes, 8 * len(command.arguments))
+        for what, need, most in zip(("blocks", "threads", "bytes of shared memory", "bytes of arguments"), needs, limits):
+            if need > most:
+                yield f"needs {need} {what}, and the device allows {most}"
+        if command.blocks < 1 or command.threads < 1 or command.threads % 32:
+            yield f"has {command.blocks} blocks of {command.threads} threads, which are not whole warps"
+        if any(pointer.count > 2 ** (command.index_bits - 1) for pointer in pointers):
+            yield f"has a buffer that offsets of {command.index_bits} bits cannot reach the end of"
