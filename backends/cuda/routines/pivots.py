@@ -1,0 +1,14 @@
+"""Turns the row swaps of an LU factorisation into a permutation, with a thread for each row."""
+
+from fjax.backends.cuda.routines import Site
+from fjax.compiler.dims import static
+
+_THREADS = 128
+
+
+def plan(site: Site) -> None:
+    (pivots,), (order,), size = site.operands, site.results, site.routine.size
+    if order.count:
+        sizes = {"matrices": order.count // size, "swaps": static(site.types[0].shape)[-1], "size": size}
+        statement = "order_after_swaps(pivots, order, matrices, swaps, size);"
+        site.launch("pivots", statement, -(-order.count // _THREADS), _THREADS, 0, pivots=pivots, order=order, **sizes)
