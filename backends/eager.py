@@ -1,4 +1,8 @@
-"""Runs one primitive at once, outside `jit`: by its NumPy rule while that is quicker than compiling, else compiled."""
+"""Runs one primitive at once, outside `jit`, where its operands are.
+
+On the CPU that is by its NumPy rule while that is quicker than compiling. For a GPU it is compiled, unless it is small
+and all of its operands are still on the host.
+"""
 
 import contextvars
 import threading
@@ -9,17 +13,23 @@ from typing import Any
 import numpy as np
 
 from fjax.backends import reference
+from fjax.backends.devices import Place, defaults
 from fjax.backends.executable import compile_program
+from fjax.backends.placement import SMALL_SIZE, common_place, hold, is_bare, moved, put
 from fjax.compiler import dtypes
-from fjax.compiler.array import Array, Concrete
-from fjax.compiler.dims import estimate, product
+from fjax.compiler.array import Array, Concrete, scalar
+from fjax.compiler.dims import estimate, product, static
 from fjax.compiler.ir import ArrayType, Program
 from fjax.compiler.primitive import Operation, Primitive, Routine
+from fjax.compiler.primitives.callbacks import Callback
 from fjax.compiler.primitives.calls import Call, Cond
 from fjax.compiler.primitives.checkpoint import Barrier, Checkpoint
 from fjax.compiler.primitives.custom import CustomJvp
-from fjax.compiler.primitives.indexing import Scatter
+from fjax.compiler.primitives.elementwise import Convert
+from fjax.compiler.primitives.indexing import Gather, Scatter
 from fjax.compiler.primitives.linear_solve import ImplicitSolve
+from fjax.compiler.primitives.transfer import Transfer
+from fjax.compiler.primitives.views import Reshape, Slice
 from fjax.compiler.tracing import EAGER, concrete, evaluate, stage_closed, using
 
 # In units of `Operation.cost`. NumPy needs about a millisecond for this much, and a compile takes ten or more.
@@ -46,26 +56,35 @@ def evaluate_primitive(primitive: Primitive, operands: Sequence[Array]) -> list[
         return _runner(primitive, *[operand.type for operand in operands])(operands)
     with using(EAGER):
         match primitive:
-            case Routine() if primitive.numpy_cost and operands[-1].size * primitive.numpy_cost > _COMPILED_WORK:
-                return _compiled(primitive, [operand.type for operand in operands])(operands)
-            case Routine():
-                types = primitive.result_types([operand.type for operand in operands])
-                with np.errstate(all="ignore"):
-                    results = primitive.interpret(reference.run, [concrete(x).known_value() for x in operands])
-                return list(map(Concrete, results, types))
-            case Call(program):
-                return compile_program(program, (False,) * len(operands)).call(operands)
             case Barrier():
                 return list(operands)
             case CustomJvp(program) | Checkpoint(program) | ImplicitSolve(program):
                 return evaluate(program, operands)
+        place = common_place(operands, primitive.name)
+        match primitive:
+            case Call(program):
+                return compile_program(program, (False,) * len(operands), place).call(operands)
             case Cond():
-                return evaluate(primitive.branch_at(concrete(operands[0]).known_value()), operands[1:])
-    return _compiled(primitive, [operand.type for operand in operands])(operands)
+                results = evaluate(primitive.branch_at(concrete(operands[0]).known_value()), operands[1:])
+                return [moved(concrete(x), place) for x in results] if place.committed else results
+            case Routine() if _is_for_numpy(primitive, operands, place):
+                types = primitive.result_types([operand.type for operand in operands])
+                with np.errstate(all="ignore"):
+                    values = primitive.interpret(reference.run, [concrete(x).known_value() for x in operands])
+                return [hold(value, type, place) for value, type in zip(values, types)]
+    return _compiled(primitive, [operand.type for operand in operands], place)(operands)
 
 
-def _compiled(primitive: Primitive, types: Sequence[ArrayType]) -> _Runner:
-    return compile_program(_staged(primitive, *types), (False,) * len(types)).call
+def _is_for_numpy(routine: Routine, operands: Sequence[Array], place: Place) -> bool:
+    if isinstance(routine, Callback):
+        return True
+    if place.device.gpu is not None:
+        return place == defaults.home and all(is_bare(x) and x.size <= SMALL_SIZE for x in operands)
+    return not routine.numpy_cost or operands[-1].size * routine.numpy_cost <= _COMPILED_WORK
+
+
+def _compiled(primitive: Primitive, types: Sequence[ArrayType], place: Place) -> _Runner:
+    return compile_program(_staged(primitive, *types), (False,) * len(types), place).call
 
 
 @lru_cache(maxsize=64)
@@ -87,12 +106,47 @@ def _is_heavy(operation: Operation, types: Sequence[ArrayType], result: ArrayTyp
 @lru_cache(maxsize=4096)
 def _runner(operation: Operation, *types: ArrayType) -> _Runner:
     result = operation.infer(*types)
+    if isinstance(operation, Transfer):
+        return lambda operands: [moved(concrete(operands[0]), operation.place)]  # type: ignore[arg-type]
+    runners: dict[Place, _Runner] = {}
+
+    def run_in_place(operands: Sequence[Array]) -> list[Array]:
+        place = common_place(operands, operation.name)
+        if place not in runners:
+            runners[place] = _placed_runner(operation, types, result, place)
+        return runners[place](operands)
+
     if _is_heavy(operation, types, result):
-        return _compiled(operation, types)
+        return run_in_place
     rule: Any = operation.reference
+    count, ndarray = len(types), np.ndarray
+    is_small = all(estimate(type.size) <= SMALL_SIZE for type in (*types, result))
 
     def run(operands: Sequence[Array]) -> list[Array]:
-        values = [x.data if type(x) is Concrete and x.data is not None else concrete(x).known_value() for x in operands]
-        return [Concrete(np.asarray(_quiet.run(rule, *values)), result)]
+        values = [x.data for x in operands if type(x) is Concrete and type(x.data) is ndarray]
+        if len(values) == count and (defaults.is_host or (is_small and defaults.is_home)):
+            return [Concrete(np.asarray(_quiet.run(rule, *values)), result)]
+        return run_in_place(operands)
 
     return run
+
+
+def _placed_runner(operation: Operation, types: Sequence[ArrayType], result: ArrayType, place: Place) -> _Runner:
+    if place.device.gpu is None or any(type.dtype == dtypes.FLOAT0 for type in (*types, result)):
+        if _is_heavy(operation, types, result):
+            return _compiled(operation, types, place)
+        values = lambda operands: [concrete(x).known_value() for x in operands]
+        return lambda operands: [hold(np.asarray(_quiet.run(operation.reference, *values(operands))), result, place)]
+    if result.size == 0:
+        return lambda operands: [hold(np.zeros(static(result.shape), result.dtype), result, place)]
+    if isinstance(operation, Reshape) or (isinstance(operation, Convert) and types[0].dtype == result.dtype):
+        return lambda operands: [put(concrete(operands[0]), place, result)]
+    if isinstance(operation, Slice) and set(operation.steps) == {1} and result.shape != types[0].shape:
+        # With its starts as operands, one kernel serves a loop that takes each batch of a data set in turn.
+        axes = tuple(axis for axis, size in enumerate(result.shape) if size != types[0].shape[axis])
+        index = dtypes.INT32 if max(static(types[0].shape)) < 2**31 else dtypes.INT64
+        starts = [scalar(operation.starts[axis], index) for axis in axes]
+        gather = Gather(axes, tuple(result.shape[axis] for axis in axes))
+        gathered = _compiled(gather, [*types, *(start.type for start in starts)], place)
+        return lambda operands: gathered([*operands, *starts])
+    return _compiled(operation, types, place)

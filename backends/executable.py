@@ -3,84 +3,215 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import lru_cache
-from typing import Protocol
+from typing import TYPE_CHECKING, Any
 
 from fjax.backends import reference
 from fjax.backends.cpu import toolchain
-from fjax.backends.cpu.executable import Compilation
+from fjax.backends.cpu.executable import Compilation, Native
 from fjax.backends.cpu.target import Target, default_target
-from fjax.compiler.array import Array, Concrete
+from fjax.backends.devices import Place, defaults
+from fjax.backends.placement import OnGpu, OnHost, duplicate, hold, on_gpu
+from fjax.compiler.array import Array, Concrete, Resident
 from fjax.compiler.errors import ArgumentError
 from fjax.compiler.ir import ArrayType, Program, memoized
 from fjax.compiler.passes import optimize
 from fjax.compiler.primitive import Flags
+from fjax.compiler.schedule.loops import Plan
 from fjax.compiler.schedule.printer import print_plan
 from fjax.compiler.tracing import concrete
 
-BACKENDS = ("cpu", "reference")
-STAGES = ("ir", "optimized", "loops", "llvm", "asm")
+if TYPE_CHECKING:
+    from fjax.backends.cuda import compilation as cuda
+    from fjax.backends.cuda.replay import Loaded
+    from fjax.backends.cuda.runtime import Gpu
+
+STAGES = ("ir", "optimized", "loops", "llvm", "asm", "cuda")
 _REMEMBERED_PROGRAMS = 256
 
 
-class Executable(Protocol):
-    def try_call(self, *arguments: object) -> list[Array] | None:
-        """The results, or None, with nothing changed, unless the arguments are exactly as the program takes them.
+class Executable:
+    """A program that runs in one place, and leaves its results there.
 
-        That is: concrete, of the very types that it was compiled for, and laid out as it reads them.
+    Unless it `is_pinned`, that place was chosen because of where the arguments were.
+    """
+
+    def __init__(self, program: Program, donated: Flags, place: Place, is_pinned: bool) -> None:
+        self.inputs, self.outputs = program.input_types, program.output_types
+        self.donated = [position for position, is_donated in enumerate(donated) if is_donated]
+        self.place, self.is_pinned = place, is_pinned
+
+    def try_call(self, *arguments: Any) -> list[Array] | None:
+        """The results, or None, with nothing changed, unless the arguments are like those that it was compiled for.
+
+        That is: concrete, of the very same types, and in places that lead to the same one.
         """
+        place, committed = self.place, self.is_pinned
+        for x, expected in zip(arguments, self.inputs):
+            if type(x) is not Concrete or x.type is not expected or (data := x.data) is None:
+                return None
+            if isinstance(data, Resident) and data.place.committed:
+                if data.place != place:
+                    return None
+                committed = True
+        return self.call(arguments) if committed is place.committed else None
 
     def call(self, arguments: Sequence[Array]) -> list[Array]:
-        """The results, for any arrays whose types match the program's. Donated arguments are deleted."""
+        """The results, for any arrays whose types match the program's, from anywhere. Donated ones are deleted."""
+        raise NotImplementedError
 
 
-class _Interpreted:
-    def __init__(self, program: Program, donated: Flags) -> None:
-        self.program, self.donated = program, donated
+class Interpreted(Executable):
+    """Runs every primitive's NumPy rule."""
 
-    def try_call(self, *arguments: object) -> None:
-        return None
+    def __init__(self, program: Program, donated: Flags, place: Place, is_pinned: bool) -> None:
+        super().__init__(program, donated, place, is_pinned)
+        self.program = program
 
     def call(self, arguments: Sequence[Array]) -> list[Array]:
-        results = reference.run(self.program, [concrete(x).known_value() for x in arguments])
-        for argument, is_donated in zip(arguments, self.donated):
-            if is_donated:
-                concrete(argument).data = None
-        return list(map(Concrete, results, self.program.output_types))
+        values = reference.run(self.program, [concrete(x).known_value() for x in arguments])
+        results: list[Array] = [hold(value, type, self.place) for value, type in zip(values, self.outputs)]
+        for position in self.donated:
+            concrete(arguments[position]).data = None
+        return results
 
 
-def compile_program(program: Program, donated: Flags, backend: str = "cpu") -> Executable:
-    if backend not in BACKENDS:
-        raise ArgumentError(f"there is no back end called {backend!r}.", f"Choose from {', '.join(BACKENDS)}.")
-    return _Interpreted(program, donated) if backend == "reference" else _compile(program, donated, default_target())
+class _CpuExecutable(Executable):
+    def __init__(self, program: Program, donated: Flags, place: Place, is_pinned: bool) -> None:
+        super().__init__(program, donated, place, is_pinned)
+        self.native, self.is_home = _compile_for_cpu(program, donated, default_target()), place == defaults.home
+        if self.is_home:  # It takes bare ndarrays only, and gives them.
+            self.try_call = self.native.try_call  # type: ignore[method-assign]
+
+    def call(self, arguments: Sequence[Array]) -> list[Array]:
+        bare = list(map(_as_bare, arguments))
+        try:
+            results = self.native.call(bare)
+        finally:
+            for position in self.donated:
+                if concrete(bare[position]).data is None:
+                    concrete(arguments[position]).data = None
+        return results if self.is_home else [Concrete(OnHost(self.place, x), x.type) for x in results]  # type: ignore[arg-type]
 
 
-@memoized
-def _compile(program: Program, donated: Flags, target: Target) -> Executable:
-    # Compiling makes many objects and little garbage, so collections would scan the whole heap for nothing.
+def _as_bare(x: Array) -> Array:
+    if type(x) is not Concrete or not isinstance(data := x.data, Resident):
+        return x
+    return data.array if type(data) is OnHost else Concrete(x.known_value(), x.type)
+
+
+class _GpuExecutable(Executable):
+    def __init__(self, program: Program, donated: Flags, place: Place, is_pinned: bool) -> None:
+        super().__init__(program, donated, place, is_pinned)
+        assert place.device.gpu is not None
+        self.gpu = place.device.gpu
+        self.loaded, self.overwritten, self.can_fail = _compile_for_gpu(program, donated, self.gpu)
+
+    def call(self, arguments: Sequence[Any]) -> list[Array]:
+        place, gpu, device = self.place, self.gpu, self.place.device
+        residents = [
+            data if type(x) is Concrete and type(data := x.data) is OnGpu and data.gpu is gpu
+            else on_gpu(concrete(x), device)
+            for x in arguments
+        ]  # fmt: skip
+        memories = [resident.memory for resident in residents]
+        taken = []
+        if self.overwritten:
+            has_repeats = len(set(map(id, memories))) < len(memories)
+            for position in self.overwritten:
+                resident = residents[position]
+                if self.can_fail or resident.is_shared or (has_repeats and residents.count(resident) > 1):
+                    memories[position] = duplicate(resident, self.inputs[position])
+                else:
+                    taken.append(position)
+        results = self.loaded.run(memories)
+        for position in self.donated:
+            arguments[position].data = None
+        return [Concrete(OnGpu(place, gpu, memory), type) for memory, type in zip(results, self.outputs)]
+
+
+def compile_program(program: Program, donated: Flags, place: Place, is_pinned: bool = False) -> Executable:
+    return (_CpuExecutable if place.device.gpu is None else _GpuExecutable)(program, donated, place, is_pinned)
+
+
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Compiling makes many objects and little garbage, so collections would scan the whole heap for nothing."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
-        return _load(optimize(program), program.output_types, donated, target)
+        yield
     finally:
         if was_enabled:
             gc.enable()
 
 
+@memoized
+def _compile_for_cpu(program: Program, donated: Flags, target: Target) -> Native:
+    with _without_collections():
+        return _load_on_cpu(optimize(program), program.output_types, donated, target)
+
+
 @lru_cache(maxsize=_REMEMBERED_PROGRAMS)
-def _load(optimized: Program, output_types: tuple[ArrayType, ...], donated: Flags, target: Target) -> Executable:
+def _load_on_cpu(optimized: Program, output_types: tuple[ArrayType, ...], donated: Flags, target: Target) -> Native:
     """Keyed by structure, so a loop that is traced afresh on every call, outside `jit`, compiles once."""
     return Compilation(optimized, donated, target).load(output_types)
 
 
-def as_text(program: Program, donated: Flags, stage: str) -> str:
+def _for_cuda(program: Program, donated: Flags) -> cuda.Compilation:
+    from fjax.backends.cuda.compilation import Compilation  # Only now, so that the CPU does not pay for the import.
+
+    return Compilation(program, donated)
+
+
+_on_gpus: dict[tuple[Program, Flags, Gpu], tuple[Loaded, list[int], bool]] = {}
+
+
+@memoized
+def _compile_for_gpu(program: Program, donated: Flags, gpu: Gpu) -> tuple[Loaded, list[int], bool]:
+    """The loaded program, the inputs that it overwrites, and whether it can fail halfway."""
+    with _without_collections():
+        compilation = _for_cuda(program, donated)
+        key = compilation.optimized, donated, gpu
+        found = _on_gpus.pop(key, None)
+        if found is None:
+            overwritten = [position for position in compilation.plan.reuses if position is not None]
+            found = compilation.load(gpu), overwritten, _can_fail(compilation.optimized)
+        _on_gpus[key] = found
+        if len(_on_gpus) > _REMEMBERED_PROGRAMS:
+            _on_gpus.pop(next(iter(_on_gpus)), None)
+        return found
+
+
+def _can_fail(program: Program) -> bool:
+    return any(
+        getattr(primitive, "can_fail", False) or any(_can_fail(inner) for _, inner in primitive.programs())
+        for primitive, *_ in program.equations
+    )
+
+
+def optimized_for(program: Program, donated: Flags, platform: str) -> Program:
+    return optimize(program) if platform == "cpu" else _for_cuda(program, donated).optimized
+
+
+def plan_for(program: Program, donated: Flags, platform: str) -> Plan:
+    if platform == "cpu":
+        return Compilation(optimize(program), donated, default_target()).plan
+    return _for_cuda(program, donated).plan
+
+
+def as_text(program: Program, donated: Flags, platform: str, stage: str) -> str:
+    """`platform` decides the stages that both back ends have."""
     if stage not in STAGES:
         raise ArgumentError(f"the compiler has no stage called {stage!r}.", f"Choose from {', '.join(STAGES)}.")
     if stage in ("ir", "optimized"):
-        return repr(program if stage == "ir" else optimize(program))
-    compilation = Compilation(optimize(program), donated, default_target())
+        return repr(program if stage == "ir" else optimized_for(program, donated, platform))
     if stage == "loops":
-        return print_plan(compilation.plan)
+        return print_plan(plan_for(program, donated, platform))
+    if stage == "cuda":
+        return _for_cuda(program, donated).source
+    compilation = Compilation(optimize(program), donated, default_target())
     text = compilation.generated.module.text()
     return text if stage == "llvm" else toolchain.assembly(text, compilation.target)

@@ -151,17 +151,31 @@ class Array:
         var: Callable[..., Array]
 
 
+class Resident:
+    """Elements that have a place of their own, which a back end manages: a device, and whether it is `committed`."""
+
+    __slots__ = ("place",)
+    place: Any
+
+    def fetch(self, type: ArrayType) -> np.ndarray:
+        """The elements in the host's memory."""
+        raise NotImplementedError
+
+
 class Concrete(Array):
     """An array whose elements are in memory. The native entry point reads and fills these slots directly."""
 
     __slots__ = ("data",)
 
-    def __init__(self, data: np.ndarray, type: ArrayType) -> None:
-        """`data` may be a view with any strides, but nothing that a user can write to. It is None once deleted."""
-        self.data: np.ndarray | None = data
+    def __init__(self, data: np.ndarray | Resident, type: ArrayType) -> None:
+        """An ndarray belongs to the process's default device, uncommitted. `data` is None once deleted.
+
+        It may be a view with any strides, but nothing that a user can write to.
+        """
+        self.data: np.ndarray | Resident | None = data
         self.type = type
 
-    def known_value(self, use: str = "array") -> np.ndarray:
+    def live_data(self) -> np.ndarray | Resident:
         if self.data is None:
             raise DeletedArrayError(
                 f"this array of type {self.type} was donated to a jitted function, or deleted.",
@@ -169,25 +183,39 @@ class Concrete(Array):
             )
         return self.data
 
+    def known_value(self, use: str = "array") -> np.ndarray:
+        if type(data := self.data) is np.ndarray:
+            return data
+        data = self.live_data()
+        return data.fetch(self.type) if isinstance(data, Resident) else data
+
     def __repr__(self) -> str:
         details = f"dtype={self.dtype.name}" + ", weak_type=True" * self.weak_type
         if self.data is None or not self.size:
             return f"Array({'deleted' if self.data is None else '[]'}, shape={self.shape}, {details})"
+        value = self.known_value()
         if self.dtype == dtypes.KEY:
-            return f"Array({self.shape}, {details}) overlaying:\n{self.data[..., None].view(dtypes.UINT32)}"
-        text = np.array2string(self.data, separator=", ", prefix="Array(", suffix=",")
+            return f"Array({self.shape}, {details}) overlaying:\n{value[..., None].view(dtypes.UINT32)}"
+        text = np.array2string(value, separator=", ", prefix="Array(", suffix=",")
         # JAX widens this gap where NumPy would start a line, and users' doctests record it.
         is_long = len(text.rpartition("\n")[2]) + len(details) + 4 > np.get_printoptions()["linewidth"]
         return f"Array({text},{' ' * (6 if is_long else 1)}{details})"
 
     def __str__(self) -> str:
-        return repr(self) if self.data is None or self.dtype == dtypes.KEY else str(self.data)
+        return repr(self) if self.data is None or self.dtype == dtypes.KEY else str(self.known_value())
 
     def __format__(self, spec: str) -> str:
         return format(self._scalar("number"), spec) if spec else str(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Concrete, (np.array(self.known_value()), self.type)
+
+
+def committed_place(x: object) -> Any:
+    """The place that an array is committed to, or None."""
+    if type(x) is Concrete and isinstance(data := x.data, Resident) and data.place.committed:
+        return data.place
+    return None
 
 
 def scalar(value: Any, dtype: DType, weak: bool = False) -> Concrete:

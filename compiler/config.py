@@ -2,7 +2,7 @@
 
 import os
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Modes(NamedTuple):
@@ -13,6 +13,8 @@ class Modes(NamedTuple):
     disable_jit: bool = False
     debug_nans: bool = False
     debug_infs: bool = False
+    platforms: str | None = None  # Those that the default device is chosen from, in order, as in "cuda,cpu".
+    default_device: Any = None  # A device or a platform, which takes that one's place for new computations.
 
 
 @dataclass

@@ -124,6 +124,10 @@ class BackendError(FjaxError, RuntimeError):
     """A platform was asked for that is not there."""
 
 
+class PlacementError(FjaxError, ValueError):
+    """The operands of one computation are committed to different devices."""
+
+
 class CallbackError(FjaxError, RuntimeError):
     """A callback returned other types than it was declared to."""
 

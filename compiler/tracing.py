@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from fjax.compiler import errors
-from fjax.compiler.array import Array, Concrete
+from fjax.compiler.array import Array, Concrete, committed_place
 from fjax.compiler.dims import Dim
 from fjax.compiler.errors import Source, UnexpectedTracerError, user_source
 from fjax.compiler.ir import ArrayType, Atom, Equation, Literal, Program, Var
@@ -192,7 +192,8 @@ class Staging(Trace):
             return value.variable
         if id(value) in self.aliases:
             return self.aliases[id(value)]
-        if isinstance(value, Concrete) and not value.type.shape:
+        # A literal would forget the device that a scalar is committed to.
+        if isinstance(value, Concrete) and not value.type.shape and committed_place(value) is None:
             return Literal(np.array(value.known_value()), value.type)
         if isinstance(value, Tracer) and not self.reaches(value):
             raise value.escaped()

@@ -26,7 +26,6 @@ from fjax._api.config import (
 from fjax._api.custom_jvp import custom_jvp
 from fjax._api.custom_vjp import closure_convert, custom_gradient, custom_vjp
 from fjax._api.devices import (
-    Device,
     copy_to_host_async,
     default_backend,
     device_count,
@@ -49,6 +48,7 @@ from fjax._api.pmap import pmap
 from fjax._api.shapes import ShapeDtypeStruct, eval_shape, typeof
 from fjax._api.vmap import vmap
 from fjax._namespaces import explain_missing_names as _explain_missing_names
+from fjax.backends.devices import Device
 from fjax.backends.eager import evaluate_primitive as _evaluate_primitive
 from fjax.compiler.array import Array
 from fjax.compiler.dtypes import FLOAT0 as float0

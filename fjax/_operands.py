@@ -81,7 +81,7 @@ def known_number(value: Any) -> Any:
 
 
 def _is_placement(value: Any) -> bool:
-    """Whether it is a device or a sharding. All of these share one memory."""
+    """Whether it is a device or a sharding."""
     return hasattr(value, "device_kind") or hasattr(value, "device_set")
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fjax._api.devices import check_placement
+from fjax._api.devices import named_devices
 from fjax._namespaces import explain_missing_names
 from fjax._operands import DTypeLike
 from fjax.compiler import dtypes
@@ -79,7 +79,7 @@ def from_dlpack(external_array: Any, device: Any = None, copy: bool | None = Non
 
     A 64-bit dtype is narrowed, and so copied, unless x64 is on.
     """
-    check_placement(device, "from_dlpack")
+    named_devices(device, "from_dlpack")
     if not hasattr(external_array, "__dlpack__"):
         raise DTypeError(f"a {type(external_array).__name__} has no `__dlpack__`.", "Use `fjax.numpy.asarray`.")
     try:

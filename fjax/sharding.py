@@ -1,4 +1,4 @@
-"""Where an array lives, for the libraries that ask. Every array is whole, in the memory of the one CPU."""
+"""Where an array lives, for the libraries that ask. Every array is whole, on one device."""
 
 from dataclasses import dataclass
 from typing import Any

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from fjax._api.arguments import Function, argument_names, check_callable, leaf_names, name_of, to_arrays
-from fjax._api.devices import check_placement
+from fjax._api.devices import named_devices
 from fjax._api.shapes import types_of
 from fjax._operands import check_choice
 from fjax.compiler import dtypes
@@ -73,7 +73,7 @@ def pure_callback(
     that are not mapped. An exception in it reaches the caller.
     """
     check_choice("`vmap_method`", vmap_method, [*VMAP_METHODS, None])
-    check_placement(sharding, "pure_callback")
+    named_devices(sharding, "pure_callback")
     return call_back(Callback, callback, result_shape_dtypes, vmap_method, args, kwargs, "pure_callback")
 
 
@@ -84,6 +84,6 @@ def io_callback(
 
     Under `vmap` it runs for each slice, which `ordered=True` forbids.
     """
-    check_placement(sharding, "io_callback")
+    named_devices(sharding, "io_callback")
     method = None if ordered else "sequential"
     return call_back(EffectfulCallback, callback, result_shape_dtypes, method, args, kwargs, "io_callback")

@@ -7,8 +7,9 @@ from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from typing import Any, NamedTuple
 
-from fjax._api.devices import check_placement
+from fjax._api.devices import to_device
 from fjax._operands import check_choice, to_int
+from fjax.backends.devices import defaults, devices_of, first_device
 from fjax.compiler.config import Modes, settings
 from fjax.compiler.errors import SettingError, UnsupportedError
 
@@ -55,15 +56,31 @@ def _only(advice: str, *supported: Any) -> _Option:
     return _hint(supported[0], check)
 
 
-_CPU_ONLY, _ONE_GENERATOR = "Everything runs on the CPU.", "There is one generator, which gives JAX's default bits."
+def _choose_platforms(names: str | None) -> None:
+    if names:
+        first_device(names)  # A platform that is not there changes nothing.
+    settings.modes = _interned(settings.modes._replace(platforms=names or None))
+    defaults.forget("home")
+
+
+def _choose_device(device: Any) -> None:
+    if isinstance(device, str):
+        devices_of(device)
+    elif device is not None:
+        device = to_device(device, "default_device")
+    settings.modes = _interned(settings.modes._replace(default_device=device))
+    defaults.forget()
+
+
+_ONE_GENERATOR = "There is one generator, which gives JAX's default bits."
 _OPTIONS = {
     "jax_enable_x64": _field("x64", bool),
     "jax_num_cpu_devices": _field("device_count", lambda count: to_int(count, "the number of devices")),
     "jax_disable_jit": _mode("disable_jit", [False, True]),
     "jax_numpy_rank_promotion": _mode("rank_promotion", ["allow", "warn", "raise"]),
     "jax_numpy_dtype_promotion": _mode("dtype_promotion", ["standard", "strict"]),
-    "jax_platforms": _only(_CPU_ONLY, "cpu", "", None),
-    "jax_platform_name": _only(_CPU_ONLY, "cpu", "", None),
+    "jax_platforms": _Option(lambda: settings.modes.platforms, _choose_platforms),
+    "jax_platform_name": _Option(lambda: settings.modes.platforms, _choose_platforms),
     "jax_default_prng_impl": _only(_ONE_GENERATOR, "threefry2x32"),
     "jax_threefry_partitionable": _only(_ONE_GENERATOR, True),
     "jax_legacy_prng_key": _only("Raw and typed keys are both accepted.", "allow"),
@@ -71,7 +88,7 @@ _OPTIONS = {
     "jax_debug_infs": _mode("debug_infs", [False, True]),
     "jax_debug_key_reuse": _only("Keys are not tracked.", False),
     "jax_log_compiles": _field("log_compiles", bool),
-    "jax_default_device": _hint(None, lambda value: check_placement(None if value == "cpu" else value, "fjax")),
+    "jax_default_device": _Option(lambda: settings.modes.default_device, _choose_device),
     "jax_default_matmul_precision": _hint(None),
     "jax_check_tracer_leaks": _hint(False),
     "jax_enable_checks": _hint(False),
@@ -125,7 +142,8 @@ class Config:
 
 
 config = Config()
-settings.modes = _interned(settings.modes)
+_asked = filter(None, map(os.environ.get, ("FJAX_PLATFORM", "JAX_PLATFORMS", "JAX_PLATFORM_NAME")))
+settings.modes = _interned(settings.modes._replace(platforms=next(_asked, None)))  # Checked at its first use.
 for _switch in ("jax_disable_jit", "jax_debug_nans", "jax_debug_infs", "jax_log_compiles"):
     config.update(_switch, os.environ.get(_switch.upper(), "").lower() in ("1", "true", "yes", "on"))
 config.update("jax_numpy_rank_promotion", os.environ.get("JAX_NUMPY_RANK_PROMOTION", "allow"))
@@ -178,7 +196,7 @@ def numpy_dtype_promotion(new_val: str) -> AbstractContextManager[None]:
 
 
 def default_device(new_val: Any) -> AbstractContextManager[None]:
-    """A hint for a `with` block, since all devices share their memory."""
+    """Inside a `with` block, computations with no committed operand run on this device, or this platform's first."""
     return _changed("jax_default_device", new_val)
 
 
@@ -198,7 +216,7 @@ def threefry_partitionable(new_val: bool) -> AbstractContextManager[None]:
 
 
 def transfer_guard(new_val: str) -> AbstractContextManager[None]:
-    """A hint for a `with` block, since arrays never leave the host."""
+    """A hint for a `with` block. Transfers between the host and a GPU are neither logged nor refused."""
     return _changed("jax_transfer_guard", new_val)
 
 

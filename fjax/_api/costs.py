@@ -3,8 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from fjax.backends.cpu.executable import Compilation
-from fjax.backends.cpu.target import default_target
+from fjax.backends.executable import plan_for
 from fjax.compiler.dims import estimate, product
 from fjax.compiler.ir import ArrayType, Program
 from fjax.compiler.lists import chosen
@@ -41,8 +40,8 @@ def estimate_costs(program: Program) -> dict[str, float]:
     return {"flops": float(_operations(optimize(program))), "bytes accessed": float(touched)}
 
 
-def measure_memory(program: Program, donated: Flags) -> MemoryUse:
-    inputs, plan = program.input_types, Compilation(optimize(program), donated, default_target()).plan
+def measure_memory(program: Program, donated: Flags, platform: str) -> MemoryUse:
+    inputs, plan = program.input_types, plan_for(program, donated, platform)
     return MemoryUse(
         _bytes(inputs), _bytes(program.output_types), estimate(plan.arena_bytes), _bytes(chosen(inputs, donated))
     )

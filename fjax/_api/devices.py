@@ -1,60 +1,31 @@
-"""The devices of one process. All are the same CPU and share its memory, so placing an array never moves it."""
+"""Lists the devices of the one process, and puts arrays on them."""
 
-import os
-import re
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cache
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
 from fjax._api.arguments import flatten_arrays
+from fjax.backends import placement
+from fjax.backends.devices import Device, Place, defaults, devices_of, used_gpus
 from fjax.compiler import dtypes
-from fjax.compiler.array import Array, Concrete
-from fjax.compiler.config import settings
-from fjax.compiler.errors import ArgumentError, BackendError
+from fjax.compiler.array import Array, Concrete, committed_place
+from fjax.compiler.errors import ArgumentError, UnsupportedError
 from fjax.compiler.primitives import views
-from fjax.compiler.promotion import promote_dtypes
+from fjax.compiler.primitives.transfer import Transfer
+from fjax.compiler.promotion import promote_dtypes, to_array
+from fjax.compiler.tracing import EAGER, state
 from fjax.sharding import SingleDeviceSharding
 from fjax.tree_util import tree_leaves, tree_map
-
-
-@dataclass(frozen=True)
-class Device:
-    """One of the CPU devices that `devices` lists."""
-
-    id: int
-    platform: ClassVar[str] = "cpu"
-    device_kind: ClassVar[str] = "cpu"
-    process_index: ClassVar[int] = 0
-    host_id: ClassVar[int] = 0
-
-    def memory_stats(self) -> None:
-        """None, since a CPU device has no memory of its own."""
-
-    def __repr__(self) -> str:
-        return f"CpuDevice(id={self.id})"
-
-    def __str__(self) -> str:
-        return f"cpu:{self.id}"
-
-
-_device = cache(Device)
-
-
-def _count() -> int:
-    if settings.device_count > 0:
-        return settings.device_count
-    flag = re.search(r"--xla_force_host_platform_device_count=(\d+)", os.environ.get("XLA_FLAGS", ""))
-    return max(int(os.environ.get("JAX_NUM_CPU_DEVICES") or (flag[1] if flag else 1)), 1)
+from fjax.tree_util._mapping import repeat_prefix
 
 
 def devices(backend: str | None = None) -> list[Device]:
-    """Every device: one, unless `config.update("jax_num_cpu_devices", n)` asked for more."""
-    if backend not in (None, "cpu"):
-        raise BackendError(f"there are no devices of the kind {backend!r}.", "The one platform is 'cpu'.")
-    return [_device(number) for number in range(_count())]
+    """The devices of a platform, "cpu" or "cuda" (also "gpu"), or of the default one.
+
+    The CPU is one device, unless `config.update("jax_num_cpu_devices", n)` asked for more.
+    """
+    return devices_of(default_backend() if backend is None else backend)
 
 
 def local_devices(
@@ -77,8 +48,11 @@ def local_device_count(backend: str | None = None) -> int:
 
 
 def default_backend() -> str:
-    """The platform that computations run on: "cpu"."""
-    return "cpu"
+    """The platform that computations run on by default: "gpu" if there is a working one, and otherwise "cpu".
+
+    The environment variable `FJAX_PLATFORM`, set to "cpu" or "cuda", overrides that.
+    """
+    return defaults.home.device.platform
 
 
 def process_index(backend: str | None = None) -> int:
@@ -96,26 +70,73 @@ def process_count(backend: str | None = None) -> int:
     return len(process_indices(backend))
 
 
-def check_placement(placement: Any, where: str) -> None:
-    """Accepts None, devices and shardings, or a pytree of them."""
-    for leaf in tree_leaves(placement):
-        if not isinstance(leaf, Device) and not hasattr(leaf, "device_set"):
-            raise ArgumentError(f"{where} cannot place an array on {leaf!r:.60}.", "Pass one of `fjax.devices()`.")
+def to_device(placement: Any, where: str) -> Device:
+    """A device, or that of a sharding."""
+    device = placement.device if isinstance(placement, SingleDeviceSharding) else placement
+    if not isinstance(device, Device):
+        raise ArgumentError(f"{where} cannot place an array on {placement!r:.60}.", "Pass one of `fjax.devices()`.")
+    return device
+
+
+def named_devices(placements: Any, where: str) -> list[Device]:
+    """The distinct devices in a pytree of devices, shardings and None."""
+    return list(dict.fromkeys([to_device(leaf, where) for leaf in tree_leaves(placements)]))
+
+
+def one_device(placements: Any, where: str) -> Device | None:
+    found = named_devices(placements, where)
+    if len(found) > 1:
+        raise UnsupportedError(
+            f"{where} runs on one device, and was given {' and '.join(map(str, found))}.",
+            "Name one, and move the results with `device_put`.",
+        )
+    return found[0] if found else None
+
+
+def placed(x: Array, placement: Any, where: str) -> Array:
+    """The array, committed to a device or a sharding unless that is None."""
+    return x if placement is None else Transfer(Place(to_device(placement, where), True))(x)
+
+
+def adopted(x: Array) -> Array:
+    """An array that was just made from values on the host, on the device that `default_device` names."""
+    if defaults.is_home or state.trace is not EAGER or type(x) is not Concrete or committed_place(x):
+        return x
+    return placement.moved(x, defaults.place)
 
 
 def device_put(x: Any, device: Any = None, *, src: Any = None, donate: Any = False, may_alias: Any = None) -> Any:
-    """The leaves of a pytree as arrays. Arrays are immutable and devices share memory, so the options are hints."""
-    check_placement((device, src), "device_put")
+    """The leaves of a pytree as arrays, committed to `device`: a device, a sharding, or a prefix tree of these.
+
+    Whatever is computed from a committed array runs on its device. With no device, arrays stay where they are, and
+    other leaves go to the default device, uncommitted. Inside `jit` nothing moves. The other options are hints.
+    """
+    named_devices((device, src), "device_put")
     arrays, structure = flatten_arrays(x, "x", "device_put")
+    targets = repeat_prefix(device, x, "`device`", "`x`", lambda target: target is None)
+    for position, (leaf, target) in enumerate(zip(tree_leaves(x), targets)):
+        if target is not None:
+            arrays[position] = placed(arrays[position], target, "device_put")
+        elif not isinstance(leaf, Array):
+            arrays[position] = array = adopted(arrays[position])
+            if type(array) is Concrete and state.trace is EAGER:
+                placement.settle(array)
     return structure.unflatten(arrays)
 
 
 def device_put_sharded(shards: Sequence[Any], devices: Sequence[Device]) -> Any:
-    """Stacks one pytree for each device along a new first axis, as `pmap` takes them."""
-    check_placement(devices, "device_put_sharded")
+    """Stacks one pytree for each device along a new first axis, as `pmap` takes them. The stack lies on one device."""
+    named_devices(devices, "device_put_sharded")
     if len(shards) != len(devices) or not shards:
         raise ArgumentError(f"there are {len(shards)} shards for {len(devices)} devices.", "Pass one for each device.")
-    stack = lambda *parts: views.Concatenate(0)(*(views.reshape(x, (1, *x.shape)) for x in promote_dtypes(*parts)))
+    # Like the arguments of `pmap`, which may be anywhere on its platform, it is committed only if it has to be.
+    first = to_device(devices[0], "device_put_sharded")
+    gather = Transfer(Place(first, first.platform != defaults.place.device.platform))
+
+    def stack(*leaves: Any) -> Array:
+        parts = promote_dtypes(*(gather(to_array(leaf)) for leaf in leaves))
+        return views.Concatenate(0)(*(views.reshape(x, (1, *x.shape)) for x in parts))
+
     return tree_map(stack, *shards)
 
 
@@ -131,14 +152,11 @@ def device_get(x: Any) -> Any:
 
 
 def copy_to_host_async(x: Any) -> Any:
-    """Returns its argument, whose arrays are in the host's memory already."""
+    """Returns its argument. It is a hint: an array is copied to the host when it is first read there."""
     return x
 
 
 def effects_barrier() -> None:
-    """Waits for callbacks. There is nothing to wait for: a call returns only after all of its callbacks have run."""
-
-
-Array.device = property(lambda self: _device(0), doc="The first device, whose memory all devices share.")  # type: ignore[attr-defined]
-Array.sharding = property(lambda self: SingleDeviceSharding(_device(0)))  # type: ignore[attr-defined]
-Array.devices = lambda self: {_device(0)}  # type: ignore[attr-defined]
+    """Waits for all work on the GPUs. A call returns only after all of its callbacks have run."""
+    for gpu in used_gpus():
+        gpu.synchronize()

@@ -19,19 +19,21 @@ from fjax._api.arguments import (
     parameter_name,
     to_arrays,
 )
-from fjax._api.devices import check_placement
+from fjax._api.devices import one_device, placed
 from fjax._api.shapes import types_of
 from fjax._api.shortcut import MISS, Shortcut
-from fjax._api.stages import Lowered, Traced
+from fjax._api.stages import BACKENDS, Destination, Lowered, Traced
 from fjax._api.statics import Selection, Static
-from fjax.backends.executable import BACKENDS, Executable, compile_program
-from fjax.compiler.array import Array, Concrete
+from fjax.backends import placement
+from fjax.backends.devices import PLATFORMS
+from fjax.backends.executable import Executable
+from fjax.compiler.array import Array, Concrete, committed_place
 from fjax.compiler.config import settings
 from fjax.compiler.errors import ArgumentError, DeletedArrayError
 from fjax.compiler.ir import ArrayType
 from fjax.compiler.primitive import Flags
 from fjax.compiler.primitives.calls import Call
-from fjax.compiler.tracing import EAGER, Tracer, stage, state
+from fjax.compiler.tracing import EAGER, Tracer, concrete, stage, state
 from fjax.tree_util import PyTreeDef, tree_flatten, tree_leaves, tree_structure
 
 _MAX_SIGNATURES = 2048  # Per function. Bounds the memory of one whose static argument is new at every call.
@@ -53,6 +55,12 @@ def _remember(cache: dict[Hashable, Any], key: Hashable, value: Any) -> None:
     if len(cache) >= _MAX_SIGNATURES:
         cache.pop(next(iter(cache)), None)
     cache[key] = value
+
+
+def _released(x: Array) -> Array:
+    """As in JAX, what a jitted function closes over has no say in where it runs."""
+    place = committed_place(x)
+    return x if place is None else placement.put(concrete(x), place._replace(committed=False))
 
 
 @runtime_checkable
@@ -77,11 +85,11 @@ class Jitted(Protocol):
 class Dispatcher:
     """Everything about a jitted call but its fast path, which is `recent`."""
 
-    def __init__(self, function: Function, static: Selection, donated: Selection, backend: str) -> None:
-        self.function, self.static, self.donated, self.backend = function, static, donated, backend
+    def __init__(self, function: Function, static: Selection, donated: Selection, destination: Destination) -> None:
+        self.function, self.static, self.donated, self.destination = function, static, donated, destination
         self.where = f"jit of {name_of(function)}"
         self.traces = _traces_of(function)
-        self.compiled: dict[Hashable, tuple[Traced, Executable, Shortcut]] = {}
+        self.compiled: dict[Hashable, tuple[Traced, Executable, list[Array], Shortcut]] = {}
         self.recent: Shortcut = shortcut.always_miss
         _dispatchers.add(self)
 
@@ -116,7 +124,8 @@ class Dispatcher:
             return traced
         flat = Flattened(self.function, structure, self.where)
         names: Names = lambda: argument_names(self.function, *arguments)
-        traced = Traced(*stage(flat, types, self.where, input_names=names), flat.result_structure)
+        program, captured = stage(flat, types, self.where, input_names=names)
+        traced = Traced(program, list(map(_released, captured)), flat.result_structure)
         owners = {value.owner for value in traced.captured if isinstance(value, Tracer)}
         if all(owner.active for owner in owners):
             _remember(self.traces, key, traced)
@@ -150,23 +159,25 @@ class Dispatcher:
                     "Use the array that the earlier call returned, or take it out of `donate_argnums`.",
                 )
         traced = self.trace(arguments, structure, [array.type for array in arrays])
-        operands = [*traced.captured, *arrays]
         if state.trace is not EAGER:
+            device = self.destination.pinned_device()
+            operands = [*traced.captured, *(placed(x, device, self.where) for x in arrays)]
             return traced.result_structure.unflatten(Call(traced.program).bind(*operands))
-        classes = tuple(map(type, leaves))
-        key = (id(traced), classes)  # The entry holds `traced`, so no other trace can have its id.
+        classes, place = tuple(map(type, leaves)), self.destination.place(arrays, self.where, names)
+        key = (id(traced), classes, place)  # The entry holds `traced`, so no other trace can have its id.
         entry = self.compiled.get(key)
         if entry is None:
             if settings.log_compiles:
                 import logging  # Only now, since it is slow to import.
 
                 logging.getLogger("jax").warning("Compiling %s for %s", self.where, [x.type for x in arrays])
-            executable = compile_program(traced.program, self.donation(traced, *arguments), self.backend)
-            fast = shortcut.generate(executable, traced.captured, structure, classes, traced.result_structure)
-            _remember(self.compiled, key, entry := (traced, executable, fast))
-        _, executable, fast = entry
+            executable, captured = self.destination.compile(traced, self.donation(traced, *arguments), place)
+            fast = shortcut.generate(executable, captured, structure, classes, traced.result_structure)
+            _remember(self.compiled, key, entry := (traced, executable, captured, fast))
+        _, executable, captured, fast = entry
         self.recent = shortcut.always_miss if settings.modes.debug_nans or settings.modes.debug_infs else fast
-        return check_finite(traced.result_structure.unflatten(executable.call(operands)), "result", self.where)
+        results = executable.call([*captured, *arrays])
+        return check_finite(traced.result_structure.unflatten(results), "result", self.where)
 
     def lower(self, /, *args: Any, **kwargs: Any) -> Lowered:
         args, kwargs = arguments = self.mark_statics(args, kwargs)
@@ -175,7 +186,8 @@ class Dispatcher:
         traced = self.trace(arguments, structure, types)
         dynamic_args = tuple(x for x in args if not isinstance(x, Static))
         dynamic = tree_structure((dynamic_args, {name: x for name, x in kwargs.items() if not isinstance(x, Static)}))
-        return Lowered(traced, dynamic, self.donation(traced, *arguments), self.backend)
+        destination = self.destination.following(leaves, self.where)
+        return Lowered(traced, dynamic, self.donation(traced, *arguments), destination)
 
     def eval_shape(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.lower(*args, **kwargs).out_info
@@ -200,11 +212,17 @@ def jit(
     """Compiles a function of pytrees, once for each combination of argument types and static values.
 
     A static argument reaches the function as the Python value that it is, and must be hashable. A donated argument is
-    deleted by the call, so that a result can take over its memory. `backend` is "cpu", or "reference" for NumPy.
-    Inside another transform the function becomes part of the outer computation, which decides both of those.
-    `inline`, `keep_unused`, `compiler_options` and the placement are hints. Without `fun`, this returns a decorator.
+    deleted by the call, so that a result can take over its memory. It runs on the device that its arguments are
+    committed to, or else on the default one. A `device`, a sharding, or the `backend` "cpu" or "cuda" overrides that:
+    the arguments are copied there, and the results are committed. The `backend` "reference" computes with NumPy.
+    Inside another `jit` the function becomes part of the outer computation, which decides on donation and placement.
+    `inline`, `keep_unused` and `compiler_options` are hints. Without `fun`, this returns a decorator.
     """
-    check_placement((in_shardings, out_shardings, device), "jit")
+    device = one_device((in_shardings, out_shardings, device), "jit")
+    if backend is not None and backend not in BACKENDS:
+        raise ArgumentError(f"there is no back end called {backend!r}.", f"Choose from {', '.join(BACKENDS)}.")
+    if device is not None and PLATFORMS.get(backend or "", device.platform) != device.platform:
+        raise ArgumentError(f"the back end {backend!r} cannot run on {device}.", "Pass only one of the two.")
 
     def decorate(function: Function) -> Jitted:
         check_callable(function, "jit")
@@ -212,9 +230,7 @@ def jit(
         donated = statics.select(function, "donate", donate_argnums, donate_argnames)
         if both := [*(static.names & donated.names), *(static.numbers & donated.numbers)]:
             raise ArgumentError(f"the argument {both[0]!r} is both static and donated.", "Only arrays can be donated.")
-        if backend is not None and backend not in BACKENDS:
-            raise ArgumentError(f"there is no back end called {backend!r}.", f"Choose from {', '.join(BACKENDS)}.")
-        return _wrap(Dispatcher(function, static, donated, backend or "cpu"))
+        return _wrap(Dispatcher(function, static, donated, Destination(backend, device)))
 
     return cast(Jitted, decorate) if fun is MISS else decorate(fun)
 

@@ -5,10 +5,11 @@ from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 from fjax._api.arguments import Function, check_callable, name_of, positions
-from fjax._api.devices import Device, check_placement, device_count
+from fjax._api.devices import device_count, named_devices
 from fjax._api.jit import Jitted, jit
 from fjax._api.vmap import vmap
 from fjax._operands import to_axis
+from fjax.backends.devices import PLATFORMS, Device, defaults
 from fjax.compiler.errors import ShapeError
 from fjax.compiler.primitives import views
 from fjax.compiler.tracing import state
@@ -31,10 +32,10 @@ def pmap(
     """Compiles a function, and runs it on each slice of its arguments as if on a device of its own.
 
     The axes and `axis_name` are as in `vmap`, except that None in `out_axes` takes the first slice's result. Static and
-    donated arguments are as in `jit`. There may be no more slices than devices.
+    donated arguments are as in `jit`. There may be no more slices than devices, though all of them run on one.
     """
     check_callable(fun, "pmap")
-    check_placement(devices, "pmap")
+    named = named_devices(devices, "pmap")
     static = positions(static_broadcasted_argnums, "static_broadcasted_argnums")
     name = object() if axis_name is None else axis_name
 
@@ -58,4 +59,8 @@ def pmap(
         placed = lambda x, axis: x[0] if axis is None else views.move_axis(x, 0, to_axis(axis, x.ndim))
         return structure.unflatten(list(map(placed, leaves, places)))
 
-    return jit(on_all_devices, static_argnums=static, donate_argnums=donate_argnums)
+    platform = named[0].platform if named else backend
+    is_elsewhere = platform is not None and PLATFORMS.get(platform) != defaults.place.device.platform
+    return jit(
+        on_all_devices, static_argnums=static, donate_argnums=donate_argnums, backend=platform if is_elsewhere else None
+    )

@@ -6,15 +6,19 @@ from typing import Any, NamedTuple
 
 from fjax._api import costs
 from fjax._api.arguments import Names, leaf_names, to_arrays
-from fjax._api.shapes import ShapedArray, describe, typeof
-from fjax.backends import executable
-from fjax.compiler.array import Array
-from fjax.compiler.errors import ArgumentError
+from fjax._api.devices import to_device
+from fjax._api.shapes import ShapedArray, ShapeDtypeStruct, describe, typeof
+from fjax.backends import executable, placement
+from fjax.backends.devices import PLATFORMS, Device, Place, defaults, devices_of
+from fjax.compiler.array import Array, committed_place
+from fjax.compiler.errors import ArgumentError, PlacementError
 from fjax.compiler.ir import Equation, Program
 from fjax.compiler.primitive import Flags
-from fjax.compiler.tracing import EAGER, state
+from fjax.compiler.tracing import EAGER, concrete, state
 from fjax.tree_util import PyTreeDef, tree_flatten
 from fjax.tree_util._structure import check_same_structure
+
+BACKENDS = (*PLATFORMS, "reference")
 
 
 class Traced(NamedTuple):
@@ -23,6 +27,44 @@ class Traced(NamedTuple):
     program: Program
     captured: list[Array]
     result_structure: PyTreeDef
+
+
+class Destination(NamedTuple):
+    """What `jit` was told about where to run. A GPU is looked for only when something is to be compiled for it."""
+
+    backend: str | None
+    device: Device | None
+
+    @property
+    def platform(self) -> str:
+        return PLATFORMS.get(self.backend or "") or (self.device or defaults.place.device).platform
+
+    def pinned_device(self) -> Device | None:
+        return devices_of(self.platform)[0] if self.device is None and self.backend in PLATFORMS else self.device
+
+    def place(self, arguments: Sequence[Array], where: str, names: Names | None = None) -> Place:
+        device = self.pinned_device()
+        return placement.common_place(arguments, where, names) if device is None else Place(device, True)
+
+    def following(self, leaves: Sequence[Any], where: str) -> "Destination":
+        """Pinned to the device of the arguments of `lower`, if they name one."""
+        if self.device is not None or self.backend in PLATFORMS:
+            return self
+        named = [to_device(x.sharding, where) for x in leaves if type(x) is ShapeDtypeStruct and x.sharding is not None]
+        found = list(dict.fromkeys([*named, *(place.device for place in map(committed_place, leaves) if place)]))
+        if len(found) > 1:
+            raise PlacementError(
+                f"{where} received incompatible devices: {' and '.join(map(str, found))}.",
+                "Move the arguments to one of them with `fjax.device_put(x, device)`.",
+            )
+        return self._replace(device=found[0]) if found else self
+
+    def compile(self, traced: Traced, donated: Flags, place: Place) -> tuple[executable.Executable, list[Array]]:
+        """The program, and its first arguments: what the function closed over, brought to its device once."""
+        make = executable.Interpreted if self.backend == "reference" else executable.compile_program
+        compiled = make(traced.program, donated, place, self.pinned_device() is not None)
+        nearby = Place(place.device, False)
+        return compiled, [placement.moved(concrete(x), nearby) for x in traced.captured]
 
 
 @dataclass(frozen=True, repr=False)
@@ -55,8 +97,8 @@ class ClosedProgram:
 class Lowered:
     """A function traced for one signature, whose every stage can be read."""
 
-    def __init__(self, traced: Traced, in_tree: PyTreeDef, donated: Flags, backend: str) -> None:
-        self._traced, self._donated, self._backend = traced, donated, backend
+    def __init__(self, traced: Traced, in_tree: PyTreeDef, donated: Flags, destination: Destination) -> None:
+        self._traced, self._donated, self._destination = traced, donated, destination
         self.in_tree, self.out_tree = in_tree, traced.result_structure
 
     @property
@@ -74,8 +116,11 @@ class Lowered:
         return self
 
     def as_text(self, stage: str = "ir") -> str:
-        """The program at one stage of the compiler: "ir", "optimized", "loops", "llvm" or "asm"."""
-        return executable.as_text(self._traced.program, self._donated, stage)
+        """The program at one stage of the compiler: "ir", "optimized", "loops", "llvm", "asm" or "cuda".
+
+        "optimized" and "loops" are for the platform that the function would run on. No stage needs a GPU.
+        """
+        return executable.as_text(self._traced.program, self._donated, self._destination.platform, stage)
 
     def cost_analysis(self) -> dict[str, float]:
         """Estimates of "flops" and "bytes accessed". A loop's body counts once."""
@@ -91,7 +136,8 @@ class Compiled:
 
     def __init__(self, lowered: Lowered) -> None:
         self._lowered, self._traced = lowered, lowered._traced
-        self._executable = executable.compile_program(self._traced.program, lowered._donated, lowered._backend)
+        place = lowered._destination.place([], "a compiled function")
+        self._executable, self._captured = lowered._destination.compile(self._traced, lowered._donated, place)
         self._types = self._traced.program.input_types[len(self._traced.captured) :]
         self.in_tree, self.out_tree = lowered.in_tree, lowered.out_tree
 
@@ -104,8 +150,10 @@ class Compiled:
         return self._lowered.cost_analysis()
 
     def memory_analysis(self) -> costs.MemoryUse:
-        """The bytes of the arguments, the results and the temporaries of a call on the CPU."""
-        return costs.measure_memory(self._traced.program, self._lowered._donated)
+        """The bytes of the arguments, the results and the temporaries of a call, in its device's memory."""
+        return costs.measure_memory(
+            self._traced.program, self._lowered._donated, self._executable.place.device.platform
+        )
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if state.trace is not EAGER:
@@ -120,4 +168,9 @@ class Compiled:
         for position, (array, type) in enumerate(zip(arrays, self._types)):
             if not array.type.matches(type):
                 raise ArgumentError(f"{names()[position]} is {array.type}, and was compiled as {type}.", advice)
-        return self.out_tree.unflatten(self._executable.call([*self._traced.captured, *arrays]))
+            if (place := committed_place(array)) and place.device is not (device := self._executable.place.device):
+                raise PlacementError(
+                    f"{names()[position]} is committed to {place.device}, and the function was compiled for {device}.",
+                    "Move it with `fjax.device_put(x, device)`, or lower the function again with this argument.",
+                )
+        return self.out_tree.unflatten(self._executable.call([*self._captured, *arrays]))

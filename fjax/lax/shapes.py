@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from fjax._api.devices import placed
 from fjax._operands import ArrayLike, DTypeLike, ShapeLike, reject, to_axes, to_axis, to_dim, to_int, to_ints, to_shape
 from fjax.compiler import dtypes, promotion
-from fjax.compiler.array import Array
+from fjax.compiler.array import Array, committed_place
 from fjax.compiler.dims import Dim, Shape, product, static
 from fjax.compiler.errors import ShapeError
 from fjax.compiler.primitive import inserted, replaced, without
@@ -24,22 +25,22 @@ __all__ = [
 
 def full(shape: ShapeLike, fill_value: ArrayLike, dtype: DTypeLike = None, *, sharding: Any = None) -> Array:
     """An array with one value everywhere."""
-    reject("full", sharding=sharding)
     value = to_array(fill_value) if dtype is None else promotion.cast(fill_value, dtypes.canonical(dtype))
-    return views.broadcast_to(value, to_shape(shape))
+    return views.broadcast_to(placed(value, sharding, "full"), to_shape(shape))
 
 
 def full_like(
     x: Any, fill_value: ArrayLike, dtype: DTypeLike = None, shape: ShapeLike | None = None, sharding: Any = None
 ) -> Array:
-    """`full`, with x's shape and dtype as the defaults. Of x, only `shape` and `dtype` are needed."""
-    reject("full_like", sharding=sharding)
+    """`full`, with x's shape, dtype and device as the defaults. Of x, only `shape` and `dtype` are needed."""
     like = x if hasattr(x, "shape") and hasattr(x, "dtype") else to_array(x)
     weak = dtype is None and getattr(like, "weak_type", False)
     if dtype is None and like.dtype == dtypes.FLOAT0:  # An integer's tangent, which holds nothing to fill.
         fill_value = np.zeros((), dtypes.FLOAT0)
     value = promotion.cast(fill_value, dtypes.canonical(like.dtype if dtype is None else dtype), weak)
-    return views.broadcast_to(value, to_shape(like.shape if shape is None else shape))
+    if sharding is None and (place := committed_place(like)):
+        sharding = place.device
+    return views.broadcast_to(placed(value, sharding, "full_like"), to_shape(like.shape if shape is None else shape))
 
 
 def broadcasted_iota(dtype: DTypeLike, shape: ShapeLike, dimension: int, *, out_sharding: Any = None) -> Array:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from fjax._operands import ArrayLike, to_axis, to_dim, to_ints, to_shape
+from fjax.backends.placement import is_bare
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array, Concrete
 from fjax.compiler.dims import Dim
@@ -30,8 +31,8 @@ def to_index(index: ArrayLike, extent: Dim, wrap: bool = True) -> Array:
     wrap = wrap and dtypes.kind(array.dtype) == "i"
     if array.dtype.itemsize < 4:
         array = elementwise.convert(array, dtypes.INT32)
-    if wrap and isinstance(array, Concrete) and isinstance(extent, int):  # Leaves the program nothing to compute.
-        known = array.known_value()
+    if wrap and is_bare(array) and isinstance(extent, int):  # Leaves the program nothing to compute.
+        known = array.known_value("index")
         return Concrete(np.where(known < 0, known + extent, known), array.type) if (known < 0).any() else array
     return elementwise.select(array < 0, array + extent, array) if wrap else array
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from fjax._api import devices
 from fjax._operands import check_choice
+from fjax.backends.devices import Device
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array
 from fjax.compiler.dtypes import DType
@@ -32,18 +33,18 @@ class __array_namespace_info__:
     def default_device(self) -> None:
         """None, which leaves the choice to fjax."""
 
-    def devices(self) -> list[devices.Device | None]:
+    def devices(self) -> list[Device | None]:
         """Every value that a `device` argument can have."""
         return [None, *devices.devices()]
 
     def default_dtypes(self, *, device: Any = None) -> dict[str, DType]:
         """The dtype of each kind that is used where none is given."""
-        devices.check_placement(device, "default_dtypes")
+        devices.named_devices(device, "default_dtypes")
         kinds = {"real floating": "f", "complex floating": "c", "integral": "i", "indexing": "i"}
         return {name: dtypes.default(kind) for name, kind in kinds.items()}
 
     def dtypes(self, *, device: Any = None, kind: Any = None) -> dict[str, DType]:
         """The standard's dtypes that arrays can have now, or those of a kind that `isdtype` knows."""
-        devices.check_placement(device, "dtypes")
+        devices.named_devices(device, "dtypes")
         usable = map(dtypes.canonical, _STANDARD_DTYPES.split())
         return {dtype.name: dtype for dtype in usable if kind is None or isdtype(dtype, kind)}

@@ -5,16 +5,18 @@ from typing import Any
 
 import numpy as np
 
+from fjax._api.devices import adopted, placed
 from fjax._operands import ArrayLike, DTypeLike
+from fjax.backends import placement
+from fjax.backends.devices import defaults
 from fjax.compiler import dtypes, promotion
-from fjax.compiler.array import Array, Concrete, scalar
+from fjax.compiler.array import Array, Concrete, committed_place, scalar
 from fjax.compiler.dims import Polynomial
 from fjax.compiler.dtypes import DType
 from fjax.compiler.errors import ArgumentError, DTypeError, ShapeError, UnsupportedError
 from fjax.compiler.ir import ArrayType
 from fjax.compiler.primitives import elementwise, views
 from fjax.compiler.promotion import to_array
-from fjax.numpy.placement import check_place
 
 __all__ = ["array", "asarray", "astype", "copy"]
 
@@ -45,12 +47,17 @@ def _stacked(nested: Any, dtype: DType) -> Array:
     return views.Concatenate(0)(*rows) if len(rows) > 1 else rows[0]
 
 
+def _stays_in_place(x: Any) -> bool:
+    """Whether an item must be stacked by primitives. An uncommitted scalar is quicker to fetch, even from a GPU."""
+    return type(x) is not Concrete or bool(committed_place(x) or (x.ndim and type(x.data) is placement.OnGpu))
+
+
 def _from_nested(nested: list[Any] | tuple[Any, ...], dtype: DType | None) -> Array:
     leaves = list(_leaves(nested))
     pairs = dict.fromkeys(map(promotion.dtype_and_weakness, leaves))
     if dtype is None:
         dtype = dtypes.promote(*pairs)[0] if pairs else dtypes.default("f")
-    if dtype == dtypes.KEY or any(isinstance(x, Array | Polynomial) and type(x) is not Concrete for x in leaves):
+    if dtype == dtypes.KEY or any(isinstance(x, Array | Polynomial) and _stays_in_place(x) for x in leaves):
         return _stacked(nested, dtype)
     try:
         with np.errstate(over="ignore"):
@@ -80,7 +87,8 @@ def asarray(
     out_sharding: Any = None,
 ) -> Array:
     """An array from an array, a number, NumPy data or nested lists of these. A lone Python number stays weak."""
-    check_place("asarray", device, out_sharding)
+    if device is not None or out_sharding is not None:
+        return placed(asarray(a, dtype, order, copy=copy), device or out_sharding, "asarray")
     if order not in (None, "K"):
         raise UnsupportedError(f"an array cannot be given the memory order {order!r}.", "The compiler chooses layouts.")
     dtype = None if dtype is None else dtypes.canonical(dtype)
@@ -88,13 +96,13 @@ def asarray(
         result = to_array(a) if dtype is None else elementwise.convert(to_array(a), dtype)
         # Arrays are immutable, so a copy matters only in that it survives the donation of the original.
         if copy and isinstance(result, Concrete):
-            return Concrete(np.array(result.known_value(), order="C"), result.type)
+            return placement.copy(result, committed_place(result) or defaults.place)
         return result
     if copy is False:
         raise ArgumentError(f"a {type(a).__name__} cannot become an array without a copy.", "Leave out `copy=False`.")
     if type(a) in dtypes.PYTHON_KINDS:
-        return to_array(a) if dtype is None else scalar(a, dtype)
-    return _from_nested(a, dtype) if isinstance(a, list | tuple) else _from_host(a, dtype)
+        return adopted(to_array(a) if dtype is None else scalar(a, dtype))
+    return adopted(_from_nested(a, dtype) if isinstance(a, list | tuple) else _from_host(a, dtype))
 
 
 def array(

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from fjax._api.devices import placed
 from fjax._operands import ArrayLike, DTypeLike, ShapeLike, check_choice, to_axis, to_dim, to_shape
 from fjax.compiler import dtypes, promotion
 from fjax.compiler.array import Array
@@ -14,7 +15,6 @@ from fjax.compiler.primitives import elementwise, maths, views
 from fjax.compiler.promotion import to_array
 from fjax.lax import shapes
 from fjax.numpy.conversion import asarray, strong
-from fjax.numpy.placement import check_place
 from fjax.numpy.scalar_types import result_type
 
 __all__ = [
@@ -27,20 +27,19 @@ def full(
     shape: ShapeLike, fill_value: ArrayLike, dtype: DTypeLike = None, *, device: Any = None, out_sharding: Any = None
 ) -> Array:
     """An array of `fill_value`, broadcast to `shape`."""
-    check_place("full", device, out_sharding)
-    return shapes.full(shape, fill_value, dtype)
+    return shapes.full(shape, fill_value, dtype, sharding=device or out_sharding)
 
 
 def zeros(shape: ShapeLike, dtype: DTypeLike = None, *, device: Any = None, out_sharding: Any = None) -> Array:
     """An array of zeros, by default floats."""
-    check_place("zeros", device, out_sharding)
-    return views.zeros(ArrayType(to_shape(shape), dtypes.canonical(dtype)))
+    zero = views.zeros(ArrayType((), dtypes.canonical(dtype)))
+    return views.broadcast_to(placed(zero, device or out_sharding, "zeros"), to_shape(shape))
 
 
 def ones(shape: ShapeLike, dtype: DTypeLike = None, *, device: Any = None, out_sharding: Any = None) -> Array:
     """An array of ones, by default floats."""
-    check_place("ones", device, out_sharding)
-    return views.full(to_shape(shape), 1, dtypes.canonical(dtype))
+    one = views.full((), 1, dtypes.canonical(dtype))
+    return views.broadcast_to(placed(one, device or out_sharding, "ones"), to_shape(shape))
 
 
 def full_like(
@@ -53,24 +52,21 @@ def full_like(
     out_sharding: Any = None,
 ) -> Array:
     """`full`, with the shape and dtype of `a` as the defaults."""
-    check_place("full_like", device, out_sharding)
-    return shapes.full_like(a, fill_value, dtype, shape)
+    return shapes.full_like(a, fill_value, dtype, shape, device or out_sharding)
 
 
 def zeros_like(
     a: Any, dtype: DTypeLike = None, shape: ShapeLike | None = None, *, device: Any = None, out_sharding: Any = None
 ) -> Array:
     """`zeros`, with the shape and dtype of `a` as the defaults."""
-    check_place("zeros_like", device, out_sharding)
-    return shapes.full_like(a, 0, dtype, shape)
+    return shapes.full_like(a, 0, dtype, shape, device or out_sharding)
 
 
 def ones_like(
     a: Any, dtype: DTypeLike = None, shape: ShapeLike | None = None, *, device: Any = None, out_sharding: Any = None
 ) -> Array:
     """`ones`, with the shape and dtype of `a` as the defaults."""
-    check_place("ones_like", device, out_sharding)
-    return shapes.full_like(a, 1, dtype, shape)
+    return shapes.full_like(a, 1, dtype, shape, device or out_sharding)
 
 
 def empty(shape: ShapeLike, dtype: DTypeLike = None, *, device: Any = None, out_sharding: Any = None) -> Array:
@@ -103,7 +99,8 @@ def arange(
     out_sharding: Any = None,
 ) -> Array:
     """The numbers from `start` up to `stop`, `step` apart; or, given one bound, from 0 up to it."""
-    check_place("arange", device, out_sharding)
+    if device is not None or out_sharding is not None:
+        return placed(arange(start, stop, step, dtype), device or out_sharding, "arange")
     given = [0 if isinstance(x, Polynomial) else x for x in (start, stop, step) if x is not None]
     dtype = result_type(*given) if dtype is None else dtypes.canonical(dtype)
     first, last = (0, _range_bound(start)) if stop is None else (_range_bound(start), _range_bound(stop))
@@ -148,11 +145,10 @@ def linspace(
     device: Any = None,
 ) -> Any:
     """`num` evenly spaced numbers from `start` to `stop`, along a new axis; with `retstep`, also their spacing."""
-    check_place("linspace", device)
     count = to_dim(num, "the number of samples")
     views.check_shape("linspace", (count,))
     dtype = dtypes.to_inexact(result_type(start, stop)) if dtype is None else dtypes.canonical(dtype)
-    first, last = (promotion.cast(bound, dtypes.to_inexact(dtype)) for bound in (start, stop))
+    first, last = (placed(promotion.cast(x, dtypes.to_inexact(dtype)), device, "linspace") for x in (start, stop))
     shape = (count, *promotion.broadcast_shapes(first.shape, last.shape))
     intervals = count - 1 if endpoint else count
     steps = views.iota(shape, 0)
@@ -213,8 +209,7 @@ def _diagonal_numbers(rows: Dim, columns: Dim | None) -> Array:
 
 def eye(N: Dim, M: Dim | None = None, k: ArrayLike = 0, dtype: DTypeLike = None, *, device: Any = None) -> Array:
     """An N by M matrix with ones on diagonal k."""
-    check_place("eye", device)
-    return elementwise.convert(_diagonal_numbers(N, M) == k, dtypes.canonical(dtype))
+    return placed(elementwise.convert(_diagonal_numbers(N, M) == k, dtypes.canonical(dtype)), device, "eye")
 
 
 def identity(n: Dim, dtype: DTypeLike = None) -> Array:

@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fjax._operands import ArrayLike, to_dim
+from fjax.backends.placement import is_bare
 from fjax.compiler import dtypes, promotion
-from fjax.compiler.array import Array, Concrete, scalar
+from fjax.compiler.array import Array, scalar
 from fjax.compiler.dims import Dim, Polynomial, Shape
 from fjax.compiler.errors import ConcretizationTypeError, IndexingError, NonConcreteBooleanIndexError, ShapeError
 from fjax.compiler.primitive import replaced, without
@@ -82,7 +83,7 @@ def _parts(index: Any) -> list[Any]:
                 )
             if part.dtype == dtypes.BOOL:
                 part = _mask(part)
-            elif isinstance(part, Concrete) and not part.ndim:
+            elif is_bare(part) and not part.ndim:
                 part = int(part)
         parts.append(part)
     return parts

@@ -7,6 +7,7 @@ import numpy as np
 
 from fjax import dlpack, lax
 from fjax._operands import DTypeLike, reject
+from fjax.backends.placement import stays_on_host
 from fjax.compiler import dtypes, operators
 from fjax.compiler.array import Array, Concrete
 from fjax.compiler.dims import Dim
@@ -95,12 +96,6 @@ def _tobytes(self: Array, order: Any = "C") -> bytes:
     return self.__array__().tobytes(order)
 
 
-def _block_until_ready(self: Array) -> Array:
-    """The array, once it has been computed."""
-    self.known_value("array")
-    return self
-
-
 def _delete(self: Array) -> None:
     """Gives up the array's memory. Any later use is an error."""
     concrete(self).data = None
@@ -112,8 +107,8 @@ def _is_deleted(self: Array) -> bool:
 
 
 def _iterate(self: Array) -> Iterator[Array]:
-    if type(self) is Concrete and state.trace is EAGER:  # Scripts unpack a split key at every step.
-        data, row = self.known_value(), self.type.with_shape(self.shape[1:])
+    if state.trace is EAGER and stays_on_host(self):  # Scripts unpack a split key at every step.
+        data, row = self.known_value("array"), self.type.with_shape(self.shape[1:])
         return (Concrete(data[index, ...], row) for index in range(len(self)))
     return (index_in_dim(self, index, keepdims=False) for index in range(len(self)))
 
@@ -175,7 +170,6 @@ _MEMBERS: dict[str, Any] = {
     **{function.__name__: function for function in _FUNCTIONS},
     **placement.MEMBERS,
     "astype": _astype,
-    "block_until_ready": _block_until_ready,
     "byteswap": _byteswap,
     "clone": conversion.copy,
     "compress": _compress,

@@ -1,17 +1,15 @@
-"""The members of `Array` that say where it is. Every array is whole, computed, and in the memory of the one CPU."""
+"""The members of `Array` that say where it is, and move it. Every array is whole, on one device."""
 
 from typing import Any, NamedTuple
 
-from fjax._api.devices import Device, check_placement, devices
+from fjax._api.devices import placed
 from fjax._api.shapes import typeof
 from fjax._operands import reject
-from fjax.compiler.array import Array
-
-
-def check_place(function: str, device: Any, out_sharding: Any = None) -> None:
-    """Accepts any device for a new array, since all of them share one memory."""
-    if device is not None or out_sharding is not None:
-        check_placement((device, out_sharding), function)
+from fjax.backends import placement
+from fjax.backends.devices import Device
+from fjax.compiler.array import Array, Concrete, committed_place
+from fjax.compiler.transforms.forward import Dual
+from fjax.sharding import SingleDeviceSharding
 
 
 class Shard(NamedTuple):
@@ -23,41 +21,72 @@ class Shard(NamedTuple):
     data: Array
 
 
-def _shards(self: Array) -> list[Shard]:
-    """The array as its only shard."""
-    return [Shard(devices()[0], (slice(None),) * self.ndim, 0, self.block_until_ready())]
+def _device(self: Array) -> Device:
+    """The device that holds the array. Inside `jit`, it is the default one."""
+    return _device(self.primal) if isinstance(self, Dual) else placement.place_of(self).device
 
 
-def _to_device(self: Array, device: Any, /, *, stream: Any = None) -> Array:
-    """The array itself, which every device can read."""
-    reject("to_device", stream=stream)
-    check_placement(device, "to_device")
+def _settle(self: Array) -> placement.OnGpu | None:
+    if type(self) is Concrete:
+        return placement.settle(self)
+    self.known_value("array")  # A tracer has no memory, and explains that.
+    return None
+
+
+def _block_until_ready(self: Array) -> Array:
+    """The array, once it has been computed and is on its device."""
+    if resident := _settle(self):
+        resident.gpu.synchronize()
     return self
 
 
-def _copy_to_host_async(self: Array) -> None:
-    """Does nothing: the array is in the host's memory already."""
-    self.block_until_ready()
-
-
 def _is_ready(self: Array) -> bool:
-    """True, since a call returns only once its results are computed."""
-    self.block_until_ready()
-    return True
+    """Whether the array has been computed. On a GPU, that is known only once all work given to it is done."""
+    resident = _settle(self)
+    return resident is None or resident.gpu.is_idle()
+
+
+def _copy_to_host_async(self: Array) -> None:
+    """A hint. An array is copied to the host when it is first read there."""
+    _settle(self)
+
+
+def _shards(self: Array) -> list[Shard]:
+    """The array as its only shard."""
+    _settle(self)
+    return [Shard(_device(self), (slice(None),) * self.ndim, 0, self)]
+
+
+def _to_device(self: Array, device: Any, /, *, stream: Any = None) -> Array:
+    """The array, committed to a device."""
+    reject("to_device", stream=stream)
+    return placed(self, device, "to_device")
+
+
+def _address(self: Array) -> int:
+    """Where the elements start in their device's memory."""
+    resident = _settle(self)
+    return self.known_value("array").ctypes.data if resident is None else resident.memory.ptr
 
 
 MEMBERS: dict[str, Any] = {
     "addressable_data": lambda self, index: _shards(self)[index].data,
     "addressable_shards": property(_shards),
     "aval": property(typeof),
-    "committed": False,
+    "block_until_ready": _block_until_ready,
+    "committed": property(
+        lambda self: committed_place(self) is not None, doc="Whether computations on the array must run on its device."
+    ),
     "copy_to_host_async": _copy_to_host_async,
+    "device": property(_device),
+    "devices": lambda self: {_device(self)},
     "global_shards": property(_shards),
     "is_fully_addressable": True,
     "is_fully_replicated": True,
     "is_ready": _is_ready,
     "on_device_size_in_bytes": lambda self: self.nbytes,
-    "platform": lambda self: Device.platform,
+    "platform": lambda self: _device(self).platform,
+    "sharding": property(lambda self: SingleDeviceSharding(_device(self))),
     "to_device": _to_device,
-    "unsafe_buffer_pointer": lambda self: self.known_value("array").ctypes.data,
+    "unsafe_buffer_pointer": _address,
 }

@@ -8,7 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from fjax._api.devices import adopted
 from fjax._operands import ArrayLike, DTypeLike, ShapeLike, reject, to_shape
+from fjax.backends.placement import stays_on_host
 from fjax.compiler import dtypes, promotion
 from fjax.compiler.array import Array, Concrete, scalar
 from fjax.compiler.config import settings
@@ -80,7 +82,7 @@ def key(seed: ArrayLike, *, impl: str | None = None, dtype: DTypeLike = None) ->
     _check_generator(impl, dtype)
     if type(seed) is int:
         words = np.array([(seed >> 32) % 2**32 if settings.x64 else 0, seed % 2**32], UINT32)
-        return Concrete(words.view(KEY).reshape(()), ArrayType((), KEY))
+        return adopted(Concrete(words.view(KEY).reshape(()), ArrayType((), KEY)))
     number = to_array(seed)
     if number.ndim or dtypes.kind(number.dtype) not in "iu":
         raise DTypeError(f"{number.type} is not a seed.", "Pass one integer; for several, map with `vmap`.")
@@ -145,7 +147,7 @@ def _encrypt_now(key: ArrayLike, shape: tuple[Any, ...], first: int = 0) -> np.n
     if state.trace is not EAGER or type(key) is not Concrete or key.type not in (_RAW_KEY, _TYPED_KEY):
         return None
     count = product(shape)
-    if type(count) is not int or count > _LARGEST_DIRECT or any(size < 0 for size in shape):
+    if type(count) is not int or count > _LARGEST_DIRECT or any(size < 0 for size in shape) or not stays_on_host(key):
         return None
     words = np.frombuffer(key.known_value().tobytes(), UINT32)
     return encrypt(words[0], words[1], _ZERO, np.arange(first, first + count, dtype=UINT32).reshape(shape))

@@ -1,0 +1,151 @@
+"""The devices of this process, and which of them is the default."""
+
+from __future__ import annotations
+
+import os
+import re
+import warnings
+from collections.abc import Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from fjax.compiler.config import settings
+from fjax.compiler.errors import BackendError
+
+if TYPE_CHECKING:
+    from fjax.backends.cuda.runtime import Gpu
+
+PLATFORMS = {"cpu": "cpu", "cuda": "gpu", "gpu": "gpu"}  # From each name that is accepted to `Device.platform`.
+
+
+class Device:
+    """A GPU, or one of the CPU devices, which all share the processor and its memory."""
+
+    process_index = host_id = 0
+
+    def __init__(self, id: int, gpu: Gpu | None) -> None:
+        self.id, self.gpu = id, gpu
+        self.platform, self.device_kind = ("cpu", "cpu") if gpu is None else ("gpu", gpu.name)
+
+    def memory_stats(self) -> dict[str, int] | None:
+        """How much of a GPU's memory is in use, in bytes. None for a CPU device, which has no memory of its own."""
+        return None if self.gpu is None else self.gpu.memory_stats()
+
+    def __repr__(self) -> str:
+        return f"{'Cpu' if self.gpu is None else 'Cuda'}Device(id={self.id})"
+
+    def __str__(self) -> str:
+        return f"{'cpu' if self.gpu is None else 'cuda'}:{self.id}"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return (cpu_device if self.gpu is None else gpu_device), (self.id,)
+
+
+class Place(NamedTuple):
+    """Where an array is. If it is `committed` there, so is all that is computed from it; if not, it may be fetched."""
+
+    device: Device
+    committed: bool
+
+
+_listed: dict[tuple[int, Gpu | None], Device] = {}  # Devices are equal only if they are one object.
+
+
+def _device(number: int, gpu: Gpu | None) -> Device:
+    return _listed.get((number, gpu)) or _listed.setdefault((number, gpu), Device(number, gpu))
+
+
+def cpu_device(number: int) -> Device:
+    return _device(number, None)
+
+
+def gpu_device(number: int) -> Device:
+    found = devices_of("gpu")
+    if not 0 <= number < len(found):
+        raise BackendError(f"there is no device cuda:{number}.", f"The GPUs are {', '.join(map(str, found))}.")
+    return found[number]
+
+
+def _cpu_count() -> int:
+    if settings.device_count > 0:
+        return settings.device_count
+    flag = re.search(r"--xla_force_host_platform_device_count=(\d+)", os.environ.get("XLA_FLAGS", ""))
+    return max(int(os.environ.get("JAX_NUM_CPU_DEVICES") or (flag[1] if flag else 1)), 1)
+
+
+def devices_of(platform: str) -> list[Device]:
+    if platform not in PLATFORMS:
+        raise BackendError(f"there is no platform called {platform!r}.", "Choose 'cpu' or 'cuda'.")
+    if platform == "cpu":
+        return [cpu_device(number) for number in range(_cpu_count())]
+    from fjax.backends.cuda import runtime
+
+    return [_device(gpu.number, gpu) for gpu in runtime.gpus()]
+
+
+def used_gpus() -> Sequence[Gpu]:
+    """Every GPU, if any has been listed. Otherwise nothing can have run on one, and none is looked for."""
+    if not any(device.gpu for device in _listed.values()):
+        return ()
+    from fjax.backends.cuda import runtime
+
+    return runtime.gpus() if runtime.has_gpu() else ()
+
+
+def first_device(platforms: str | None) -> Device:
+    """The first device of the first of a list of platforms that has one, as in "cuda,cpu", which is the default."""
+    names = [name.strip().lower() for name in (platforms or "cuda,cpu").split(",")]
+    known = [PLATFORMS[name] for name in names if name in PLATFORMS]
+    if not known:
+        raise BackendError(
+            f"there is no platform called {platforms!r}.", "Set FJAX_PLATFORM (or JAX_PLATFORMS) to cpu or cuda."
+        )
+    if known[0] == "cpu" or "cpu" not in known:
+        return devices_of(known[0])[0]
+    try:
+        from fjax.backends.cuda import runtime
+    except ImportError:  # TEMPORARY
+        return cpu_device(0)
+
+    try:
+        return gpu_device(0) if runtime.has_gpu() else cpu_device(0)
+    except BackendError as error:
+        warnings.warn(
+            f"fjax found a GPU and cannot use it, so it runs on the CPU: {error.problem}\n{error.advice}\n"
+            "Run `fjax doctor` for more, or set FJAX_PLATFORM=cpu to choose the CPU.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+        return cpu_device(0)
+
+
+class _Defaults:
+    """Worked out when first needed, so that importing fjax looks for no GPU."""
+
+    @cached_property
+    def home(self) -> Place:
+        """The place of every array that is a bare ndarray. If it is on a GPU, they are uploaded at their first use."""
+        return Place(first_device(settings.modes.platforms), False)
+
+    @cached_property
+    def place(self) -> Place:
+        """Where a computation runs if none of its operands is committed."""
+        chosen = settings.modes.default_device
+        return self.home if chosen is None else Place(devices_of(chosen)[0] if type(chosen) is str else chosen, False)
+
+    @cached_property
+    def is_home(self) -> bool:
+        return self.place == self.home
+
+    @cached_property
+    def is_host(self) -> bool:
+        """Whether bare ndarrays are all that a computation on bare ndarrays involves."""
+        return self.is_home and self.home.device.gpu is None
+
+    def forget(self, *names: str) -> None:
+        """To be called when a setting changes. `home` is kept unless it is named, so that a warning is given once."""
+        for name in ("place", "is_home", "is_host", *names):
+            vars(self).pop(name, None)
+
+
+defaults = _Defaults()
