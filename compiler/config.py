@@ -5,6 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 
+def _switch(variable: str) -> bool:
+    return os.environ.get(variable, "").lower() in ("1", "true", "yes", "on")
+
+
 class Modes(NamedTuple):
     """The rarer switches. They are one value, so that a jitted call sees at a glance that none has changed."""
 
@@ -23,6 +27,8 @@ class Settings:
     modes: Modes = field(default_factory=Modes)
     log_compiles: bool = False
     device_count: int = -1  # Unless it is positive, the environment decides.
+    cuda_graphs: bool = field(default_factory=lambda: _switch("FJAX_CUDA_GRAPHS"))
+    matmul_precision: str | None = None  # Read when cuBLAS is called, which it may allow to round to TF32.
 
 
-settings = Settings(x64=os.environ.get("JAX_ENABLE_X64", "").lower() in ("1", "true", "yes", "on"))
+settings = Settings(x64=_switch("JAX_ENABLE_X64"))

@@ -1,0 +1,83 @@
+"""Imports CuPy and NVIDIA's libraries when they are first used, and explains what they raise."""
+
+from __future__ import annotations
+
+import importlib
+import os
+from typing import Any
+
+from fjax.compiler.errors import BackendError
+
+INSTALL = (
+    'Install the extra fjax[cuda13] with `pip install ".[cuda13]"` in the clone. '
+    "If `nvidia-smi` shows CUDA 12, or the GPU is older than sm_75, install fjax[cuda12] instead."
+)
+_OUT_OF_MEMORY = 2  # The runtime and the driver number their errors alike.
+_FAULTS = (214, 700, 702, 710, 714, 715, 716, 717, 718, 719)  # Of a running kernel. Every later call repeats them.
+
+
+class GpuError(BackendError):
+    """CUDA refused a call, or a kernel faulted."""
+
+
+class OutOfMemoryError(BackendError, MemoryError):
+    """A GPU has too little memory left."""
+
+
+def cupy() -> Any:
+    try:
+        return importlib.import_module("cupy")
+    except ImportError as error:
+        missing = error.name == "cupy"
+        problem = "which is not installed." if missing else f"which fails to import: {str(error).strip()}"
+        raise BackendError(f"running on a GPU needs CuPy, {problem}", INSTALL) from error
+
+
+def library(name: str) -> Any:
+    """CuPy's bindings of "cublas", "cusolver", "cufft" or "nvrtc"."""
+    cuda = cupy().cuda
+    try:
+        bindings = getattr(cuda, name)
+        if name == "nvrtc":
+            bindings.getVersion()  # Its first call loads it.
+    except (ImportError, OSError, RuntimeError) as error:
+        raise BackendError(f"CuPy cannot load NVIDIA's library {name.upper()}: {error}", INSTALL) from error
+    return bindings
+
+
+def launches_block() -> bool:
+    return os.environ.get("CUDA_LAUNCH_BLOCKING") == "1"
+
+
+def out_of_memory(problem: str) -> OutOfMemoryError:
+    return OutOfMemoryError(
+        problem,
+        "Use a smaller batch, drop arrays that are no longer needed, donate arguments (`donate_argnums`), "
+        "or recompute activations with `fjax.checkpoint`. `nvidia-smi` shows what other processes hold.",
+    )
+
+
+def explain(error: Exception, gpu: object, doing: str = "") -> BackendError | None:
+    """Our error for one of CUDA's, if it is one. `doing` describes the command that it interrupted."""
+    cuda, during = cupy().cuda, f", at {doing}" if doing else "."
+    if isinstance(error, cuda.memory.OutOfMemoryError):
+        return out_of_memory(f"{gpu} is out of memory ({error}){during}")
+    # Each library has a class of its own, which cannot be named without loading that library.
+    if type(error).__name__ in ("CUBLASError", "CUSOLVERError", "CuFFTError"):
+        if "ALLOC_FAILED" in str(error):
+            return out_of_memory(f"{gpu} is out of memory ({error}){during}")
+        return GpuError(f"{gpu} reported {error}{during}", "Run `fjax doctor` to check the installation.")
+    if not isinstance(error, cuda.runtime.CUDARuntimeError | cuda.driver.CUDADriverError):
+        return None
+    if error.status == _OUT_OF_MEMORY:
+        return out_of_memory(f"{gpu} is out of memory ({error}){during}")
+    if error.status not in _FAULTS:
+        return GpuError(f"{gpu} reported {error}{during}", "Run `fjax doctor` to check the installation.")
+    restart = "CUDA cannot recover from this until the process restarts."
+    if doing and launches_block():
+        return GpuError(f"{gpu} faulted with {error}, in {doing}", restart)
+    return GpuError(
+        f"{gpu} faulted with {error}. That came to light {f'at {doing}' if doing else 'here.'}",
+        "Kernels run after their call has returned, so an earlier one may be the cause. "
+        f"Run again with CUDA_LAUNCH_BLOCKING=1 to have it named. {restart}",
+    )

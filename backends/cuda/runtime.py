@@ -1,0 +1,248 @@
+"""The GPUs, through CuPy: their memory, copies to and from it, and their modules.
+
+All work goes to a device's legacy default stream. So it runs in the order of its calls from any thread, and
+memory may go back to the pool while kernels that use it are still queued.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import importlib.util
+import sys
+import threading
+import weakref
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache, lru_cache
+from typing import Any, Protocol
+
+import numpy as np
+
+from fjax.backends.cuda.launches import Limits
+from fjax.backends.cuda.libraries import INSTALL, cupy, explain, library, out_of_memory
+from fjax.backends.cuda.nvrtc import compile_source, oldest_architecture
+from fjax.compiler.errors import BackendError
+
+__all__ = ["STREAM", "Gpu", "Memory", "Module", "compile_source", "gpus", "has_gpu"]
+
+STREAM = 0
+_CACHED_MODULES = 256
+_PIECE_BYTES = 8 << 20  # An upload goes in pieces, so that the host copies one while the GPU fetches the last.
+_STAGED_BYTES = 128 << 20  # The most pinned memory that queued uploads hold. Beyond it, an upload waits.
+_INSUFFICIENT_DRIVER, _NO_DEVICE = 35, 100
+
+
+class Memory(Protocol):
+    """Keeps the device memory at `ptr` alive."""
+
+    @property
+    def ptr(self) -> int: ...
+
+
+class Module:
+    """Compiled source on one GPU. Its kernels' handles last as long as it does."""
+
+    def __init__(self, loaded: Any) -> None:
+        self._loaded = loaded
+
+    def kernel(self, name: str) -> int:
+        return int(self._loaded.get_function(name).ptr)
+
+
+class Gpu:
+    """One device. Addresses are of its own memory, and only `read` and `synchronize` wait for its kernels."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number  # CUDA's own.
+        self.cuda = cupy().cuda
+        self._pool = cupy().get_default_memory_pool()
+        properties = self.cuda.runtime.getDeviceProperties(number)
+        self.name: str = properties["name"].decode(errors="replace")
+        self.architecture: int = 10 * properties["major"] + properties["minor"]
+        self.limits = Limits(
+            properties["maxGridSize"][0], properties["maxThreadsPerBlock"], properties["sharedMemPerBlock"]
+        )
+        if self.cuda.runtime.driverGetVersion() < 12010 or library("nvrtc").getVersion() < (12, 1):
+            self.limits = self.limits._replace(argument_bytes=4096)
+        self.load = lru_cache(_CACHED_MODULES)(self._load)
+        self._retired: list[Any] = []  # Modules that nothing refers to, but whose kernels may still be queued.
+        self._staged: deque[tuple[Any, Any, int]] = deque()  # An event, and the pinned bytes in use until it.
+        self._staged_bytes = 0
+        self._staging = threading.RLock()
+
+    def __repr__(self) -> str:
+        return f"cuda:{self.number} ({self.name})"
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        """Makes this device and its default stream CuPy's current ones, and turns CUDA's errors into ours."""
+        cuda = self.cuda
+        try:
+            device = cuda.runtime.getDevice()
+            cuda.runtime.setDevice(self.number)  # Even if it is current: this gives a new thread its context.
+            stream = cuda.get_current_stream()
+            try:
+                if stream.ptr != STREAM:
+                    cuda.Stream.null.use()  # A `with` block would forget a stream that the user chose by `use`.
+                yield
+            finally:
+                if stream.ptr != STREAM:
+                    stream.use()
+                if device != self.number:
+                    cuda.runtime.setDevice(device)
+        except (RuntimeError, MemoryError) as error:
+            if explained := explain(error, self):
+                raise explained from None
+            raise
+
+    def allocate(self, bytes: int) -> Memory:
+        with self.current():
+            return self.allocate_all([bytes])[0]
+
+    def allocate_all(self, sizes: Sequence[int]) -> list[Memory]:
+        """All of these or none, in whole 32-bit words. This GPU must be current."""
+        malloc = self._pool.malloc
+        try:
+            return [malloc((size + 3) & ~3 or 4) for size in sizes]
+        except (MemoryError, OverflowError):
+            pass  # The traceback holds what was allocated so far, so our error is raised once that is gone.
+        free, total = self.cuda.runtime.memGetInfo()
+        limit = f", of the {_size(most)} that CuPy's pool is limited to" if (most := self._pool.get_limit()) else ""
+        raise out_of_memory(
+            f"{self} is out of memory: {_size(sum(sizes))} ({sum(sizes):,} bytes) more are needed. Arrays hold "
+            f"{_size(self._pool.used_bytes())}{limit}, and {_size(free)} of the device's {_size(total)} are free."
+        )
+
+    def upload(self, array: np.ndarray) -> Memory:
+        """A row-major copy. The array may change as soon as this returns."""
+        with self.current():
+            (memory,) = self.allocate_all([array.nbytes])
+            self._write(memory.ptr, array)
+        return memory
+
+    def write(self, address: int, array: np.ndarray) -> None:
+        with self.current():
+            self._write(address, array)
+
+    def _write(self, address: int, array: np.ndarray) -> None:
+        """Goes through pinned memory of our own, since a copy from any other may wait for the stream."""
+        array, runtime = np.ascontiguousarray(array), self.cuda.runtime
+        for offset in range(0, array.nbytes, _PIECE_BYTES):
+            source, size = array.ctypes.data + offset, min(_PIECE_BYTES, array.nbytes - offset)
+            with self._staging:
+                while self._staged and (self._staged_bytes + size > _STAGED_BYTES or self._staged[0][0].done):
+                    self._staged[0][0].synchronize()
+                    self._staged_bytes -= self._staged.popleft()[2]
+                try:
+                    pinned = self.cuda.alloc_pinned_memory(size)
+                except runtime.CUDARuntimeError:  # The system pins no more. A fault is raised again by the copy.
+                    runtime.memcpy(address + offset, source, size, runtime.memcpyHostToDevice)
+                    continue
+                ctypes.memmove(pinned.ptr, source, size)
+                event = self.cuda.Event(disable_timing=True)
+                runtime.memcpyAsync(address + offset, pinned.ptr, size, runtime.memcpyHostToDevice, STREAM)
+                event.record(self.cuda.Stream.null)
+                self._staged.append((event, pinned, size))
+                self._staged_bytes += size
+
+    def read(self, address: int, shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
+        array, runtime = np.empty(shape, dtype), self.cuda.runtime
+        if array.nbytes:
+            with self.current():
+                runtime.memcpy(array.ctypes.data, address, array.nbytes, runtime.memcpyDeviceToHost)
+        return array
+
+    def copy(self, to_address: int, from_address: int, bytes: int) -> None:
+        if bytes:
+            with self.current():
+                runtime = self.cuda.runtime
+                runtime.memcpyAsync(to_address, from_address, bytes, runtime.memcpyDeviceToDevice, STREAM)
+
+    def synchronize(self) -> None:
+        with self.current():
+            self.cuda.runtime.streamSynchronize(STREAM)
+
+    def memory_stats(self) -> dict[str, int]:
+        """In bytes. The pool is CuPy's default one, so CuPy's own arrays count too."""
+        with self.current():
+            free, total = self.cuda.runtime.memGetInfo()
+            return {
+                "bytes_in_use": self._pool.used_bytes(),
+                "pool_bytes": self._pool.total_bytes(),
+                "bytes_free": free,
+                "bytes_limit": self._pool.get_limit() or total,
+            }
+
+    def _load(self, source: str) -> Module:
+        image = compile_source(source, self.architecture)
+        with self.current():
+            if retired := len(self._retired):
+                self.synchronize()
+                del self._retired[:retired]
+            loaded = self.cuda.Module()
+            loaded.load(image)
+        module = Module(loaded)
+        weakref.finalize(module, self._retired.append, loaded)
+        return module
+
+
+def _size(bytes: int) -> str:
+    return f"{bytes / 2**30:,.2f} GiB" if bytes >= 2**30 else f"{bytes / 2**20:.2f} MiB"
+
+
+def _device_count() -> int:
+    runtime = cupy().cuda.runtime
+    try:
+        return int(runtime.getDeviceCount())
+    except runtime.CUDARuntimeError as error:
+        if error.status == _NO_DEVICE:
+            return 0
+        if error.status != _INSUFFICIENT_DRIVER:
+            raise BackendError(
+                f"NVIDIA's driver does not start: {error}.",
+                "See whether `nvidia-smi` works; a new driver needs a reboot. A forked process cannot use its "
+                "parent's GPU, so start workers with `spawn`.",
+            ) from None
+    if not (driver := runtime.driverGetVersion()):
+        raise BackendError(
+            "no NVIDIA driver is installed.", "Install one, until `nvidia-smi` works. A container needs `--gpus all`."
+        )
+    raise BackendError(
+        f"NVIDIA's driver is too old: it runs CUDA {driver // 1000}.{driver % 1000 // 10}, "
+        f"and this CuPy is built for CUDA {runtime.runtimeGetVersion() // 1000}.",
+        f"Update the driver, or uninstall this CuPy and choose another. {INSTALL}",
+    )
+
+
+@cache
+def gpus() -> tuple[Gpu, ...]:
+    """The GPUs that can run our kernels. Where there is none, it raises the reason."""
+    if not (count := _device_count()):
+        raise BackendError(
+            "NVIDIA's driver finds no GPU.", "See `nvidia-smi`, and whether CUDA_VISIBLE_DEVICES is set."
+        )
+    oldest, found = oldest_architecture(), [Gpu(number) for number in range(count)]
+    if not (usable := tuple(gpu for gpu in found if gpu.architecture >= oldest)):
+        raise BackendError(
+            f"the architecture of {found[0]} is sm_{found[0].architecture}, and this installation needs sm_{oldest}.",
+            "fjax[cuda12] runs on sm_70 and later, and fjax[cuda13] on sm_75 and later.",
+        )
+    return usable
+
+
+def driver_loads() -> bool:
+    try:
+        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return False
+    return True
+
+
+@cache
+def has_gpu() -> bool:
+    """Whether `gpus` finds one. CuPy is slow to import, so that comes last."""
+    try:
+        return importlib.util.find_spec("cupy") is not None and driver_loads() and bool(gpus())
+    except BackendError:
+        return False

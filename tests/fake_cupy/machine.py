@@ -1,0 +1,222 @@
+"""The emulated GPUs. Their memory is the host's, and their work stays queued until something waits for it.
+
+A call that CUDA would refuse raises CuPy's error. One that CUDA would let corrupt memory raises `Misuse`.
+"""
+
+import bisect
+import ctypes
+import threading
+from collections import Counter, defaultdict, deque
+from dataclasses import dataclass, field
+
+import numpy as np
+
+GARBAGE = 0xFF  # A NaN in every float type.
+QUEUE_LENGTH = 1024  # Beyond it, a real launch waits too.
+ILLEGAL_ADDRESS, LAUNCH_FAILED = 700, 719
+
+libc = ctypes.CDLL(None)
+libc.posix_memalign.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t]
+libc.free.argtypes = [ctypes.c_void_p]
+HAS_ASAN = hasattr(libc, "__asan_init")
+
+installed = []
+
+
+class Misuse(AssertionError):
+    pass
+
+
+class Fault(Exception):
+    """Raised by queued work. Its device then fails every call, as a real one does."""
+
+    def __init__(self, message, status=LAUNCH_FAILED):
+        super().__init__(message)
+        self.status = status
+
+
+def current():
+    if not installed:
+        raise Misuse("an emulated GPU was used after its `emulated_gpus` block")
+    return installed[-1]
+
+
+def missing_libraries():
+    return installed[-1].missing_libraries if installed else ()
+
+
+def poison(address, size, poisoned=True):
+    """Has AddressSanitizer, if it is there, stop any access to these bytes."""
+    if HAS_ASAN:
+        name = "__asan_poison_memory_region" if poisoned else "__asan_unpoison_memory_region"
+        getattr(libc, name)(ctypes.c_void_p(address), ctypes.c_size_t(size))
+
+
+@dataclass
+class Block:
+    address: int
+    size: int
+    device: "Device"
+    live: bool = True  # Otherwise it is back in the pool.
+
+
+@dataclass(eq=False)
+class Device:
+    number: int
+    architecture: int = 90
+    memory_bytes: int = 16 << 30
+    used_bytes: int = 0
+    pooled_bytes: int = 0
+    pool: dict = field(default_factory=lambda: defaultdict(list))  # Free blocks, by their size.
+    queues: dict = field(default_factory=lambda: defaultdict(deque))  # By stream.
+    fault: Fault | None = None
+    fault_was_seen: bool = False
+
+
+class _Thread(threading.local):
+    device = 0
+    has_context = False
+
+    def __init__(self):
+        self.streams = {}  # The current one of each device.
+
+
+class Machine:
+    """A test may change the attributes of the first group, and those of a device, before it uses the GPUs."""
+
+    def __init__(self, count, reverse, sanitize):
+        self.devices = [Device(number) for number in range(count)]
+        self.reverse, self.sanitize = reverse, sanitize
+        self.driver_version = 13000  # 0 if there is no driver.
+        self.nvrtc_architectures = (75, 80, 86, 87, 88, 89, 90, 100, 103, 110, 120, 121)
+        self.missing_libraries = set()
+        self.can_pin = True
+        self.refused_kernels = {}  # By name, the status that its launch gives.
+        self.faulting_kernels = set()
+
+        self.sources = []  # All that was compiled.
+        self.launched = []  # The names of the kernels and library routines that were queued.
+        self.counts = Counter()  # Of "waits", "uploads", "downloads", "captures", "graph launches" and "modules".
+
+        self.lock, self.thread = threading.RLock(), _Thread()
+        self.blocks, self._addresses = {}, []
+        self.pinned, self.free_pinned = {}, defaultdict(list)
+        self.handles = {}  # Of kernels, streams, programs and libraries.
+        self.captures = {}  # By stream, the work so far.
+        self.closed = False
+
+    @property
+    def device(self):
+        return self.devices[self.thread.device]
+
+    @property
+    def stream(self):
+        stream = self.thread.streams.get(self.thread.device)
+        return stream.ptr if stream else 0
+
+    @property
+    def queued(self):
+        return sum(len(queue) for device in self.devices for queue in device.queues.values())
+
+    def new_handle(self, value):
+        with self.lock:
+            handle = 0x1000 + len(self.handles)
+            self.handles[handle] = value
+        return handle
+
+    def check(self, error=None):
+        """Raises the current device's fault, if it has one."""
+        from fake_cupy.runtime import CUDARuntimeError
+
+        if fault := self.device.fault:
+            self.device.fault_was_seen = True
+            raise (error or CUDARuntimeError)(fault.status)._because(str(fault))
+
+    def refuse_capture(self, what):
+        if any(thread == threading.get_ident() for thread, _ in self.captures.values()):
+            raise Misuse(f"{what} during a capture is not part of the graph")
+
+    def enqueue(self, work, stream=None, name=None):
+        """Has `work()` run in its turn on a stream of the current device, by default the current one."""
+        self.refuse_capture(name or "work on another stream")
+        with self.lock:
+            queue = self.device.queues[self.stream if stream is None else stream]
+            queue.append(work)
+            self.launched += [name] if name else []
+            while len(queue) > QUEUE_LENGTH:
+                self._run_next(self.device, queue)
+
+    def wait(self, stream=0, until=lambda: False, device=None):
+        self.refuse_capture("a wait")
+        with self.lock:
+            self.counts["waits"] += 1
+            queue = (device or self.device).queues[stream]
+            while queue and not until():
+                self._run_next(device or self.device, queue)
+        self.check()
+
+    def _run_next(self, device, queue):
+        work = queue.popleft()
+        try:
+            if not device.fault:
+                work()
+        except Fault as fault:
+            device.fault = fault
+
+    def finish(self, device):
+        with self.lock:
+            for queue in list(device.queues.values()):
+                while queue:
+                    self._run_next(device, queue)
+
+    def new_block(self, size, device):
+        """Exactly `size` bytes, so that AddressSanitizer sees the first one past them."""
+        address = ctypes.c_void_p()
+        if libc.posix_memalign(ctypes.byref(address), 256, size):
+            raise MemoryError
+        ctypes.memset(address, GARBAGE, size)
+        with self.lock:
+            bisect.insort(self._addresses, address.value)
+            block = self.blocks[address.value] = Block(address.value, size, device)
+        return block
+
+    def free_block(self, block):
+        with self.lock:
+            del self.blocks[block.address], self._addresses[bisect.bisect_left(self._addresses, block.address)]
+        poison(block.address, block.size, False)
+        libc.free(block.address)
+
+    def block_at(self, address):
+        with self.lock:
+            position = bisect.bisect_right(self._addresses, address)
+            block = self.blocks[self._addresses[position - 1]] if position else None
+        return block if block and address <= block.address + block.size else None
+
+    def require(self, address, size, what):
+        """These bytes must be allocated, and on the current device."""
+        block = self.block_at(address)
+        if not block or address + size > block.address + block.size:
+            raise Misuse(f"{what} uses {size} bytes at {address:#x}, which are not within one allocation")
+        if not block.live:
+            raise Misuse(f"{what} uses memory that has gone back to the pool")
+        if block.device is not self.device:
+            raise Misuse(f"{what} uses memory of device {block.device.number} on device {self.device.number}")
+
+    def array(self, address, count, dtype, what="a library"):
+        """A checked view of device memory. Make it at the call, and touch it only in queued work."""
+        size = count * np.dtype(dtype).itemsize
+        if not size:
+            return np.empty(0, dtype)
+        self.require(address, size, what)
+        return np.frombuffer((ctypes.c_char * size).from_address(address), dtype)
+
+    def close(self):
+        """Runs what is still queued, and gives the faults that no call has reported."""
+        with self.lock:
+            for device in self.devices:
+                self.finish(device)
+            self.closed = True
+            for block in list(self.blocks.values()):
+                if not block.live:
+                    self.free_block(block)
+        return [str(device.fault) for device in self.devices if device.fault and not device.fault_was_seen]

@@ -1,0 +1,98 @@
+"""cupy_backends/cuda/api/runtime.pyx"""
+
+import ctypes as _ctypes
+
+from fake_cupy import machine as _machine
+
+memcpyHostToDevice, memcpyDeviceToHost, memcpyDeviceToDevice = 1, 2, 3
+
+
+class CUDARuntimeError(RuntimeError):
+    def __init__(self, status):
+        super().__init__(f"cudaError {status}")
+        self.status = status
+
+    def _because(self, reason):
+        self.args = (f"{self.args[0]}: {reason}",)
+        return self
+
+
+def _started():
+    machine = _machine.current()
+    if machine.driver_version < 13000:
+        raise CUDARuntimeError(35)
+    if not machine.devices:
+        raise CUDARuntimeError(100)
+    return machine
+
+
+def driverGetVersion():
+    return _machine.current().driver_version
+
+
+def runtimeGetVersion():
+    return 13000
+
+
+def getDeviceCount():
+    return len(_started().devices)
+
+
+def getDevice():
+    return _started().thread.device
+
+
+def setDevice(device):
+    machine = _started()
+    if not 0 <= device < len(machine.devices):
+        raise CUDARuntimeError(101)
+    machine.thread.device, machine.thread.has_context = device, True
+
+
+def getDeviceProperties(device):
+    found = _started().devices[device]
+    return {
+        "name": b"Emulated GPU",
+        "major": found.architecture // 10,
+        "minor": found.architecture % 10,
+        "maxGridSize": (2**31 - 1, 65535, 65535),
+        "maxThreadsPerBlock": 1024,
+        "sharedMemPerBlock": 48 * 1024,
+        "totalGlobalMem": found.memory_bytes,
+        "multiProcessorCount": 132,
+    }
+
+
+def memGetInfo():
+    machine = _started()
+    machine.check()
+    device = machine.device
+    return device.memory_bytes - device.used_bytes - device.pooled_bytes, device.memory_bytes
+
+
+def streamSynchronize(stream):
+    _started().wait(stream)
+
+
+def memcpy(dst, src, size, kind):
+    _copy(dst, src, size, kind, 0)
+    _started().wait(0)
+
+
+def memcpyAsync(dst, src, size, kind, stream):
+    machine = _started()
+    _copy(dst, src, size, kind, stream)
+    host = {memcpyHostToDevice: src, memcpyDeviceToHost: dst}.get(kind)
+    if host is not None and host not in machine.pinned:  # CUDA may wait in this case, so the double does.
+        machine.wait(stream)
+
+
+def _copy(dst, src, size, kind, stream):
+    machine = _started()
+    machine.check()
+    for address in {memcpyHostToDevice: [dst], memcpyDeviceToHost: [src], memcpyDeviceToDevice: [dst, src]}[kind]:
+        machine.require(address, size, "a copy")
+    if abs(dst - src) < size:
+        raise _machine.Misuse("a copy's source and destination overlap")
+    machine.counts[{memcpyHostToDevice: "uploads", memcpyDeviceToHost: "downloads"}.get(kind, "copies")] += 1
+    machine.enqueue(lambda: _ctypes.memmove(dst, src, size), stream)
