@@ -1,7 +1,7 @@
 """Vector loads and stores. A mask switches lanes off, and such a lane touches no memory."""
 
 from fjax.backends.cpu.builder import BOOL, I32, Type, Value
-from fjax.compiler.schedule.vectorize import LARGEST_SHUFFLED_STRIDE
+from fjax.compiler.schedule.cpu.vectorize import LARGEST_SHUFFLED_STRIDE
 
 
 def lane_numbers(like: Value, lanes: int) -> Value:

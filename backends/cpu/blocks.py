@@ -45,7 +45,7 @@ def emit_tile(emitter: Emitter, tile: Tile) -> None:
     operands = [_start(emitter, read, axes) for read in (tile.into, tile.scalars, tile.vectors)]
     routine = _Routine(emitter, *operands, emitter.value(tile.accumulate))
     function, (into, scalars, vectors, accumulate) = routine.function, routine.function.parameters[:4]
-    lanes, element = target.machine.lanes(dtype), elementwise.memory_type(dtype)
+    lanes, element = target.core.lanes(dtype), elementwise.memory_type(dtype)
     vector, starts = element.of(lanes), range(0, tile.column.lanes, lanes)
     assert isinstance(tile.row.extent, int)
 
@@ -117,7 +117,7 @@ def emit_transposition(emitter: Emitter, block: Transposition) -> None:
         emitter.value(block.columns.count),
         *(emitter.dim(s or 0) for s in strides),
     ]
-    lanes, element = emitter.target.machine.lanes(dtype), Type("f" if dtype.itemsize >= 4 else "u", 8 * dtype.itemsize)
+    lanes, element = emitter.target.core.lanes(dtype), Type("f" if dtype.itemsize >= 4 else "u", 8 * dtype.itemsize)
     function = Function(emitter.function.module, [POINTER, POINTER, I64, I64, I64, I64])
     into, source, rows, columns, into_stride, source_stride = function.parameters
     vector = element.of(lanes)

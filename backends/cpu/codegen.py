@@ -19,6 +19,7 @@ from fjax.backends.cpu.routines import emit_routine
 from fjax.backends.cpu.target import Target
 from fjax.compiler.dims import Dim, upper_bound
 from fjax.compiler.schedule.arena import aligned
+from fjax.compiler.schedule.cpu.vectorize import PARALLEL_CYCLES
 from fjax.compiler.schedule.loops import (
     Choose,
     Invocation,
@@ -31,10 +32,10 @@ from fjax.compiler.schedule.loops import (
     Statement,
     Step,
     Tile,
+    Transposition,
     all_steps,
 )
 from fjax.compiler.schedule.stage import volume
-from fjax.compiler.schedule.vectorize import PARALLEL_CYCLES
 
 ENTRY = "fjax_main"
 _CHUNKS = 64  # Enough to balance threads that run at different speeds.
@@ -73,6 +74,7 @@ def _statements(emitter: Emitter, statements: Sequence[Statement]) -> None:
         elif isinstance(statement, Invocation):
             emit_routine(emitter, statement)
         else:
+            assert isinstance(statement, Transposition)
             emit_transposition(emitter, statement)
 
 

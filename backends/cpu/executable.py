@@ -15,6 +15,7 @@ from fjax.compiler.array import Array, Concrete
 from fjax.compiler.errors import ArgumentError
 from fjax.compiler.ir import ArrayType, Program
 from fjax.compiler.primitive import Flags
+from fjax.compiler.schedule.cpu.machine import Cpu
 from fjax.compiler.schedule.loops import Kernel, Plan
 from fjax.compiler.schedule.plan import schedule
 from fjax.compiler.tracing import concrete
@@ -30,7 +31,7 @@ class Compilation:
 
     @cached_property
     def plan(self) -> Plan:
-        return schedule(self.program, self.donated, self.target.machine)
+        return schedule(self.program, self.donated, Cpu(self.target.core))
 
     @cached_property
     def generated(self) -> codegen.Generated:

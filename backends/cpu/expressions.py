@@ -14,8 +14,9 @@ from fjax.compiler.dims import Dim, at_most, estimate, terms
 from fjax.compiler.dtypes import DType
 from fjax.compiler.expr import Apply, Buffer, Const, Load, Lookup, NotNegative, Position, Reduce, Span
 from fjax.compiler.index import Axis, Capped, Expr, Index, Quotient, Remainder, Term
+from fjax.compiler.schedule.cpu.vectorize import LARGEST_SHUFFLED_STRIDE
 from fjax.compiler.schedule.loops import Store
-from fjax.compiler.schedule.vectorize import LARGEST_SHUFFLED_STRIDE, instruction_costs
+from fjax.compiler.schedule.stage import instruction_costs
 
 _PREFETCHED_BYTES = 512 * 1024
 _PREFETCHED_RUNS = 8

@@ -7,7 +7,7 @@ from functools import cache
 import llvmlite.binding as llvm
 
 from fjax.compiler.errors import ArgumentError
-from fjax.compiler.schedule.machine import Machine
+from fjax.compiler.schedule.cpu.cores import Core
 
 _KIB = 1024
 
@@ -18,7 +18,7 @@ class Target:
     triple: str
     cpu: str
     features: str
-    machine: Machine
+    core: Core
 
     @property
     def is_x86(self) -> bool:
@@ -30,9 +30,9 @@ class Target:
 
 _AVX2 = "+avx,+avx2,+fma,+f16c,+bmi,+bmi2"
 _X86 = {
-    "avx512": ("x86-64-v4", _AVX2 + ",+avx512f,+avx512bw,+avx512dq,+avx512vl", Machine(64, 32, 1024 * _KIB)),
-    "avx2": ("x86-64-v3", _AVX2, Machine(32, 16, 512 * _KIB)),
-    "sse2": ("x86-64", "+sse2", Machine(16, 16, 256 * _KIB)),
+    "avx512": ("x86-64-v4", _AVX2 + ",+avx512f,+avx512bw,+avx512dq,+avx512vl", Core(64, 32, 1024 * _KIB)),
+    "avx2": ("x86-64-v3", _AVX2, Core(32, 16, 512 * _KIB)),
+    "sse2": ("x86-64", "+sse2", Core(16, 16, 256 * _KIB)),
 }
 NAMES = (*_X86, "neon")
 
@@ -53,11 +53,11 @@ def named_target(name: str) -> Target:
     triple = llvm.get_process_triple()
     if name == "neon":
         triple = triple if name in runnable_targets() else "aarch64-unknown-linux-gnu"
-        return Target(name, triple, "generic", "+neon", Machine(16, 32, 1024 * _KIB))
-    cpu, features, machine = _X86[name]
+        return Target(name, triple, "generic", "+neon", Core(16, 32, 1024 * _KIB))
+    cpu, features, core = _X86[name]
     if name == runnable_targets()[0]:
         cpu, features = llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
-    return Target(name, triple if triple.startswith("x86") else "x86_64-unknown-linux-gnu", cpu, features, machine)
+    return Target(name, triple if triple.startswith("x86") else "x86_64-unknown-linux-gnu", cpu, features, core)
 
 
 def default_target() -> Target:

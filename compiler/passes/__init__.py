@@ -6,28 +6,30 @@ from collections.abc import Callable
 from fjax.compiler.ir import Program, verify
 from fjax.compiler.passes.invariants import hoist_invariants
 from fjax.compiler.passes.multiply_add import fuse_multiply_add
-from fjax.compiler.passes.simplify import simplify
+from fjax.compiler.passes.simplify import Kept, simplify
 from fjax.compiler.passes.split_complex import split_complex
 from fjax.compiler.transforms.prune import drop_dead_code
 
-PASSES: tuple[Callable[[Program], Program], ...] = (
-    drop_dead_code,  # First, while whole calls and stacked results of scans can still be dropped at once.
-    simplify,  # Inlines, expands, folds and shares.
-    hoist_invariants,
-    drop_dead_code,  # A dead reader would force a value into memory.
-    split_complex,  # Simplifies again, if there is any complex value.
-    fuse_multiply_add,  # After that, because it counts readers.
-    drop_dead_code,
-)
+
+def passes(kept: Kept) -> tuple[Callable[[Program], Program], ...]:
+    return (
+        drop_dead_code,  # First, while whole calls and stacked results of scans can still be dropped at once.
+        functools.partial(simplify, kept=kept),  # Inlines, expands, folds and shares.
+        hoist_invariants,
+        drop_dead_code,  # A dead reader would force a value into memory.
+        functools.partial(split_complex, kept=kept),  # Simplifies again, if there is any complex value.
+        fuse_multiply_add,  # After that, because it counts readers.
+        drop_dead_code,
+    )
 
 
-def optimize(program: Program) -> Program:
+def optimize(program: Program, kept: Kept = ()) -> Program:
     """Verifying takes as long as a pass, so it is done once, and after each pass only to find which one is at fault."""
     try:
-        optimized = functools.reduce(lambda current, run_pass: run_pass(current), PASSES, program)
+        optimized = functools.reduce(lambda current, run_pass: run_pass(current), passes(kept), program)
         verify(optimized, after="optimising")
     except AssertionError:
-        for run_pass in PASSES:
-            verify(program := run_pass(program), after=run_pass.__name__)
+        for run_pass in passes(kept):
+            verify(program := run_pass(program), after=getattr(run_pass, "func", run_pass).__name__)
         raise
     return optimized

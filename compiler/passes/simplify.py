@@ -17,10 +17,13 @@ from fjax.compiler.primitives.loops import Scan
 from fjax.compiler.tracing import Staging, close, evaluate
 from fjax.compiler.transforms.prune import has_effects
 
+Kept = tuple[type[Primitive], ...]  # Those that the back end runs as they are, so that they are not expanded.
+
 
 class _Simplifier(Staging):
-    def __init__(self) -> None:
+    def __init__(self, kept: Kept) -> None:
         super().__init__("the optimiser")
+        self._kept = kept
         self._shared: dict[Hashable, list[Array]] = {}
         self._made: dict[int, Made] = {}  # By the id of a result, which `_shared` keeps alive.
 
@@ -51,15 +54,15 @@ class _Simplifier(Staging):
                     return [result]
         if isinstance(primitive, Scan):
             return list(expand_scan(primitive, operands))
-        if (expanded := primitive.expand(*operands)) is not None:
+        if not isinstance(primitive, self._kept) and (expanded := primitive.expand(*operands)) is not None:
             return list(expanded)
-        results = self.record(primitive.map_programs(simplify), operands)
+        results = self.record(primitive.map_programs(lambda inner: simplify(inner, self._kept)), operands)
         self._made.update((id(result), Made(primitive, tuple(operands))) for result in results)
         return results
 
 
-def simplify(program: Program) -> Program:
-    trace = _Simplifier()
+def simplify(program: Program, kept: Kept = ()) -> Program:
+    trace = _Simplifier(kept)
     inputs = [trace.new_input(type) for type in program.input_types]
     with trace:
         return close(trace.finish(inputs, evaluate(program, inputs)))

@@ -17,7 +17,7 @@ from fjax.compiler.dims import product, static
 from fjax.compiler.errors import UnsupportedError
 from fjax.compiler.ir import ArrayType, Program
 from fjax.compiler.passes.complex_formulas import FORMULAS
-from fjax.compiler.passes.simplify import simplify
+from fjax.compiler.passes.simplify import Kept, simplify
 from fjax.compiler.primitive import Linear, Primitive, Routine, without
 from fjax.compiler.primitives import elementwise, views
 from fjax.compiler.primitives.calls import Cond
@@ -207,7 +207,7 @@ def _split_inner(program: Program) -> Program:
     return stage_closed(run, types)
 
 
-def split_complex(program: Program) -> Program:
+def split_complex(program: Program, kept: Kept) -> Program:
     """Takes a simplified program, in which only operations, routines, loops and branches are left."""
     if not _has_complex(program):
         return program
@@ -216,4 +216,4 @@ def split_complex(program: Program) -> Program:
         with (trace := _Splitting()):
             return trace.interleaved(evaluate(program, trace.taken_apart(inputs)))
 
-    return drop_dead_code(simplify(drop_dead_code(stage_closed(run, program.input_types))))
+    return drop_dead_code(simplify(drop_dead_code(stage_closed(run, program.input_types)), kept))

@@ -12,7 +12,7 @@ from fjax.compiler import dtypes
 from fjax.compiler.array import Array, scalar
 from fjax.compiler.dims import Dim, at_most, static
 from fjax.compiler.errors import DifferentiationError
-from fjax.compiler.ir import ArrayType, Atom, Program, Var, memoized
+from fjax.compiler.ir import ArrayType, Atom, Literal, Program, Var, memoized
 from fjax.compiler.lists import chosen, cut, either, fixpoint, merge, others, present, spread
 from fjax.compiler.primitive import Flags, Interpreter, Primitive, Recorder, Tangents, Unknown, primitive
 from fjax.compiler.primitives import elementwise, reductions, views
@@ -60,6 +60,24 @@ class While(Primitive):
         check_operands(self.body, types)
         check_operands(self.body, [*types[: self.constant_count], *self.body.output_types])
         return self.body.output_types
+
+    def trip_count(self, operands: Sequence[Atom]) -> int | None:
+        """The number of steps, if the loop counts by ones from one constant to another, as an expanded scan does."""
+        test = self.condition
+        match test.equations:
+            case [(elementwise.Lt(), (Var() as counter, Literal() as stop), result, _)] if result == test.outputs:
+                position = test.inputs.index(counter)
+            case _:
+                return None
+        start = operands[position]
+        if position < self.constant_count or not isinstance(start, Literal) or dtypes.kind(stop.type.dtype) not in "iu":
+            return None
+        old, new = self.body.inputs[position], self.body.outputs[position - self.constant_count]
+        for operation, inputs, outputs, _ in self.body.equations:
+            if isinstance(operation, elementwise.Add) and outputs == (new,) and old in inputs:
+                is_by_one = any(isinstance(atom, Literal) and atom.value == 1 for atom in inputs)
+                return max(int(stop.value) - int(start.value), 0) if is_by_one else None
+        return None
 
     def interpret(self, run: Interpreter, operands: Sequence[np.ndarray]) -> list[np.ndarray]:
         constants, carry = cut(operands, self.constant_count)

@@ -7,8 +7,7 @@ from collections.abc import Collection, Iterable
 
 from fjax.compiler.expr import Buffer, Load
 from fjax.compiler.schedule.graph import Graph, Node
-from fjax.compiler.schedule.stage import dense_digits
-from fjax.compiler.schedule.vectorize import is_copy
+from fjax.compiler.schedule.stage import dense_digits, is_copy
 
 
 class Aliases:

@@ -21,9 +21,8 @@ from fjax.compiler.primitives.views import Concatenate, Uninitialized
 from fjax.compiler.schedule.aliasing import Aliases, elide_copies, place_in
 from fjax.compiler.schedule.fusion import fuse_elementwise
 from fjax.compiler.schedule.graph import Graph, Node
-from fjax.compiler.schedule.kernels import make_kernels, routine_kernel
 from fjax.compiler.schedule.layout import natural_orders
-from fjax.compiler.schedule.loops import Choose, Repeat, Step
+from fjax.compiler.schedule.loops import Choose, Repeat, Step, routine_kernel
 from fjax.compiler.schedule.lower import Computed, Constant, Lowering, Stored, allocate, as_pairs
 from fjax.compiler.schedule.machine import Machine
 from fjax.compiler.schedule.rows import fuse_rows
@@ -49,7 +48,7 @@ class Block:
         self.shared, self.graph = shared, Graph()
         self.lowering = Lowering(self.graph, shared.machine)
         self._values: dict[Atom, Operand] = dict(zip(program.inputs, inputs, strict=True))
-        self._outputs, self._stored = set(program.outputs), stored_values(program)
+        self._outputs, self._stored = set(program.outputs), stored_values(program, shared.machine)
         self._orders, self._last_effect = natural_orders(program), list[Node]()
         self._given = {value.buffer for value in inputs if isinstance(value, Stored)}
         self._unwritten: set[Buffer] = set()
@@ -71,7 +70,7 @@ class Block:
         operands = [self._read(atom) for atom in equation.inputs]
         match primitive:
             case While():
-                return self._loop(primitive, operands)
+                return self._loop(primitive, operands, primitive.trip_count(equation.inputs))
             case Cond():
                 return self._branch(primitive, operands, types)
             case Barrier():
@@ -120,8 +119,8 @@ class Block:
         results = list(map(allocate, types))
         if routine.has_effects or any(result.buffer.bytes != 0 for result in results):
             inputs = list(map(self.lowering.dense, operands))
-            kernel = routine_kernel(routine, inputs, results, self.lowering.source)
             reads, writes = ([value.buffer for value in values] for values in (inputs, results))
+            kernel = routine_kernel(routine, [x.type for x in inputs], reads, writes, self.lowering.source)
             self._append(Node(step=kernel, reads=reads, writes=writes), routine)
         return results
 
@@ -144,7 +143,7 @@ class Block:
         self.shared.aliases.adopt(shared.aliases)
         return steps
 
-    def _loop(self, loop: While, operands: Sequence[Operand]) -> list[Stored]:
+    def _loop(self, loop: While, operands: Sequence[Operand], count: int | None) -> list[Stored]:
         constants, starts = self._passed(operands[: loop.constant_count]), list[Buffer]()
         carry = [self._changeable(value, starts) for value in operands[loop.constant_count :]]
         predicate = allocate(ArrayType((), dtypes.BOOL))
@@ -152,7 +151,7 @@ class Block:
         body = self._inner(loop.body, [*constants, *carry], carry)
         reads = [value.buffer for value in constants if isinstance(value, Stored)]
         writes = [value.buffer for value in (*carry, predicate)]
-        step = Repeat(condition, predicate.buffer, body, (*reads, *writes))
+        step = Repeat(condition, predicate.buffer, body, (*reads, *writes), count)
         self._append(Node(step=step, reads=reads, writes=writes, overwrites=starts), loop)
         return carry
 
@@ -191,7 +190,9 @@ class Block:
         steps: list[Step] = []
         for node in self.graph.in_order():
             if node.stages:
-                steps += make_kernels(node, [b for b in node.writes if is_private(node, b)], self.shared.machine)
+                steps += self.shared.machine.kernels(
+                    node.stages, node.rows, [b for b in node.writes if is_private(node, b)]
+                )
             elif node.step:
                 steps.append(node.step)
         return steps
@@ -208,7 +209,9 @@ class Block:
             is_there = aliases.home(result.buffer) is target.buffer or target.type.size == 0
             if not is_there and not place_in(self.graph, aliases, result.buffer, target.buffer):
                 aliases.join(Lowering(late, self.shared.machine).store(result, row_major=True).buffer, target.buffer)
-        return self.steps() + [copy for node in late.in_order() for copy in make_kernels(node, (), self.shared.machine)]
+        return self.steps() + [
+            copy for node in late.in_order() for copy in self.shared.machine.kernels(node.stages, 1, ())
+        ]
 
 
 def _updated_operands(cond: Cond) -> dict[int, int]:

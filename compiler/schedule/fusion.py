@@ -13,8 +13,6 @@ from fjax.compiler.schedule.aliasing import Aliases
 from fjax.compiler.schedule.graph import Graph, Node
 from fjax.compiler.schedule.machine import Machine
 from fjax.compiler.schedule.stage import Stage, dense_digits, find_split, unit_axis
-from fjax.compiler.schedule.tiling import factors
-from fjax.compiler.schedule.vectorize import transposed_axes
 
 _MOST_NODES = 400  # Bounds register pressure, and the work of merging.
 _MOST_BUFFERS = 16  # Hardware prefetchers follow only so many streams.
@@ -23,7 +21,7 @@ _MOST_CANDIDATES = 6
 
 def fuse_elementwise(graph: Graph, aliases: Aliases, results: Collection[Buffer], machine: Machine) -> None:
     def is_fusible(node: Node) -> bool:
-        return len(node.stages) == 1 and not node.stages[0].ordered and not transposed_axes(node.stages[0], machine)
+        return len(node.stages) == 1 and not node.stages[0].ordered and not machine.stands_alone(node.stages[0])
 
     for node in reversed(graph.in_order()):  # Simplified indices and conditions can leave a value unread.
         if node.stages and not any(graph.readers[buffer] or buffer in results for buffer in node.writes):
@@ -32,7 +30,7 @@ def fuse_elementwise(graph: Graph, aliases: Aliases, results: Collection[Buffer]
     for node in filter(is_fusible, graph.in_order()):
         for other in _candidates(graph, node, last_scalars):
             if is_fusible(other) and not aliases.collide(other, node) and graph.can_precede(node.before, other):
-                merged = _merge(other.stages[0], node.stages[0])
+                merged = _merge(other.stages[0], node.stages[0], machine)
                 if merged and graph.absorb(other, node, [merged]):
                     _drop_unread(graph, other, results)
                     break
@@ -57,12 +55,12 @@ def _drop_unread(graph: Graph, node: Node, results: Collection[Buffer]) -> None:
         graph.restage(node, [replace(stage, stores=kept)])
 
 
-def _merge(first: Stage, second: Stage) -> Stage | None:
+def _merge(first: Stage, second: Stage, machine: Machine) -> Stage | None:
     """One stage that does the work of both, over the first one's positions."""
     is_small = len(first.nodes) + len(second.nodes) <= _MOST_NODES
     if not is_small or (first.spans and len(first.buffers | second.buffers) > _MOST_BUFFERS):
         return None
-    aligned = _align_consumer(first, second) or _align_sibling(first, second)
+    aligned = _align_consumer(first, second, machine) or _align_sibling(first, second, machine)
     if aligned is None:
         return None
     first, second = aligned
@@ -79,34 +77,42 @@ def _merge(first: Stage, second: Stage) -> Stage | None:
     column = unit_axis(first.stores[0].offset, first.axes)
     if column and any(store.offset.stride(column) != 1 for store in second.stores):
         return None
-    if column and factors(first) and any(read.offset.stride(column) not in (0, 1) for read in second.loads):
+    if (
+        column
+        and machine.is_contraction(first)
+        and any(read.offset.stride(column) not in (0, 1) for read in second.loads)
+    ):
         return None
     sources = tuple(dict.fromkeys(first.sources + second.sources))
     return replace(first, stores=first.stores + second.substitute(values).stores, sources=sources)
 
 
-def _align_consumer(first: Stage, second: Stage) -> tuple[Stage, Stage] | None:
+def _align_consumer(first: Stage, second: Stage, machine: Machine) -> tuple[Stage, Stage] | None:
     """Both stages over the same axes, if the second reads all of a result of the first, in any order."""
     numbers = {store.buffer: number for number, store in enumerate(first.stores)}
     read = next((read for read in second.loads if read.buffer in numbers), None)
     digits = dense_digits(read.offset, second.axes) if read else None
     if read is None or digits is None or second.reductions:
         return None
-    column = unit_axis(first.stores[0].offset, first.axes) if factors(first) else None
+    column = unit_axis(first.stores[0].offset, first.axes) if machine.is_contraction(first) else None
     while True:
         at = unflatten(first.stores[numbers[read.buffer]].offset, [axis.extent for axis in digits])
         if all(index.is_affine for index in at):
             return first, second.substitute(dict(zip(digits, at)), first.spans)
         # Splitting an axis of a contraction would narrow its tiles, unless a long part remains.
         split = find_split(walk(at), first.whole_axes() - {column})
-        if split is None or (factors(first) and estimate(split[2].extent) < 32):
+        if split is None or (machine.is_contraction(first) and estimate(split[2].extent) < 32):
             return None
         first = first.split(*split)
 
 
-def _align_sibling(first: Stage, second: Stage) -> tuple[Stage, Stage] | None:
+def _align_sibling(first: Stage, second: Stage, machine: Machine) -> tuple[Stage, Stage] | None:
     """Both stages over the same axes, if they step through an operand in the same way."""
-    if bool(first.reductions) != bool(second.reductions) or factors(first) or factors(second):
+    if (
+        bool(first.reductions) != bool(second.reductions)
+        or machine.is_contraction(first)
+        or machine.is_contraction(second)
+    ):
         return None
     if not first.spans + first.reduced + second.spans + second.reduced:
         return first, second

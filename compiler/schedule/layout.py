@@ -12,11 +12,7 @@ from fjax.compiler.primitives.elementwise import Elementwise
 from fjax.compiler.primitives.views import Transpose
 from fjax.compiler.schedule.loops import Store
 from fjax.compiler.schedule.machine import Machine
-from fjax.compiler.schedule.stage import Stage, coalesce_axes, row_major, spacing, unit_axis, volume
-from fjax.compiler.schedule.tiling import choose_tiling, factors, tilings
-from fjax.compiler.schedule.vectorize import vector_axis
-
-_REORDERED_ELEMENT = 1.5  # Cycles that someone may later pay to bring a result back to its natural order.
+from fjax.compiler.schedule.stage import Stage, row_major, spacing, volume
 
 
 def natural_orders(program: Program) -> dict[Atom, list[int]]:
@@ -34,17 +30,10 @@ def natural_orders(program: Program) -> dict[Atom, list[int]]:
 def memory_order(stage: Stage, shape: Shape, machine: Machine, natural: Sequence[int] | None = None) -> list[int]:
     """The best order of a value's axes, outermost first, given a stage that stores it in row-major order."""
     at, logical = unflatten(stage.stores[0].offset, shape), list(range(len(shape)))
-    if factors(stage):
-        # A contraction's result is contiguous along the axis that its tiles hold in vectors: a convolution's features.
+    if machine.is_contraction(stage):
         last = next((position for position in reversed(natural or logical) if shape[position] != 1), None)
-        options = [
-            (tiling.cycles + (position != last) * volume(stage.spans) * _REORDERED_ELEMENT, position)
-            for position in logical
-            if (column := unit_axis(at[position], stage.axes))
-            for tiling in tilings(stage, column, machine)
-        ]
-        if options and min(options)[0] < vector_axis(stage, machine)[1]:
-            return sorted(logical, key=lambda position: position == min(options)[1])
+        if (column := machine.column(stage, at, last)) is not None:
+            return sorted(logical, key=lambda position: position == column)
 
     # Anything else follows its largest operand, and among equals, one whose layout was chosen on purpose.
     def following(read: Load) -> tuple[int, bool, list[int]]:
@@ -66,10 +55,7 @@ class Rearranger:
 
     def __call__(self, stage: Stage) -> list[Stage]:
         """The copies to make, and then the stage that reads them."""
-        if all(_is_contiguous(stage, x) for x in stage.loads) or choose_tiling(stage, self._machine):
-            return [stage]
-        joined = coalesce_axes(stage)
-        axis, _, reads = vector_axis(joined, self._machine)
+        joined, axis, reads = self._machine.rearranged_reads(stage)
         stages, mapping = [], dict[Expr, Expr]()
         for read in reads:
             axes = [span.axis for span in joined.spans + joined.reduced if span.axis in read.axes]
@@ -89,8 +75,3 @@ class Rearranger:
     def _describe(read: Load, axes: Sequence[Axis]) -> Hashable:
         fixed = tuple((term, scale) for term, scale in read.offset.terms if not term.axes)
         return read.buffer, read.offset.constant, fixed, tuple((axis.extent, read.offset.stride(axis)) for axis in axes)
-
-
-def _is_contiguous(stage: Stage, read: Load) -> bool:
-    axis = unit_axis(stage.stores[0].offset, stage.axes)
-    return axis is not None and estimate(axis.extent) >= 8 and read.offset.stride(axis) in (0, 1)

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from fjax.compiler import dtypes
 from fjax.compiler.dims import Dim
 from fjax.compiler.errors import Source
-from fjax.compiler.expr import Buffer, Load, Span
+from fjax.compiler.expr import Buffer, Load, Reduce, Span, whole
 from fjax.compiler.index import Axis, Expr, Index
 from fjax.compiler.ir import ArrayType
 from fjax.compiler.primitive import Routine
@@ -81,6 +82,68 @@ class Transposition:
 
 
 @dataclass(frozen=True)
+class Spread:
+    """On a GPU, a `Nest` whose positions are dealt to neighbouring threads, innermost span first.
+
+    A `team` of threads, which lie `step` apart, shares the reductions of one position. With a `block`, the statement
+    covers only as many positions as one block takes at once, and that axis says which. If stores `collide`,
+    they combine atomically.
+    """
+
+    spans: tuple[Span, ...]
+    stores: tuple[Store, ...]
+    team: int
+    step: int
+    block: Axis | None
+    collides: bool
+
+
+class Panel(NamedTuple):
+    """One operand of a `Contraction`. Its `spans` count as one axis, of which the task `tile` takes `width` positions.
+
+    Neighbouring threads fetch `lanes` elements each, along the reduction if `is_along_depth`, or else along the spans.
+    """
+
+    value: Expr
+    spans: tuple[Span, ...]
+    tile: Index
+    width: int
+    per_thread: int  # Of the positions, those that one thread accumulates.
+    lanes: int
+    is_along_depth: bool
+    shared: Buffer  # Scratch for two turns: `[2, depth, width + 4]`. The margin spreads a column over the banks.
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """On a GPU, a block's tile of `total`, a sum of `left * right`, and the stores that follow from it.
+
+    The operands pass through shared memory, `depth` terms at a time. A thread stores `lanes` columns at once.
+    """
+
+    total: Reduce
+    left: Panel
+    right: Panel
+    reduced: tuple[Span, ...]
+    depth: int
+    stores: tuple[Store, ...]
+    lanes: int
+
+
+@dataclass(frozen=True)
+class MatrixProduct:
+    """A library's `into[batch, row, column] = sum(left * right for depth)`, which is a kernel's whole body."""
+
+    into: Buffer
+    left: Load
+    right: Load
+    batch: Axis
+    row: Axis
+    column: Axis
+    depth: Axis
+
+
+@dataclass(frozen=True)
 class Invocation:
     """One item of a routine. One that can fail always writes its `status`."""
 
@@ -93,12 +156,12 @@ class Invocation:
     status: Buffer | None
 
 
-Statement = Nest | Loop | Tile | Transposition | Invocation
-
-
 @dataclass(frozen=True)
 class Kernel:
-    """A body that runs once for each position in `tasks`, in any order and on any thread."""
+    """A body that runs once for each position in `tasks`, in any order and on any thread.
+
+    On a GPU a task is a block of `threads`, which all finish one statement before any starts the next.
+    """
 
     tasks: tuple[Span, ...]
     body: tuple[Statement, ...]
@@ -107,6 +170,7 @@ class Kernel:
     cycles: float  # An estimate for all tasks on one core.
     sources: tuple[Source, ...]
     status: Buffer | None = None  # An int32 among `buffers`. Unless the kernel leaves it 0, the program ends.
+    threads: int = 1
 
 
 @dataclass(frozen=True)
@@ -117,6 +181,8 @@ class Repeat:
     predicate: Buffer
     body: list[Step]
     buffers: tuple[Buffer, ...]  # Those from outside that it uses.
+    count: int | None = None  # How often `body` runs, if that is known.
+    limit: int | None = None  # It also stops after this many turns, with `predicate` still True.
 
 
 @dataclass(frozen=True)
@@ -129,6 +195,23 @@ class Choose:
 
 
 Step = Kernel | Repeat | Choose
+# On a GPU, small steps join as the statements of one kernel that has a single task.
+Statement = Nest | Loop | Tile | Transposition | Spread | Contraction | MatrixProduct | Invocation | Step
+
+
+def routine_kernel(
+    routine: Routine,
+    types: Sequence[ArrayType],
+    operands: Sequence[Buffer],
+    results: Sequence[Buffer],
+    source: Source | None,
+) -> Kernel:
+    item, workspace = Axis(routine.items(types)), Buffer(dtypes.UINT8, routine.workspace_bytes(types))
+    status = Buffer(dtypes.INT32, 1) if routine.can_fail else None
+    body = (Invocation(routine, tuple(types), tuple(operands), tuple(results), item, workspace, status),)
+    buffers = tuple(dict.fromkeys([*([status] if status else []), *operands, *results]))
+    sources = (source,) if source else ()
+    return Kernel((whole(item),), body, buffers, (workspace,), routine.cycles(types), sources, status)
 
 
 def blocks_of(step: Step) -> list[list[Step]]:

@@ -21,7 +21,6 @@ from fjax.compiler.schedule.loops import Store
 from fjax.compiler.schedule.machine import Machine
 from fjax.compiler.schedule.splitting import split_reduction
 from fjax.compiler.schedule.stage import Stage, split_axes
-from fjax.compiler.schedule.tiling import factors
 
 _FEW_PARTS = 8
 
@@ -115,7 +114,7 @@ class Lowering:
         if is_complex(value.type):
             return replace(result, buffer=self.store(as_pairs(value), row_major=True).buffer)
         stage = self._stage(value, result)
-        if factors(stage) or not row_major:  # A contraction gains more from its best layout than a copy costs.
+        if self.machine.is_contraction(stage) or not row_major:  # The best layout gains more than a copy costs.
             order = memory_order(stage, value.type.shape, self.machine, natural)
             if order != sorted(order):
                 result, (store,) = allocate(value.type, order), stage.stores
@@ -177,6 +176,6 @@ class Lowering:
         )
         # Two positions land on different elements if some coordinate is one axis alone, plus what no axis changes.
         alone = {axis for index in position if index.is_affine and len(index.axes) == 1 for axis in index.axes}
-        stage = Stage(tuple(map(whole, axes)), (store,), self._sources, frozenset(axes) - alone)
+        stage = Stage(tuple(map(whole, axes)), (store,), self._sources, frozenset(axes) - alone, operation.unique)
         self.graph.append(Node([split_axes(stage)], overwrites=[start.buffer]))
         return result, start.buffer

@@ -1,18 +1,60 @@
-"""What the scheduler needs to know about the processor that it schedules for."""
+"""The questions that the scheduler puts to the kind of processor that it schedules for."""
 
-from dataclasses import dataclass
+from __future__ import annotations
 
-import numpy as np
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Sequence
+
+from fjax.compiler.dims import Dim
+from fjax.compiler.expr import Buffer, Load
+from fjax.compiler.index import At, Axis
+from fjax.compiler.ir import Equation
+from fjax.compiler.schedule.loops import Kernel, Step
+from fjax.compiler.schedule.stage import Stage
 
 
-@dataclass(frozen=True)
-class Machine:
-    """The thread count is left out on purpose: schedules, and so results, must not depend on it."""
+class Machine(ABC):
+    """`cpu/machine.py` and `gpu/machine.py` answer them."""
 
-    vector_bytes: int
-    vector_registers: int
-    cache_bytes: int  # The largest cache that is private to a core.
+    partial_multiple = 1  # Of the length of each part, where a reduction's innermost axis is cut.
+    fewest_row_iterations: int  # Stages that are all smaller than this are not joined by rows.
 
-    def lanes(self, dtype: np.dtype) -> int:
-        """Elements per register. Narrow types count as 32 bits, the width that they are computed in."""
-        return self.vector_bytes // max(dtype.itemsize, 4)
+    def reads_through(self, equation: Equation) -> bool:
+        """Whether a contraction computes this operation, which is no view, as it reads its operand."""
+        return False
+
+    @abstractmethod
+    def is_contraction(self, stage: Stage) -> bool:
+        """Whether the stage may run in tiles, which fixes its contiguous axis."""
+
+    @abstractmethod
+    def column(self, stage: Stage, at: At, natural: int | None) -> int | None:
+        """Which index of `at` a contraction's result should be contiguous along. Its readers would like `natural`."""
+
+    def rearranged_reads(self, stage: Stage) -> tuple[Stage, Axis | None, list[Load]]:
+        """An equal stage, one of its axes, and its loads that should read a copy which is contiguous along that."""
+        return stage, None, []
+
+    @abstractmethod
+    def partial_terms(self, stage: Stage) -> int | None:
+        """How many terms each partial result of a reduction should take, or None to leave it whole."""
+
+    def stands_alone(self, stage: Stage) -> bool:
+        """Whether the stage has a schedule that fusion would spoil."""
+        return False
+
+    @abstractmethod
+    def most_rows(self, stage: Stage) -> Dim:
+        """The finest division into rows that leaves the stage a good schedule."""
+
+    @abstractmethod
+    def task_rows(self, stages: Sequence[Stage], rows: Dim) -> Dim | None:
+        """How many tasks the rows that stages share should make, or None if the stages are better apart."""
+
+    @abstractmethod
+    def kernels(self, stages: Sequence[Stage], rows: Dim, private: Collection[Buffer]) -> list[Kernel]:
+        """Runs one stage, or several by their `rows`. `private` are the buffers that nothing else uses."""
+
+    def finish(self, steps: list[Step]) -> list[Step]:
+        """Last changes to a whole program, before its memory is planned."""
+        return steps

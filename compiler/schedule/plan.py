@@ -24,7 +24,7 @@ def schedule(program: Program, donated: Sequence[bool], machine: Machine) -> Pla
     # A donated input that is returned as it is needs no copy, the first time.
     results = block.fuse([isinstance(x, Stored) and spare.pop(x.buffer, None) is not None for x in block.outputs])
     _reuse_donated(block, results, spare)
-    steps, home = block.steps(), shared.aliases.home
+    steps, home = machine.finish(block.steps()), shared.aliases.home
 
     given = [value.buffer for value in (*inputs, *shared.constants.values())]
     numbers = {buffer: number for number, buffer in enumerate(given)}

@@ -8,7 +8,21 @@ from collections.abc import Iterator, Sequence
 from fjax.compiler.dtypes import short_name
 from fjax.compiler.expr import Apply, Buffer, Const, Load, Lookup, NotNegative, Position, Reduce, Span, walk
 from fjax.compiler.index import Axis, Capped, Expr, Index, Quotient, Remainder
-from fjax.compiler.schedule.loops import Invocation, Kernel, Loop, Nest, Plan, Repeat, Statement, Step, Tile
+from fjax.compiler.schedule.loops import (
+    Choose,
+    Contraction,
+    Invocation,
+    Kernel,
+    Loop,
+    MatrixProduct,
+    Nest,
+    Plan,
+    Repeat,
+    Spread,
+    Statement,
+    Step,
+    Tile,
+)
 
 
 def _indented(lines: Iterator[str]) -> Iterator[str]:
@@ -27,7 +41,7 @@ def _steps(steps: Sequence[Step], names: dict[Buffer, str]) -> Iterator[str]:
         if isinstance(step, Kernel):
             yield from _KernelPrinter(step, names).lines()
         elif isinstance(step, Repeat):
-            yield "repeat:"
+            yield "repeat:" if step.count is None else f"repeat {step.count} times:"
             yield from _indented(_steps(step.condition, names))
             yield f"  stop unless {names[step.predicate]}[0]"
             yield from _indented(_steps(step.body, names))
@@ -39,13 +53,14 @@ def _steps(steps: Sequence[Step], names: dict[Buffer, str]) -> Iterator[str]:
 
 class _KernelPrinter:
     def __init__(self, kernel: Kernel, names: dict[Buffer, str]) -> None:
-        self.kernel = kernel
+        self.kernel, self.names = kernel, names
         self.buffers = {b: names[b] for b in kernel.buffers} | {b: f"s{n}" for n, b in enumerate(kernel.scratch)}
         self.axes: dict[Axis, str] = {}
 
     def lines(self) -> Iterator[str]:
         kernel = self.kernel
         title = "kernel" + (f" for tasks {self.spans(kernel.tasks)}" if kernel.tasks else "")
+        title += f" of {kernel.threads} threads" if kernel.threads > 1 else ""
         yield f"{title}:" + (f"  # {', '.join(map(str, kernel.sources))}" if kernel.sources else "")
         for buffer in kernel.scratch:
             yield f"  scratch {self.buffers[buffer]}: {short_name(buffer.dtype)}[{buffer.size}]"
@@ -62,6 +77,19 @@ class _KernelPrinter:
                     yield f"for {self.spans(statement.spans)}:"
                 body = self.stores(statement) if isinstance(statement, Nest) else self.statements(statement.body)
                 yield from _indented(body) if statement.spans else body
+            elif isinstance(statement, Kernel | Repeat | Choose):
+                yield from _steps([statement], self.names)
+            elif isinstance(statement, Spread):
+                teams = f", by teams of {statement.team} that lie {statement.step} apart" if statement.team > 1 else ""
+                yield f"spread {self.spans(statement.spans)}{teams}:"
+                yield from _indented(self.stores(statement))
+            elif isinstance(statement, Contraction):
+                sides = (f"{x.width} of ({self.spans(x.spans)})" for x in (statement.left, statement.right))
+                yield f"tile {' by '.join(sides)}, {statement.depth} terms at a time:"
+                yield from _indented(self.stores(statement))
+            elif isinstance(statement, MatrixProduct):
+                product = f"{self.text(statement.left)} * {self.text(statement.right)}"
+                yield f"{self.buffers[statement.into]} = library({product} for {self.text(statement.depth)})"
             elif isinstance(statement, Tile):
                 yield f"tile {self.text(statement.row)} < {statement.row.extent}, {self.spans([statement.column])}:"
                 product = f"{self.text(statement.scalars)} * {self.text(statement.vectors)}"
@@ -75,7 +103,7 @@ class _KernelPrinter:
                 yield f"transpose {self.spans([statement.rows, statement.columns])}:"
                 yield f"  {self.text(statement.into)} = {self.text(statement.source)}"
 
-    def stores(self, nest: Nest) -> Iterator[str]:
+    def stores(self, nest: Nest | Spread | Contraction) -> Iterator[str]:
         """Names each computed value that is used twice, so that the text is no larger than the code."""
         roots = [root for store in nest.stores for root in store.roots]
         nodes, named = list(walk(roots)), dict[Expr, str]()

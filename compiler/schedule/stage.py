@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 from fjax.compiler.dims import Dim, divide_exactly, estimate, product
@@ -12,7 +12,8 @@ from fjax.compiler.errors import Source
 from fjax.compiler.expr import Buffer, Load, Reduce, Span, Substitution, walk, whole
 from fjax.compiler.index import ZERO, Axis, Expr, Index, Quotient, Remainder, flatten
 from fjax.compiler.ir import memoized
-from fjax.compiler.schedule.loops import Store
+from fjax.compiler.primitive import PRIMITIVES
+from fjax.compiler.schedule.loops import Kernel, Statement, Store
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +27,7 @@ class Stage:
     stores: tuple[Store, ...]
     sources: tuple[Source, ...] = ()
     ordered: frozenset[Axis] = frozenset()
+    is_unique: bool = False  # Whether the user promised that no two positions do after all.
 
     @cached_property
     def derived(self) -> dict[Hashable, Any]:
@@ -96,6 +98,11 @@ class Stage:
         """Runs over nested `parts`, whose volume is the same, in place of an axis."""
         return self.replace_axes({axis: parts}, {axis: row_major(parts)})
 
+    def restricted(self, axis: Axis, positions: range) -> Stage:
+        """Runs over a part of an axis only."""
+        part = [Axis(len(positions))] if len(positions) > 1 else []
+        return self.replace_axes({axis: part}, {axis: (part[0].index if part else ZERO) + positions.start})
+
     def has_strides(self, offset: Index) -> bool:
         """Whether an offset has a fixed stride along each of the stage's own axes. Enclosing loops do not count."""
         return all(offset.stride(span.axis) is not None for span in self.spans + self.reduced)
@@ -115,6 +122,31 @@ def volume(spans: Iterable[Span]) -> int:
     for span in spans:
         total *= estimate(span.axis.extent)
     return total
+
+
+def make_kernel(
+    stages: Sequence[Stage],
+    tasks: Sequence[Span],
+    body: Sequence[Statement],
+    scratch: Sequence[Buffer],
+    cycles: float,
+    threads: int = 1,
+) -> Kernel:
+    """A kernel that does the work of stages."""
+    buffers = {buffer: None for stage in stages for buffer in stage.buffers if buffer not in scratch}
+    sources = {source: None for stage in stages for source in stage.sources}
+    return Kernel(tuple(tasks), tuple(body), tuple(buffers), tuple(scratch), cycles, tuple(sources), threads=threads)
+
+
+@cache
+def instruction_costs() -> dict[str, int]:
+    return {primitive.name: getattr(primitive, "cost", 1) for primitive in PRIMITIVES}
+
+
+def is_copy(stage: Stage) -> bool:
+    (store, *others), value = stage.stores, stage.stores[0].value
+    is_plain = not (others or stage.ordered or store.combine or store.guard) and stage.has_strides(store.offset)
+    return is_plain and isinstance(value, Load) and stage.has_strides(value.offset) and not value.checked
 
 
 def row_major(axes: Iterable[Axis]) -> Index:

@@ -14,8 +14,9 @@ from fjax.compiler.primitives.contractions import Dot, Materialize
 from fjax.compiler.primitives.elementwise import Elementwise
 from fjax.compiler.primitives.indexing import Gather, Scatter
 from fjax.compiler.primitives.views import Concatenate, Slice, Uninitialized
-from fjax.compiler.schedule.borders import INTERIOR_SHARE
+from fjax.compiler.schedule.machine import Machine
 
+INTERIOR_SHARE = 0.75  # Of an array: with less, the rest is no mere border.
 _BYTES_PER_INSTRUCTION = 0.5  # Moving a vector through the shared cache takes as long as about eight instructions.
 _REPEATED = 2.0  # A value that one reader would compute more often than this, as under a broadcast, is stored.
 _FREE_SCALAR_COST = 8  # A scalar is computed outside every loop, so only its code size counts.
@@ -58,11 +59,13 @@ def _needs_storage(equation: Equation) -> bool:
     return has_many_parts or not is_unrolled(operation.reduced_shape([a.type for a in equation.inputs]))
 
 
-def stored_values(program: Program) -> set[Atom]:
+def stored_values(program: Program, machine: Machine) -> set[Atom]:
     definitions: dict[Atom, Equation] = {var: equation for equation in program.equations for var in equation.outputs}
     stored: set[Atom] = {*program.inputs}
     stored.update(atom for atom in program.outputs if atom in definitions and not is_view(definitions[atom]))
     changed = {equation.inputs[0] for equation in program.equations if isinstance(equation.primitive, Scatter)}
+    is_read_through = lambda equation: equation.inputs and (is_view(equation) or machine.reads_through(equation))
+    read_through: set[Atom] = set()
     for equation in program.equations:
         # A piece of an array that is about to change is read first, so that the change can be made in place.
         if isinstance(equation.primitive, Gather | Slice) and equation.inputs[0] in changed:
@@ -72,7 +75,8 @@ def stored_values(program: Program) -> set[Atom]:
             stored.update(equation.outputs)
             if isinstance(equation.primitive, Dot):  # Tiles read their operands many times, through strides.
                 for atom in equation.inputs:
-                    while atom in definitions and is_view(definitions[atom]) and definitions[atom].inputs:
+                    while atom in definitions and is_read_through(definitions[atom]):
+                        read_through.add(atom)
                         atom = definitions[atom].inputs[0]
                     stored.add(atom)
     readings = _count_readings(program, stored)
@@ -81,7 +85,8 @@ def stored_values(program: Program) -> set[Atom]:
         if not _needs_storage(equation) and (var := equation.outputs[0]) not in stored:
             work[var] = _work(equation, work)
             is_wasteful = is_stored_by_parts(equation) and not _is_shift(equation, work)
-            is_shared = not is_view(equation) and _is_worth_storing(var, work[var], readings[var])
+            is_free = is_view(equation) or var in read_through
+            is_shared = not is_free and _is_worth_storing(var, work[var], readings[var])
             if is_wasteful or is_shared or work[var].depth > _DEEPEST:
                 stored.add(var)
                 del work[var]

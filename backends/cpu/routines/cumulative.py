@@ -28,7 +28,7 @@ class _Totals:
             self.operation = {"add": "max", "mul": "min"}.get(self.operation, self.operation)
         self.element = elementwise.memory_type(self.dtype)
         register = elementwise.register_type(self.wide)
-        self.lanes = max(site.target.machine.vector_bytes * 8 // max(register.bits, 32), 4)
+        self.lanes = max(site.target.core.vector_bytes * 8 // max(register.bits, 32), 4)
         self.type = register.of(self.lanes)
         # Adding -0 changes nothing, whereas adding 0 changes -0.
         identity = -0.0 if is_rounded and self.operation == "add" else expr.identity(self.operation, self.wide)

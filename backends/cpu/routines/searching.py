@@ -11,7 +11,7 @@ def emit(site: Site) -> None:
     function, search, dtype = site.function, site.routine, site.types[0].dtype
     element, blocks = bits_type(dtype), search.blocks(site.types)
     # Two registers hide the latency of a gather. A lone query, as in a loop's body, needs neither.
-    lanes = 1 if site.types[1].shape[1] == 1 else site.target.machine.vector_bytes // 2
+    lanes = 1 if site.types[1].shape[1] == 1 else site.target.core.vector_bytes // 2
     length, count = (site.dim(type.shape[1]) for type in site.types)
     row, first = site.item / blocks, site.item % blocks * SEARCH_BLOCK
     table = site.operands[0].offset(row * length, element)

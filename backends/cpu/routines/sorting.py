@@ -95,7 +95,7 @@ class _Row:
 
     def __init__(self, site: Site) -> None:
         self.site, self.function = site, site.function
-        self.lanes = site.target.machine.vector_bytes // 4
+        self.lanes = site.target.core.vector_bytes // 4
         self.size = site.types[0].shape[-1]
         self.length = self.size if isinstance(self.size, int) else site.dim(self.size)
         start = site.item * self.length

@@ -17,6 +17,11 @@ struct bfloat16 { u16 bits; };
 struct alignas(8) complex64 { float re, im; };
 struct alignas(16) complex128 { double re, im; };
 
+template <int BYTES> struct Unsigned { using Type = u64; };
+template <> struct Unsigned<1> { using Type = u8; };
+template <> struct Unsigned<2> { using Type = u16; };
+template <> struct Unsigned<4> { using Type = u32; };
+template <int BYTES> using Bits = typename Unsigned<BYTES>::Type;
 template <class To, class From> DEVICE To bit_cast(From x) { To y; memcpy(&y, &x, sizeof y); return y; }
 
 template <class T> DEVICE T widen(T x) { return x; }

@@ -17,10 +17,10 @@ from fjax.compiler.dtypes import DType
 from fjax.compiler.expr import Apply, Buffer, Load, Span, Substitution, load, whole
 from fjax.compiler.index import ZERO, Axis, Index, constant, weighted_sum
 from fjax.compiler.ir import memoized
+from fjax.compiler.schedule.cpu.cores import Core
+from fjax.compiler.schedule.cpu.vectorize import Schedule, is_parallel, schedule_loops, vector_axis
 from fjax.compiler.schedule.loops import Loop, Statement, Store, Tile
-from fjax.compiler.schedule.machine import Machine
 from fjax.compiler.schedule.stage import Stage, coalesce_axes, partition, row_major, spacing, unit_axis, volume
-from fjax.compiler.schedule.vectorize import Schedule, is_parallel, schedule_loops, vector_axis
 
 _MOST_ROWS = 14  # More would gain nothing, and rows 4 KiB apart compete for one set of the first cache.
 _MOST_VECTORS = 8
@@ -68,20 +68,20 @@ def _tile_cycles(height: int, registers: int, lanes: int, depth: int) -> float:
     return height and depth * (term + 0.03 * height + 0.2) + height * (2 * registers + _ROW_CYCLES) + 20
 
 
-def tilings(stage: Stage, column: Axis, machine: Machine) -> Iterator[Tiling]:
+def tilings(stage: Stage, column: Axis, core: Core) -> Iterator[Tiling]:
     """The ways to tile a stage with `column` in the vectors."""
     operands = factors(stage)
     if operands is None or column in stage.counting or (column in operands[0].axes) == (column in operands[1].axes):
         return
     scalars, vectors = operands if column in operands[1].axes else operands[::-1]
-    lanes, depth, rows = machine.lanes(vectors.dtype), volume(stage.reduced), _row_spans(stage, scalars, vectors)
+    lanes, depth, rows = core.lanes(vectors.dtype), volume(stage.reduced), _row_spans(stage, scalars, vectors)
     needed, batches = -(-estimate(column.extent) // lanes), volume(stage.spans) / volume(rows) / estimate(column.extent)
     is_contiguous = vectors.offset.stride(column) == 1
     nearest = min(spacing(vectors.offset, span.axis) for span in stage.reduced)
     packing = 2 if is_contiguous else lanes * (0.5 if nearest == 1 else 1.5)  # By copying, transposing or gathering.
     row_axes: list[Axis | None] = [span.axis for span in reversed(rows)] or [None]
     for registers, row in itertools.product(range(1, min(needed, _MOST_VECTORS) + 1), row_axes):
-        tallest = min((machine.vector_registers - registers - 1) // registers, _MOST_ROWS)
+        tallest = min((core.vector_registers - registers - 1) // registers, _MOST_ROWS)
         if tallest == 0:
             continue
         extent, width = estimate(row.extent) if row else 1, registers * lanes
@@ -99,11 +99,11 @@ def tilings(stage: Stage, column: Axis, machine: Machine) -> Iterator[Tiling]:
 
 
 @memoized
-def choose_tiling(stage: Stage, machine: Machine) -> Tiling | None:
+def choose_tiling(stage: Stage, core: Core) -> Tiling | None:
     """The best tiling along the axis on which the stage stores, if it is a contraction that plain loops do worse."""
     column = unit_axis(stage.stores[0].offset, stage.axes)
-    best = min(tilings(stage, column, machine), key=lambda tiling: tiling.cycles, default=None) if column else None
-    return best if best and best.cycles < vector_axis(stage, machine)[1] else None
+    best = min(tilings(stage, column, core), key=lambda tiling: tiling.cycles, default=None) if column else None
+    return best if best and best.cycles < vector_axis(stage, core)[1] else None
 
 
 def task_rows(tiling: Tiling) -> int:
@@ -138,7 +138,7 @@ def _cover_rows(tile: Tile, rows: Span, tiling: Tiling) -> tuple[Statement, ...]
     return repeated(rows.count // height, height, ZERO) + rest
 
 
-def schedule_tiles(stage: Stage, tiling: Tiling, machine: Machine, parallel: bool) -> Schedule:
+def schedule_tiles(stage: Stage, tiling: Tiling, core: Core, parallel: bool) -> Schedule:
     dtype, width, extent = tiling.vectors.dtype, tiling.width, tiling.column.extent
     rows = sorted(_row_spans(stage, tiling.scalars, tiling.vectors), key=lambda span: span.axis is tiling.row)
     batch = [span for span in stage.spans if span not in rows and span.axis is not tiling.column]
@@ -162,7 +162,7 @@ def schedule_tiles(stage: Stage, tiling: Tiling, machine: Machine, parallel: boo
         copied = (*(span for span in depth_cut.inner if span.axis in vectors.axes), columns)
         packed = _dense(dtype, copied)
         copy = Stage(copied, (Store(packed.buffer, packed.offset, vectors),))
-        block += schedule_loops(coalesce_axes(copy), machine, parallel=False).body
+        block += schedule_loops(coalesce_axes(copy), core, parallel=False).body
         vectors, read = packed, read._replace(count=constant(width))
         scratch.append(packed.buffer)
     is_later = expr.not_negative(weighted_sum((span.axis.index, 1) for span in depth_cut.outer) - 1)
@@ -171,7 +171,7 @@ def schedule_tiles(stage: Stage, tiling: Tiling, machine: Machine, parallel: boo
     block.append(Loop(tuple(other_rows), _cover_rows(tile, tiled, tiling)))
 
     epilogue = stage.substitute({stage.reductions[0]: sums, **mapping}, [*row_cut.inner, columns])
-    finish = schedule_loops(coalesce_axes(epilogue), machine, parallel=False)
+    finish = schedule_loops(coalesce_axes(epilogue), core, parallel=False)
     body = (Loop(depth_cut.outer, tuple(block)), *finish.body)
     # Consecutive tasks share the rows that they read, unless each packs a panel, whose source is then the larger.
     outer = (*batch, *panels, *row_cut.outer) if tiling.packs else (*batch, *row_cut.outer, *panels)

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from fjax.compiler.expr import NotNegative
-from fjax.compiler.index import Axis, constant
+from fjax.compiler.index import Axis
 from fjax.compiler.schedule.stage import Stage
+from fjax.compiler.schedule.storing import INTERIOR_SHARE
 
 _SMALLEST_ITERATIONS = 16_384  # Each border is another loop to compile.
-INTERIOR_SHARE = 0.75
 _MOST_AXES = 3
 
 
@@ -26,11 +26,6 @@ def _interior(stage: Stage, axis: Axis) -> range | None:
     return longest if INTERIOR_SHARE * axis.extent <= len(longest) < axis.extent else None
 
 
-def _restricted(stage: Stage, axis: Axis, positions: range) -> Stage:
-    part = [Axis(len(positions))] if len(positions) > 1 else []
-    return stage.replace_axes({axis: part}, {axis: (part[0].index if part else constant(0)) + positions.start})
-
-
 def peel_borders(stage: Stage) -> list[Stage]:
     """Stages that together cover the same positions: the borders, and last the interior."""
     borders: list[Stage] = []
@@ -38,6 +33,6 @@ def peel_borders(stage: Stage) -> list[Stage]:
         for axis in stage.axes:
             if len(borders) < 2 * _MOST_AXES and (inside := _interior(stage, axis)):
                 sides = range(inside.start), range(inside.stop, axis.extent)  # type: ignore[arg-type]
-                borders += [_restricted(stage, axis, side) for side in sides if side]
-                stage = _restricted(stage, axis, inside)
+                borders += [stage.restricted(axis, side) for side in sides if side]
+                stage = stage.restricted(axis, inside)
     return [*borders, stage]

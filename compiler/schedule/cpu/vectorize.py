@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from functools import cache
 from typing import NamedTuple
 
 from fjax.compiler import dtypes
@@ -13,10 +12,9 @@ from fjax.compiler.expr import Apply, Buffer, Load, Span, load
 from fjax.compiler.index import Axis, Index
 from fjax.compiler.ir import memoized
 from fjax.compiler.lists import chosen, others
-from fjax.compiler.primitive import PRIMITIVES
+from fjax.compiler.schedule.cpu.cores import Core
 from fjax.compiler.schedule.loops import Loop, Nest, Statement, Transposition
-from fjax.compiler.schedule.machine import Machine
-from fjax.compiler.schedule.stage import Stage, partition, spacing, unit_axis, volume
+from fjax.compiler.schedule.stage import Stage, instruction_costs, is_copy, partition, spacing, unit_axis, volume
 
 # Costs are in cycles, and need only rank the choices.
 _INSTRUCTION = 0.4
@@ -42,14 +40,9 @@ class Schedule(NamedTuple):
     cycles: float
 
 
-@cache
-def instruction_costs() -> dict[str, int]:
-    return {primitive.name: getattr(primitive, "cost", 1) for primitive in PRIMITIVES}
-
-
-def register_lanes(stage: Stage, machine: Machine) -> int:
+def register_lanes(stage: Stage, core: Core) -> int:
     values = [node.dtype for node in stage.nodes if isinstance(node, Apply | Load) and node.axes]
-    return min(map(machine.lanes, [*values, stage.stores[0].buffer.dtype]))
+    return min(map(core.lanes, [*values, stage.stores[0].buffer.dtype]))
 
 
 def _load_cycles(read: Load, axis: Axis, lanes: int) -> float:
@@ -111,9 +104,9 @@ def cycles_along(stage: Stage, axis: Axis | None, lanes: int) -> tuple[float, li
 
 
 @memoized
-def vector_axis(stage: Stage, machine: Machine) -> tuple[Axis | None, float, list[Load]]:
+def vector_axis(stage: Stage, core: Core) -> tuple[Axis | None, float, list[Load]]:
     """The cheapest axis, with `cycles_along` it. Lanes of a scatter must not collide, so they need a fixed stride."""
-    lanes = register_lanes(stage, machine)
+    lanes = register_lanes(stage, core)
     barred = stage.counting.union([axis for axis in stage.axes if axis in stage.ordered][:-1])  # It runs innermost.
     axes = [axis for axis in stage.axes if axis not in barred and all(x.offset.stride(axis) for x in stage.stores)]
     candidates = [*reversed(axes), *(span.axis for span in reversed(stage.reduced)), None]
@@ -125,13 +118,7 @@ def _block_share(rows: Axis, columns: Axis, lanes: int) -> float:
     return math.prod(n / (-(-n // lanes) * lanes) for n in (estimate(rows.extent), estimate(columns.extent)))
 
 
-def is_copy(stage: Stage) -> bool:
-    (store, *others), value = stage.stores, stage.stores[0].value
-    is_plain = not (others or stage.ordered or store.combine or store.guard) and stage.has_strides(store.offset)
-    return is_plain and isinstance(value, Load) and stage.has_strides(value.offset) and not value.checked
-
-
-def transposed_axes(stage: Stage, machine: Machine) -> tuple[Axis, Axis] | None:
+def transposed_axes(stage: Stage, core: Core) -> tuple[Axis, Axis] | None:
     """For a copy that is best done by transposing square blocks, the contiguous axes of its source and target."""
     store, read = stage.stores[0], stage.stores[0].value
     if not is_copy(stage) or not isinstance(read, Load):
@@ -139,12 +126,12 @@ def transposed_axes(stage: Stage, machine: Machine) -> tuple[Axis, Axis] | None:
     rows, columns = unit_axis(read.offset, stage.axes), unit_axis(store.offset, stage.axes)
     if not rows or not columns or rows is columns:
         return None
-    return (rows, columns) if _block_share(rows, columns, machine.lanes(read.dtype)) >= 0.25 else None
+    return (rows, columns) if _block_share(rows, columns, core.lanes(read.dtype)) >= 0.25 else None
 
 
-def _lanes(stage: Stage, axis: Axis, machine: Machine) -> int:
+def _lanes(stage: Stage, axis: Axis, core: Core) -> int:
     """More lanes than a register has unroll the loop."""
-    lanes, extent = register_lanes(stage, machine), estimate(axis.extent)
+    lanes, extent = register_lanes(stage, core), estimate(axis.extent)
     costs = instruction_costs()
     work = sum(costs.get(node.name, 1) for node in stage.nodes if isinstance(node, Apply) and axis in node.axes)
     is_reduced = axis not in stage.axes
@@ -199,11 +186,11 @@ def _widened(spans: Sequence[Span], lanes: int) -> tuple[Span, ...]:
     return (*spans[:-1], spans[-1]._replace(lanes=lanes))
 
 
-def schedule_loops(stage: Stage, machine: Machine, parallel: bool) -> Schedule:
-    if transposed := transposed_axes(stage, machine):
-        return _schedule_transposition(stage, transposed, machine, parallel)
-    axis, cycles, _ = vector_axis(stage, machine)
-    lanes, is_outer = _lanes(stage, axis, machine) if axis else 1, axis in stage.axes
+def schedule_loops(stage: Stage, core: Core, parallel: bool) -> Schedule:
+    if transposed := transposed_axes(stage, core):
+        return _schedule_transposition(stage, transposed, core, parallel)
+    axis, cycles, _ = vector_axis(stage, core)
+    lanes, is_outer = _lanes(stage, axis, core) if axis else 1, axis in stage.axes
     reduced = _in_loop_order(stage, stage.reduced, [axis])
     stage = stage.substitute(
         {},
@@ -218,10 +205,10 @@ def schedule_loops(stage: Stage, machine: Machine, parallel: bool) -> Schedule:
     return Schedule(tasks, (Nest(_widened(stage.spans, lanes) if is_outer else stage.spans, stage.stores),), (), cycles)
 
 
-def _schedule_transposition(stage: Stage, axes: tuple[Axis, Axis], machine: Machine, parallel: bool) -> Schedule:
+def _schedule_transposition(stage: Stage, axes: tuple[Axis, Axis], core: Core, parallel: bool) -> Schedule:
     read = stage.stores[0].value
     assert isinstance(read, Load)
-    cycles, lanes, tasks = stage.iterations * _TRANSPOSED_ELEMENT, register_lanes(stage, machine), tuple[Span, ...]()
+    cycles, lanes, tasks = stage.iterations * _TRANSPOSED_ELEMENT, register_lanes(stage, core), tuple[Span, ...]()
     stage = _in_strips(stage.substitute({}, _in_loop_order(stage, stage.spans, axes)), read.offset, lanes)
     if parallel and is_parallel(stage, cycles):
         tasks, stage = _tasks(stage, cycles, {axes[0]: lanes, stage.axes[-1]: estimate(stage.axes[-1].extent)})

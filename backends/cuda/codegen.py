@@ -1,0 +1,179 @@
+"""Turns a plan into CUDA source and the commands that run it. Neither needs CuPy or a GPU."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from fjax.backends.cuda.blas import Gemm
+from fjax.backends.cuda.expressions import Emitter, fits_32_bits, size_name
+from fjax.backends.cuda.launches import ALIGNMENT, Branch, Call, Command, Launch, LaunchPlan, Loop, Pointer
+from fjax.backends.cuda.routines import Site, plan_routine
+from fjax.backends.cuda.statements import emit_statements, reductions, spans_warps
+from fjax.backends.cuda.unit import Unit, memory_type, register_type
+from fjax.compiler import dims
+from fjax.compiler.dims import Dim
+from fjax.compiler.expr import Buffer, Span
+from fjax.compiler.index import Axis, Expr, Index, Quotient, constant
+from fjax.compiler.ir import ArrayType
+from fjax.compiler.schedule.gpu.spreading import positions
+from fjax.compiler.schedule.loops import (
+    Choose,
+    Contraction,
+    Invocation,
+    Kernel,
+    MatrixProduct,
+    Place,
+    Plan,
+    Repeat,
+    Spread,
+    Statement,
+    Step,
+    blocks_of,
+)
+
+
+def generate(plan: Plan, sizes: Mapping[str, int]) -> LaunchPlan:
+    """`sizes` are the values of the plan's symbols. Kernels take them as arguments, so their source serves any."""
+    planner = _Planner(plan, sizes)
+    commands = planner.commands(plan.steps)
+    return LaunchPlan(planner.unit.text(), commands, planner.arena_bytes)
+
+
+def _nested(statements: Sequence[Statement]) -> Iterator[Statement]:
+    for statement in statements:
+        yield statement
+        if isinstance(statement, Kernel):
+            yield from _nested(statement.body)
+        elif isinstance(statement, Repeat | Choose):
+            yield from _nested([step for block in blocks_of(statement) for step in block])
+
+
+def _index_bits(kernel: Kernel, work: Sequence[Spread | Contraction]) -> int:
+    """Offsets of 32 bits take half the registers, and a quarter of the instructions to divide."""
+    counted: list[Sequence[Span]] = []
+    for each in work:
+        if isinstance(each, Spread):
+            counted += [each.spans, *(total.spans for total in reductions(each))]
+        else:
+            counted += [each.left.spans, each.right.spans, each.reduced]
+    roots: list[Expr] = [root for each in work for store in each.stores for root in store.roots]
+    roots += map(constant, [*map(positions, counted), *(buffer.size for buffer in kernel.buffers)])
+    return 32 if fits_32_bits([*roots, *(span.count for spans in counted for span in spans)]) else 64
+
+
+class _Planner:
+    def __init__(self, plan: Plan, sizes: Mapping[str, int]) -> None:
+        self.plan, self.sizes, self.unit = plan, sizes, Unit()
+        self.arena_bytes = self.size(plan.arena_bytes)  # Routines' temporaries come after the plan's.
+
+    def size(self, dim: Dim) -> int:
+        return dims.evaluate(dim, self.sizes)
+
+    def count(self, index: Index) -> int:
+        """The value of an index that has no axis."""
+        total = self.size(index.constant)
+        for term, scale in index.terms:
+            assert isinstance(term, Quotient)
+            total += self.size(scale) * (self.count(term.dividend) // self.size(term.divisor))
+        return total
+
+    def pointer(self, buffer: Buffer) -> Pointer:
+        argument, offset = self.plan.places[buffer]
+        return Pointer(argument, self.size(offset), buffer.dtype, self.size(buffer.size))
+
+    def commands(self, steps: Sequence[Step]) -> list[Command]:
+        commands: list[Command] = []
+        for step in steps:
+            match step:
+                case Repeat():
+                    condition = self.commands(step.condition) if step.count is None else []
+                    commands.append(Loop(condition, self.pointer(step.predicate), self.commands(step.body), step.count))
+                case Choose():
+                    commands.append(Branch(self.pointer(step.index), list(map(self.commands, step.branches))))
+                case Kernel(body=[Invocation() as call]):
+                    commands += self._routine(call, step)
+                case Kernel(body=[MatrixProduct() as product]):
+                    pointers = map(self.pointer, (product.left.buffer, product.right.buffer, product.into))
+                    commands.append(Call("cuBLAS's matrix product", self._gemm(product), tuple(pointers), step.sources))
+                case Kernel():
+                    commands.append(self._launch(step))
+        return commands
+
+    def _gemm(self, product: MatrixProduct) -> Gemm:
+        batch, row, column, depth, left, right = (
+            product.batch, product.row, product.column, product.depth, product.left.offset, product.right.offset,
+        )  # fmt: skip
+
+        def strides(offset: Index, *axes: Axis) -> tuple[int, int, int]:
+            first, second, third = (self.size(offset.stride(axis) or 0) for axis in axes)
+            return first, second, third
+
+        rows, columns, terms, count = (self.size(axis.extent) for axis in (row, column, depth, batch))
+        return Gemm(
+            rows, columns, terms, count, product.left.dtype, product.into.dtype,
+            strides(left, batch, row, depth), strides(right, batch, depth, column),
+            self.size(left.constant), self.size(right.constant),
+        )  # fmt: skip
+
+    def _routine(self, call: Invocation, kernel: Kernel) -> list[Command]:
+        def whole(buffer: Buffer, type: ArrayType) -> Pointer:
+            return self.pointer(buffer)._replace(dtype=type.dtype, count=self.size(type.size))
+
+        routine, types = call.routine, [type.with_shape(map(self.size, type.shape)) for type in call.types]
+        if varying := {name: x for name, x in vars(routine).items() if isinstance(x, dims.Polynomial)}:
+            routine = replace(routine, **{name: self.size(x) for name, x in varying.items()})  # type: ignore[type-var]
+        operands, results = map(whole, call.operands, types), map(whole, call.results, routine.result_types(types))
+        site = Site(
+            routine, types, [*operands], [*results], kernel.sources, self.unit, self.size(self.plan.arena_bytes)
+        )
+        plan_routine(site)
+        self.arena_bytes = max(self.arena_bytes, site.arena_bytes)
+        return site.commands
+
+    def _launch(self, kernel: Kernel) -> Launch:
+        statements, symbols, threads = list(_nested([kernel])), self.plan.symbols, kernel.threads
+        work = [each for each in statements if isinstance(each, Spread | Contraction)]
+        written = {self.plan.places.get(store.buffer) for each in work for store in each.stores}
+        # A value that is updated in place is one parameter with the value that it replaces.
+        homes: dict[Place, Buffer] = {self.plan.places[buffer]: buffer for buffer in kernel.buffers}
+        names = {place: f"{'out' if place in written else 'in'}{number}" for number, place in enumerate(homes)}
+        parameters = []
+        for place, buffer in homes.items():
+            # `__restrict__` would let the compiler keep a value in a register across a barrier.
+            is_alone = place not in written or kernel.body == tuple(work[:1])
+            type = "const " * (place not in written) + memory_type(buffer.dtype)
+            parameters.append(f"{type}* {'__restrict__ ' * is_alone}{names[place]}")
+        parameters += [f"i64 {size_name(symbol, symbols)}" for symbol in symbols]
+
+        scratch = {b: None for each in statements if isinstance(each, Kernel) for b in each.scratch}
+        buffers = {buffer: names[self.plan.places[buffer]] for buffer in kernel.buffers}
+        buffers |= {buffer: f"shared{number}" for number, buffer in enumerate(scratch)}
+        panels = {panel.shared for each in work if isinstance(each, Contraction) for panel in (each.left, each.right)}
+        arrays = {buffers[b]: ((register_type if b in panels else memory_type)(b.dtype), b) for b in scratch}
+        for total in (x for each in work if isinstance(each, Spread) and spans_warps(each) for x in reductions(each)):
+            arrays[f"partial_{register_type(total.dtype)}"] = register_type(total.dtype), Buffer(total.dtype, threads)
+
+        bits = _index_bits(kernel, work)
+        out = Emitter(self.unit, buffers, symbols, bits)
+        for name, (type, buffer) in arrays.items():
+            out.line(f"alignas({ALIGNMENT}) __shared__ {type} {name}[{buffer.size}];")
+        out.blocks(kernel.tasks)
+        emit_statements(out, kernel.body, threads)
+
+        name = self.unit.kernel(_kind(kernel, work), parameters, out.lines, threads, kernel.sources)
+        shared_bytes = sum(-(-self.size(buffer.bytes) // ALIGNMENT) * ALIGNMENT for _, buffer in arrays.values())
+        arguments: list[Pointer | int] = [*map(self.pointer, homes.values()), *(self.sizes[x] for x in symbols)]
+        blocks = math.prod(self.count(span.count) for span in kernel.tasks)
+        return Launch(name, blocks, threads, shared_bytes, tuple(arguments), bits, kernel.sources)
+
+
+def _kind(kernel: Kernel, work: Sequence[Spread | Contraction]) -> str:
+    """A word for the kernel's name, which is what profilers show."""
+    match kernel.body:
+        case [Contraction()]:
+            return "contraction"
+        case [Spread() as spread]:
+            return "scatter" if spread.collides else "reduction" if reductions(spread) else "map"
+    return "rows" if kernel.body == tuple(work) else "steps"

@@ -1,0 +1,46 @@
+"""Takes a program through every stage to a GPU."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import cached_property
+
+from fjax.backends.cuda import codegen
+from fjax.backends.cuda.launches import LaunchPlan
+from fjax.backends.cuda.replay import Loaded
+from fjax.backends.cuda.runtime import Gpu
+from fjax.compiler import dims
+from fjax.compiler.ir import Program
+from fjax.compiler.passes import optimize
+from fjax.compiler.primitive import Flags
+from fjax.compiler.primitives.fourier import Fourier
+from fjax.compiler.schedule.gpu import machine
+from fjax.compiler.schedule.loops import Plan
+from fjax.compiler.schedule.plan import schedule
+
+
+class Compilation:
+    """The stages of a program, each made when it is first asked for. Only `load` needs CuPy and a GPU."""
+
+    def __init__(self, program: Program, donated: Flags) -> None:
+        self.program, self.donated = program, donated
+
+    @cached_property
+    def optimized(self) -> Program:
+        return optimize(self.program, kept=(Fourier,))  # cuFFT takes whole transforms.
+
+    @cached_property
+    def plan(self) -> Plan:
+        return schedule(self.optimized, self.donated, machine.Gpu())
+
+    def launch_plan(self, sizes: Mapping[str, int] | None = None) -> LaunchPlan:
+        """`sizes` are the values of the symbolic dimensions."""
+        return codegen.generate(self.plan, sizes or {})
+
+    @property
+    def source(self) -> str:
+        return self.launch_plan(dict.fromkeys(self.plan.symbols, dims.SIZE_HINT)).source
+
+    def load(self, gpu: Gpu, sizes: Mapping[str, int] | None = None) -> Loaded:
+        lengths = [dims.evaluate(type.size * type.dtype.itemsize, sizes or {}) for type in self.program.output_types]
+        return Loaded(self.launch_plan(sizes), gpu, self.plan.constants, lengths, self.plan.reuses)

@@ -1,0 +1,21 @@
+// `*to = Op::of(*to, value)`, where other threads may do the same. A narrow element changes within its 32-bit word.
+template <class Op, class T> DEVICE void combine_atomically(Op, T* to, Register<T> value) {
+  using Word = decltype(Bits<sizeof(T)>() + 0u);
+  const int shift = (u64)to % sizeof(Word) * 8;
+  Word* const word = (Word*)((char*)to - shift / 8);
+  const Word mask = (Word)(Bits<sizeof(T)>)~0ull << shift;
+  for (Word seen = *(volatile Word*)word;;) {
+    const T total = narrow<T>(Op::of(widen(bit_cast<T>((Bits<sizeof(T)>)(seen >> shift))), value));
+    const Word wanted = (seen & ~mask) | (Word)bit_cast<Bits<sizeof(T)>>(total) << shift;
+    const Word found = atomicCAS(word, seen, wanted);
+    if (found == seen) return;
+    seen = found;
+  }
+}
+
+#define NATIVE_ATOMIC(Op, T, function) DEVICE void combine_atomically(Op, T* to, T value) { function(to, value); }
+NATIVE_ATOMIC(Add, float, atomicAdd) NATIVE_ATOMIC(Add, double, atomicAdd)
+NATIVE_ATOMIC(Add, i32, atomicAdd) NATIVE_ATOMIC(Add, u32, atomicAdd) NATIVE_ATOMIC(Add, u64, atomicAdd)
+NATIVE_ATOMIC(Max, i32, atomicMax) NATIVE_ATOMIC(Max, u32, atomicMax) NATIVE_ATOMIC(Max, i64, atomicMax)
+NATIVE_ATOMIC(Min, i32, atomicMin) NATIVE_ATOMIC(Min, u32, atomicMin) NATIVE_ATOMIC(Min, i64, atomicMin)
+DEVICE void combine_atomically(Add, i64* to, i64 value) { atomicAdd((u64*)to, (u64)value); }

@@ -1,0 +1,203 @@
+"""Prints the statements of a GPU kernel: what each thread of a block does, and where they wait for each other."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+from fjax.backends.cuda.elementwise import COMBINERS, constant
+from fjax.backends.cuda.expressions import Emitter
+from fjax.backends.cuda.unit import register_type
+from fjax.compiler import expr
+from fjax.compiler.dims import at_most, divide_exactly
+from fjax.compiler.expr import Apply, Reduce, Span, walk
+from fjax.compiler.schedule.gpu.spreading import WARP, positions
+from fjax.compiler.schedule.loops import Choose, Contraction, Kernel, Panel, Repeat, Spread, Statement
+
+
+def reductions(spread: Spread) -> list[Reduce]:
+    return [x for x in walk(root for store in spread.stores for root in store.roots) if isinstance(x, Reduce)]
+
+
+def spans_warps(spread: Spread) -> bool:
+    """Whether its teams combine through shared memory, in an array called `partial_<type>`."""
+    return spread.team > 1 and spread.team * spread.step > WARP
+
+
+def emit_statements(out: Emitter, statements: Sequence[Statement], threads: int, ends_in_barrier: bool = False) -> None:
+    for number, statement in enumerate(statements, 1):
+        match statement:
+            case Kernel():
+                emit_statements(out, statement.body, threads)
+            case Spread():
+                _spread(out, statement, threads)
+            case Contraction():
+                with out.scope("" if len(statements) > 1 or ends_in_barrier else None):
+                    _contraction(out, statement, threads)
+            case Repeat():
+                _repeat(out, statement, threads)
+            case _:
+                assert isinstance(statement, Choose), statement
+                _choose(out, statement, threads)
+        if number < len(statements) or ends_in_barrier:
+            out.line("__syncthreads();")
+
+
+def _repeat(out: Emitter, loop: Repeat, threads: int) -> None:
+    turns, turn = loop.limit if loop.count is None else loop.count, out.name("turn")
+    with out.scope("for (;;)" if turns is None else f"for (i64 {turn} = 0; {turn} < {turns}; {turn}++)"):
+        if loop.count is None:
+            emit_statements(out, loop.condition, threads, ends_in_barrier=True)
+            goes_on = out.define("bool", "v", f"widen({out.buffers[loop.predicate]}[0])")
+            out.line("__syncthreads();")
+            out.line(f"if (!{goes_on}) break;")
+        emit_statements(out, loop.body, threads, ends_in_barrier=True)
+
+
+def _choose(out: Emitter, choice: Choose, threads: int) -> None:
+    index = out.define("i32", "v", f"minimum(maximum({out.buffers[choice.index]}[0], 0), {len(choice.branches) - 1})")
+    out.line("__syncthreads();")
+    for number, branch in enumerate(choice.branches):
+        with out.when([f"{index} == {number}"]):
+            emit_statements(out, branch, threads)
+
+
+def _below(out: Emitter, counter: str, spans: Sequence[Span], step: int) -> list[str]:
+    """The test, if one is needed, that a counter which covers `step` positions at a time is inside the spans."""
+    count = positions(spans)
+    return [f"{counter} < {out.dim(count)}"] if divide_exactly(count, step) is None else []
+
+
+def _spread(out: Emitter, spread: Spread, threads: int) -> None:
+    team, step, totals = spread.team, spread.step, reductions(spread)
+    at_once, count = threads // team, positions(spread.spans)
+    own = "threadIdx.x" if team == 1 else f"threadIdx.x / {team}" if step == 1 else f"threadIdx.x % {step}"
+    with ExitStack() as stack:
+        if spread.block:
+            own = f"({out.counter}){out.value(spread.block)} * {at_once} + {own}"
+        elif at_most(count, at_once):
+            stack.enter_context(out.scope())
+        else:  # Every thread makes every turn, since teams wait for each other.
+            first = out.name("first")
+            stack.enter_context(
+                out.scope(f"for ({out.counter} {first} = 0; {first} < {out.dim(count)}; {first} += {at_once})")
+            )
+            own = f"{first} + {own}"
+        counter = out.define(out.counter, "n", own)
+        if team == 1:
+            stack.enter_context(out.when(_below(out, counter, spread.spans, at_once)))
+            stack.enter_context(out.when(out.unflatten(counter, spread.spans)))
+            _reduce(out, totals, spread.spans, None)
+        else:
+            active = _below(out, counter, spread.spans, at_once) + out.unflatten(counter, spread.spans)
+            member = out.define("u32", "member", f"threadIdx.x % {team}" if step == 1 else f"threadIdx.x / {step}")
+            _reduce(out, totals, spread.spans, (member, team), active)
+            _combine(out, totals, spread)
+            stack.enter_context(out.when([*active, f"{member} == 0"]))
+        out.stores(spread.spans, spread.stores, spread.collides)
+
+
+def _reduce(
+    out: Emitter,
+    totals: Sequence[Reduce],
+    spans: Sequence[Span],
+    team: tuple[str, int] | None,
+    active: Sequence[str] = (),
+) -> None:
+    """Each thread's own part of the reductions, which share one loop. `team` is its place in its team, and the size."""
+    if not totals:
+        return
+    lanes, reduced, bodies = spans[-1].lanes if spans else 1, totals[0].spans, [total.body for total in totals]
+    for total in totals:
+        name, start = out.name("total"), constant(expr.identity(total.name, total.dtype), total.dtype)
+        declared = f"{name}[] = {{{', '.join([start] * lanes)}}}" if lanes > 1 else f"{name} = {start}"
+        out.line(f"{register_type(total.dtype)} {declared};")
+        out.values[total] = f"{name}[lane]" if lanes > 1 else name
+    with out.when(active), ExitStack() as stack:
+        (first, step), groups = team or ("0", 1), [reduced] if team else [[span] for span in reduced]
+        for group in groups:
+            out.hoist(bodies)
+            k = out.name("k")
+            loop = f"for ({out.counter} {k} = {first}; {k} < {out.dim(positions(group))}; {k} += {step})"
+            stack.enter_context(out.scope(loop, unroll="4" if team else None))  # Several loads are then in flight.
+            stack.enter_context(out.when(out.unflatten(k, group)))
+        with out.lanes(spans if lanes > 1 else reduced, bodies):
+            shared = {child for body in bodies for child in body.children}
+            for total in totals:
+                old, body = out.values[total], total.body
+                if total.name == "add" and isinstance(body, Apply) and body.name == "mul" and body not in shared:
+                    out.line(f"{old} = multiply_add({', '.join(map(out.value, body.children))}, {old});")
+                else:
+                    out.line(f"{old} = {COMBINERS[total.name]}::of({old}, {out.value(body)});")
+
+
+def _combine(out: Emitter, totals: Sequence[Reduce], spread: Spread) -> None:
+    out.unit.include("teams")
+    lanes = spread.spans[-1].lanes if spread.spans else 1
+    with out.scope(*(f"for (int lane = 0; lane < {lanes}; lane++)", "") if lanes > 1 else ()):
+        for total in totals:
+            name, type = out.values[total], register_type(total.dtype)
+            shared = f"partial_{type}" if spans_warps(spread) else f"({type}*)nullptr"
+            out.line(f"{name} = combine_team<{COMBINERS[total.name]}, {spread.team}, {spread.step}>({name}, {shared});")
+
+
+def _with_lanes(spans: Sequence[Span], lanes: int) -> tuple[Span, ...]:
+    return (*spans[:-1], spans[-1]._replace(lanes=lanes))
+
+
+def _enter(
+    out: Emitter, stack: ExitStack, position: str, spans: Sequence[Span], step: int, lanes: int
+) -> tuple[Span, ...]:
+    """Goes on only if a position, counted in elements, is inside the spans. Names it, and gives the spans lanes."""
+    counter, widened = out.define(out.counter, "n", position), _with_lanes(spans, lanes)
+    stack.enter_context(out.when(_below(out, counter, spans, step)))
+    stack.enter_context(out.when(out.unflatten(counter + f" / {lanes}" * (lanes > 1), widened)))
+    return widened
+
+
+def _first(out: Emitter, panel: Panel) -> str:
+    return f"({out.counter}){out.value(panel.tile)} * {panel.width} + " if panel.tile.terms else ""
+
+
+def _fetch(out: Emitter, tiles: Contraction, panel: Panel, side: str) -> None:
+    """What lies beyond the operand is zero in both panels, and so adds nothing."""
+    kind, (across, deep) = side.title(), (1, panel.lanes) if panel.is_along_depth else (panel.lanes, 1)
+    with out.scope(f"for (int part = 0; part < {kind}::PARTS; part++)", unroll=""), ExitStack() as stack:
+        out.line(f"{side}.fetched[part] = {{}};")
+        stack.enter_context(out.when([f"{kind}::has(part)"]))
+        spans = _enter(out, stack, f"{_first(out, panel)}{kind}::across(part)", panel.spans, panel.width, across)
+        reduced = _enter(out, stack, f"turn * {tiles.depth} + {kind}::deep(part)", tiles.reduced, tiles.depth, deep)
+        with out.lanes(reduced if panel.is_along_depth else spans, [panel.value]) as lane:
+            out.line(f"{side}.fetched[part].at[{lane}] = {out.value(panel.value)};")
+
+
+def _contraction(out: Emitter, tiles: Contraction, threads: int) -> None:
+    out.unit.include("tiles")
+    type, left, right = register_type(tiles.total.dtype), tiles.left, tiles.right
+    panels = {"left": left, "right": right}
+    for side, panel in panels.items():
+        shape = panel.width, tiles.depth, panel.per_thread, panel.lanes, str(panel.is_along_depth).lower(), threads
+        out.line(f"using {side.title()} = Panel<{type}, {', '.join(map(str, shape))}>;")
+        out.line(f"{side.title()} {side};")
+    out.line(f"{type} sums[{left.per_thread}][{right.per_thread}] = {{}};")
+    out.hoist([left.value, right.value])
+    shared, depth = [out.buffers[panel.shared] for panel in panels.values()], positions(tiles.reduced)
+    out.line(f"const {out.counter} turns = ({out.dim(depth)} + {tiles.depth - 1}) / {tiles.depth};")
+    with out.scope(f"for ({out.counter} turn = 0; turn <= turns; turn++)"):
+        with out.when(["turn < turns"]):
+            for side, panel in panels.items():
+                _fetch(out, tiles, panel, side)
+        out.line(f"if (turn > 0) multiply_panels<Left, Right>({', '.join(shared)}, (turn - 1) % 2, sums);")
+        for side, name in zip(panels, shared):
+            out.line(f"if (turn < turns) {side}.stash({name}, turn % 2);")
+        out.line("__syncthreads();")
+    with ExitStack() as stack:
+        stack.enter_context(out.scope(f"for (int i = 0; i < {left.per_thread}; i++)", unroll=""))
+        _enter(
+            out, stack, f"{_first(out, left)}Left::owned(threadIdx.x / Right::MEMBERS, i)", left.spans, left.width, 1
+        )
+        stack.enter_context(out.scope(f"for (int j = 0; j < {right.per_thread}; j += {tiles.lanes})", unroll=""))
+        column = f"{_first(out, right)}Right::owned(threadIdx.x % Right::MEMBERS, j)"
+        columns = _enter(out, stack, column, right.spans, right.width, tiles.lanes)
+        out.values[tiles.total] = "sums[i][j + lane]" if tiles.lanes > 1 else "sums[i][j]"
+        out.stores(columns, tiles.stores)

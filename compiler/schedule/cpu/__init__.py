@@ -1,0 +1,1 @@
+"""Schedules for CPUs: vectors, register tiles and tasks for threads."""

@@ -1,0 +1,114 @@
+"""The scheduler's choices for a GPU."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+
+from fjax.compiler import dtypes
+from fjax.compiler.dims import Dim, estimate, product
+from fjax.compiler.expr import Apply, Buffer, Span, whole
+from fjax.compiler.index import At
+from fjax.compiler.ir import Equation
+from fjax.compiler.primitives.elementwise import Convert
+from fjax.compiler.primitives.views import Pad
+from fjax.compiler.schedule.gpu import spreading, staging, tiling
+from fjax.compiler.schedule.gpu.merging import SHARED_BYTES, merge_small
+from fjax.compiler.schedule.gpu.spreading import PROCESSORS, THREADS, WARP, power_above, spread
+from fjax.compiler.schedule.loops import Kernel, Step
+from fjax.compiler.schedule.machine import Machine
+from fjax.compiler.schedule.rows import by_rows, joined_rows, stored_order
+from fjax.compiler.schedule.stage import Stage, coalesce_axes, instruction_costs, make_kernel
+
+# One block does this much in about the time of a launch.
+_BLOCK_ITERATIONS = 4096
+_BLOCK_INSTRUCTIONS = 200_000
+_ROW_ITERATIONS = 2048  # Short rows are joined up to this, so that each has a warp or less.
+_LONG_ROW = 16_384  # Longer rows are fused only if there are enough of them to fill the GPU.
+
+
+class Gpu(Machine):
+    partial_multiple = 8  # So that every part starts at a whole pack.
+    fewest_row_iterations = _BLOCK_ITERATIONS + 1  # Smaller stages are joined by `merge_small`.
+
+    def reads_through(self, equation: Equation) -> bool:
+        if isinstance(equation.primitive, Convert):
+            return equation.inputs[0].type.dtype.itemsize == 2 and equation.outputs[0].type.dtype == dtypes.FLOAT32
+        return isinstance(equation.primitive, Pad)
+
+    def is_contraction(self, stage: Stage) -> bool:
+        return tiling.matrices(stage) is not None
+
+    def column(self, stage: Stage, at: At, natural: int | None) -> int | None:
+        """Tiles store well along any axis. A convolution keeps its features last, where the next one reads packs."""
+        return natural if len(stage.reduced) == 1 else len(at) - 1
+
+    def partial_terms(self, stage: Stage) -> int | None:
+        if found := tiling.matrices(stage):
+            return None if tiling.library_product(stage) else tiling.partial_terms(stage, found)
+        return spreading.partial_terms(stage)
+
+    def most_rows(self, stage: Stage) -> Dim:
+        if tiling.matrices(stage) or staging.transposed_reads(coalesce_axes(stage)):
+            return 1
+        axes, dealt = stored_order(stage), spreading.teams(stage, THREADS, False)
+        if stage.reduced and (dealt.step > 1 or dealt.team == 1) and dealt.spans and dealt.spans[-1].axis in axes:
+            axes = axes[: axes.index(dealt.spans[-1].axis)]  # Threads read side by side along that axis.
+        return product(axis.extent for axis in axes)
+
+    def task_rows(self, stages: Sequence[Stage], rows: Dim) -> Dim | None:
+        work = max(stage.iterations for stage in stages) // estimate(rows)
+        if rows == 1 or (work > _LONG_ROW and estimate(rows) < PROCESSORS):
+            return None
+        return joined_rows(rows, min(_ROW_ITERATIONS // work, max(estimate(rows) // PROCESSORS, THREADS // work)))
+
+    def kernels(self, stages: Sequence[Stage], rows: Dim, private: Collection[Buffer]) -> list[Kernel]:
+        if len(stages) > 1:
+            return [_row_kernel(stages, self.task_rows(stages, rows) or rows, private)]
+        parts = [
+            part for stage in staging.in_order(stages[0]) for part in staging.with_tail_apart(coalesce_axes(stage))
+        ]
+        return [kernel for part in parts for kernel in _kernels(part)]
+
+    def finish(self, steps: list[Step]) -> list[Step]:
+        return list(merge_small(steps))
+
+
+def _instructions(stage: Stage) -> int:
+    costs = instruction_costs()
+    return stage.iterations * (1 + sum(costs.get(x.name, 1) for x in stage.nodes if isinstance(x, Apply) and x.axes))
+
+
+def _kernels(stage: Stage) -> list[Kernel]:
+    work = _instructions(stage)
+    if library := tiling.library_product(stage):
+        call, rest = library
+        buffers = tuple(dict.fromkeys([call.left.buffer, call.right.buffer, call.into]))
+        return [Kernel((), (call,), buffers, (), work, stage.sources), *(_kernels(coalesce_axes(rest)) if rest else ())]
+    if found := tiling.matrices(stage):
+        tasks, tiles = tiling.contraction(stage, found)
+        return [make_kernel([stage], tasks, [tiles], [tiles.left.shared, tiles.right.shared], work, THREADS)]
+    is_static = all(isinstance(span.axis.extent, int) for span in stage.spans + stage.reduced)
+    is_small = is_static and stage.iterations <= _BLOCK_ITERATIONS and work <= _BLOCK_INSTRUCTIONS
+    if not is_small and (transposed := staging.transposed_reads(stage)):
+        squares, stages = staging.through_tiles(stage, *transposed)
+        return [_block_kernel(squares, stages, [store.buffer for store in stages[0].stores], THREADS)]
+    tasks, statement = spread(stage, THREADS, is_small)
+    return [make_kernel([stage], tasks, [statement], (), work, THREADS)]
+
+
+def _block_kernel(tasks: Sequence[Span], stages: Sequence[Stage], scratch: Sequence[Buffer], threads: int) -> Kernel:
+    """A kernel in which each block runs all stages in turn."""
+    body = [spread(stage, threads, is_one_block=True)[1] for stage in stages]
+    return make_kernel(stages, tasks, body, scratch, sum(map(_instructions, stages)), threads)
+
+
+def _row_kernel(chain: Sequence[Stage], rows: Dim, private: Collection[Buffer]) -> Kernel:
+    """What passes between the stages lies in shared memory, as far as it fits."""
+    kept, room = [], SHARED_BYTES
+    for buffer in sorted(private, key=lambda buffer: estimate(buffer.bytes)):
+        room -= estimate(buffer.bytes) // estimate(rows) + spreading.WIDEST_ACCESS
+        kept += [buffer] if room >= 0 else []
+    row, stages, scratch = by_rows(chain, rows, kept)
+    work = max(stage.iterations for stage in stages)
+    threads = 2 * THREADS if work > _LONG_ROW else min(max(power_above(work // 2), WARP), THREADS)
+    return _block_kernel([whole(row)], list(map(coalesce_axes, stages)), scratch, threads)

@@ -1,0 +1,160 @@
+"""Deals maps, reductions and scatters to threads, so that neighbouring threads touch neighbouring memory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from fjax.compiler.dims import Dim, divide_exactly, estimate, product
+from fjax.compiler.expr import Load, Span
+from fjax.compiler.index import Axis, Capped, Index, constant
+from fjax.compiler.ir import memoized
+from fjax.compiler.schedule.loops import Spread, Store
+from fjax.compiler.schedule.splitting import LONGEST_CHAIN
+from fjax.compiler.schedule.stage import Stage, spacing, volume
+
+WARP = 32
+THREADS = 256  # Of nearly every block.
+PROCESSORS = 128  # Of a large GPU. Schedules assume it whatever the device, so that results depend on shapes alone.
+WIDEST_ACCESS = 16  # Bytes.
+_BUSY_THREADS = PROCESSORS * 1024  # Enough to hide the latency of memory.
+_MOST_LANES = 8
+_FEWEST_TURNS = 4  # A team grows only while each member keeps this many loads, since combining costs as much.
+_MOST_TURNS = 64  # With more, a larger team evens out the blocks' work even on a busy GPU.
+_SHORTEST_RUN = 8  # Of contiguous terms that a team reads together. The cache serves shorter ones, such as a window's.
+
+Access = Load | Store
+
+
+class Teams(NamedTuple):
+    """How a stage is dealt out. The last of the spans, or of the reduced ones, may have lanes."""
+
+    spans: tuple[Span, ...]
+    reduced: tuple[Span, ...]
+    team: int
+    step: int
+
+    @property
+    def turns(self) -> int:
+        """The loads that a member makes for each operand of a reduction."""
+        return -(-packs(self.reduced) // self.team)
+
+
+def packs(spans: Iterable[Span]) -> int:
+    """Roughly how many times a thread or a team is needed, if each takes all lanes."""
+    return estimate(positions(spans))
+
+
+def positions(spans: Iterable[Span]) -> Dim:
+    return product(span.axis.extent // span.lanes if span.lanes > 1 else span.axis.extent for span in spans)
+
+
+def tiles(extent: Dim, width: int) -> Span | None:
+    """The tasks that cover an extent, `width` at a time, if it takes several."""
+    if isinstance(extent, int):
+        count = -(-extent // width)
+        return Span(Axis(count), constant(count)) if count > 1 else None
+    return Span(Axis(extent), constant(extent + width - 1) // width)
+
+
+def _is_multiple(index: Index, lanes: int) -> bool:
+    def holds(term: object, scale: Dim) -> bool:
+        if isinstance(term, Capped) and divide_exactly(term.high, lanes) is not None:
+            return _is_multiple(term.value, lanes)
+        return divide_exactly(scale, lanes) is not None
+
+    return holds(None, index.constant) and all(holds(term, scale) for term, scale in index.terms)
+
+
+def is_packed(access: Access, axis: Axis, lanes: int) -> bool:
+    """Whether the lanes are one aligned run, which lies wholly inside its buffer or wholly outside."""
+    is_whole = not (isinstance(access, Load) and access.checked) or _is_multiple(constant(access.buffer.size), lanes)
+    is_plain = isinstance(access, Load) or not (access.guard or access.combine)
+    return is_whole and is_plain and access.offset.stride(axis) == 1 and _is_multiple(access.offset - axis.index, lanes)
+
+
+def widest_lanes(span: Span, accesses: Iterable[Access], most: int) -> int:
+    """The lanes with which all that is contiguous along a span moves in packs. If only some could, none does."""
+    axis = span.axis
+    runs = [x for x in accesses if isinstance(x, Store) or x.offset.stride(axis) in (1, -1)]
+    lanes = min([most, *(WIDEST_ACCESS // x.buffer.dtype.itemsize for x in runs)]) if runs else 1
+    while lanes > 1:
+        divides = _is_multiple(span.count, lanes) and _is_multiple(constant(axis.extent), lanes)
+        if divides and all(is_packed(x, axis, lanes) for x in runs):
+            break
+        lanes //= 2
+    return lanes
+
+
+def power_below(number: int) -> int:
+    """The largest power of two that is at most the number, or 1."""
+    return 1 << max(number, 1).bit_length() - 1
+
+
+def power_above(number: int) -> int:
+    return 1 << (max(number, 1) - 1).bit_length()
+
+
+def by_spacing(spans: Iterable[Span], *offsets: Index) -> list[Span]:
+    """Outermost first, by the first offset that tells them apart. An axis that an offset ignores is far apart in it."""
+    return sorted(spans, key=lambda span: tuple(-(spacing(x, span.axis) or float("inf")) for x in offsets))
+
+
+def leading_load(loads: Iterable[Load], spans: Sequence[Span]) -> Load | None:
+    """The load that reads the most memory."""
+    touched = lambda x: min(volume(span for span in spans if span.axis in x.axes), estimate(x.buffer.size))
+    return max(loads, key=lambda x: (touched(x) * x.dtype.itemsize, len(x.axes)), default=None)
+
+
+def _with_lanes(spans: Sequence[Span], accesses: Iterable[Access], most: int) -> tuple[Span, ...]:
+    if not spans:
+        return ()
+    return (
+        *spans[:-1],
+        spans[-1]._replace(lanes=widest_lanes(spans[-1], accesses, min(power_below(most), _MOST_LANES))),
+    )
+
+
+@memoized
+def teams(stage: Stage, threads: int, is_one_block: bool) -> Teams:
+    """Threads take lanes and teams stay small, as far as that leaves work for the whole GPU, or for the one block."""
+    wanted, stored = threads if is_one_block else _BUSY_THREADS, stage.stores[0].offset
+    most_lanes = stage.iterations * (1 if is_one_block else 4) // wanted
+    inner = [x for x in stage.loads if any(span.axis in x.axes for span in stage.reduced)]
+    leading = leading_load(inner, stage.spans + stage.reduced)
+    offsets = [leading.offset, stored] if leading else [stored]
+    spans, reduced = tuple(by_spacing(stage.spans, *offsets)), tuple(by_spacing(stage.reduced, *offsets))
+
+    nearest = by_spacing(stage.reduced + stage.spans, offsets[0])[-1] if reduced else None
+    is_along = nearest in reduced and (estimate(reduced[-1].axis.extent) >= _SHORTEST_RUN or not spans)
+    if is_along:
+        reduced = _with_lanes(reduced, inner, min(most_lanes, volume(reduced) // _SHORTEST_RUN))
+        team, largest = min(power_below(packs(reduced[-1:]) // 2), WARP), threads
+    else:
+        shares_lanes = spans and all(spans[-1].axis in reduction.axes for reduction in stage.reductions)
+        if shares_lanes and not stage.ordered and spans[-1].axis not in stage.counting:
+            spans = _with_lanes(spans, [*stage.loads, *stage.stores], most_lanes)
+        # The rest of the block must still read whole cache lines.
+        team, largest = 1, threads // min(WARP // spans[-1].lanes, power_above(packs(spans))) if spans else threads
+    while team < largest and (turns := packs(reduced) // team) >= 2 * _FEWEST_TURNS:
+        if packs(spans) * team >= wanted and turns <= _MOST_TURNS:
+            break
+        team *= 2
+    return Teams(spans, reduced, team, 1 if is_along or team == 1 else threads // team)
+
+
+def partial_terms(stage: Stage) -> int | None:
+    """Splits a reduction that would leave most of the GPU idle, or whose threads' sums would lose accuracy."""
+    dealt = teams(stage, THREADS, False)
+    to_fill = min(_BUSY_THREADS // (packs(dealt.spans) * dealt.team), dealt.turns // (2 * _FEWEST_TURNS))
+    parts = max(to_fill if to_fill >= 4 else 1, -(-dealt.turns // LONGEST_CHAIN))  # A second kernel must be worth it.
+    return volume(stage.reduced) // parts if parts > 1 else None
+
+
+def spread(stage: Stage, threads: int, is_one_block: bool) -> tuple[tuple[Span, ...], Spread]:
+    """The tasks, and the statement for each."""
+    spans, reduced, team, step = teams(stage, threads, is_one_block)
+    blocks = None if is_one_block else tiles(positions(spans), threads // team)
+    stores = stage.substitute({}, spans, reduced).stores
+    statement = Spread(spans, stores, team, step, blocks.axis if blocks else None, bool(stage.ordered))
+    return (blocks,) if blocks else (), statement

@@ -1,0 +1,191 @@
+"""Contractions. Matmul, the convolution and both its gradients are all a product of two matrices that are never stored.
+
+The axes that only one operand varies along count as its rows, and all reduced axes as the depth. Threads compute the
+elements of both as they fetch them, so windows, padding and conversions cost no memory.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from fjax.compiler import dtypes
+from fjax.compiler.dims import estimate, product
+from fjax.compiler.expr import Apply, Buffer, Load, Span, convert, load, walk
+from fjax.compiler.index import ZERO, Axis, Expr
+from fjax.compiler.ir import memoized
+from fjax.compiler.schedule.gpu.spreading import PROCESSORS, THREADS, by_spacing, leading_load, tiles, widest_lanes
+from fjax.compiler.schedule.loops import Contraction, MatrixProduct, Panel, Store
+from fjax.compiler.schedule.stage import Stage, coalesce_axes, row_major, spacing, volume
+
+_NARROWEST = 4  # With fewer rows or columns, memory bounds a product however it is tiled, and teams read it best.
+_SHALLOWEST = 8
+_FEWEST_PRODUCTS = 16_384
+_DEEPEST = 8192  # Terms in one float32 total, as in the reference back end.
+_WIDTHS = (8, 16, 32, 64, 128, 256)
+# Costs are in cycles of one multiprocessor. They follow from its published rates, and are not measured.
+_MULTIPLY_ADDS_PER_CYCLE = 128
+_SHARED_WORDS_PER_CYCLE = 64  # Half of a warp's reads are broadcasts.
+_FETCH = 0.15  # An element's index arithmetic, load and stash.
+_LATENCY = 500  # Of a turn that no other block hides.
+_SECOND_KERNEL = 5000
+_BYTES_PER_CYCLE = 1500  # Of all memory traffic.
+# The multiply-adds from which a library is quicker, by the operands' width. It has tensor cores for 16 and 64 bits.
+_LIBRARY_PRODUCTS = {2: 2**22, 4: 2**27, 8: 2**24}
+_LIBRARY_SIDE = 16
+
+
+class Matrices(NamedTuple):
+    """A stage as a stack of products. The result is contiguous along the last of `columns`, if along any."""
+
+    left: Expr
+    right: Expr
+    batch: tuple[Span, ...]
+    rows: tuple[Span, ...]
+    columns: tuple[Span, ...]
+
+
+class _Shape(NamedTuple):
+    """Of a block's tile, and of each thread's share."""
+
+    height: int
+    width: int
+    depth: int
+    rows: int
+    columns: int
+
+
+@memoized
+def matrices(stage: Stage) -> Matrices | None:
+    """The stage's operands, if it is a sum of products that is worth tiles."""
+    match stage.reductions:
+        case [total] if total.name == "add" and isinstance(total.body, Apply) and total.body.name == "mul":
+            stored = stage.stores[0].offset
+        case _:
+            return None
+    own = lambda x, other: [span for span in stage.spans if span.axis in x.axes - other.axes - stage.counting]
+    nearest = lambda spans: min((spacing(stored, span.axis) for span in spans), default=0)
+    left, right = total.body.children
+    if nearest(own(left, right)) < nearest(own(right, left)):
+        left, right = right, left
+    rows, columns = own(left, right), own(right, left)
+    if min(volume(rows), volume(columns)) < _NARROWEST or volume(stage.reduced) < _SHALLOWEST:
+        return None
+    if stage.iterations < _FEWEST_PRODUCTS or not all(span.is_whole for span in rows + columns):
+        return None
+    batch = [span for span in stage.spans if span not in rows and span not in columns]
+    return Matrices(left, right, *(tuple(by_spacing(spans, stored)) for spans in (batch, rows, columns)))
+
+
+def _shapes(itemsize: int) -> Iterator[_Shape]:
+    for height, width in itertools.product(_WIDTHS, repeat=2):
+        share = height * width // THREADS
+        if 1 <= share <= (64 if itemsize <= 4 else 32) and (share < 64 or height == width):  # As registers allow.
+            narrow = 1 << (share.bit_length() - 1) // 2
+            sides = (share // narrow, narrow) if height > width else (narrow, share // narrow)
+            yield _Shape(height, width, 8 if height + width > 160 else 16 if height + width > 64 else 32, *sides)
+
+
+def _cycles(stage: Stage, found: Matrices, shape: _Shape, parts: int) -> float:
+    blocks = math.prod(-(-volume(spans) // n) for spans, n in zip(found[2:], (1, shape.height, shape.width))) * parts
+    arithmetic = shape.height * shape.width / _MULTIPLY_ADDS_PER_CYCLE
+    reading = THREADS * (shape.rows + shape.columns) / _SHARED_WORDS_PER_CYCLE
+    turn = shape.depth * (max(arithmetic, reading) + (shape.height + shape.width) * _FETCH)
+    turns = -(-volume(stage.reduced) // (parts * shape.depth)) + 1
+    adding = _SECOND_KERNEL + 8 * parts * volume(stage.spans) / _BYTES_PER_CYCLE if parts > 1 else 0
+    return turns * max(-(-blocks // PROCESSORS) * turn, _LATENCY + turn) + adding
+
+
+def _best(stage: Stage, found: Matrices, choices: Sequence[int]) -> tuple[_Shape, int]:
+    options = itertools.product(_shapes(found.left.dtype.itemsize), choices)
+    return min(options, key=lambda option: _cycles(stage, found, *option))
+
+
+def partial_terms(stage: Stage, found: Matrices) -> int | None:
+    """Splits the depth where the result has too few tiles to fill the GPU, as a convolution's weight gradient has."""
+    depth = volume(stage.reduced)
+    fewest = max(depth // _DEEPEST, 1)
+    parts = _best(stage, found, [fewest << n for n in range(11) if n == 0 or depth >= 64 * fewest << n])[1]
+    return depth // parts if parts > 1 else None
+
+
+def _loads(value: Expr) -> list[Load]:
+    return [node for node in walk([value]) if isinstance(node, Load)]
+
+
+def _fetch_order(value: Expr, spans: Sequence[Span], reduced: Sequence[Span]) -> list[Span]:
+    """An operand's spans and the reduced ones, with the one that it is nearest to contiguous along last."""
+    longest_last = sorted([*spans, *reduced], key=lambda span: estimate(span.axis.extent))
+    read = leading_load(_loads(value), longest_last)
+    return by_spacing(longest_last, read.offset) if read else longest_last
+
+
+def contraction(stage: Stage, found: Matrices) -> tuple[tuple[Span, ...], Contraction]:
+    """The tasks, and the statement for each."""
+    shape = _best(stage, found, [1])[0]
+    orders = [
+        _fetch_order(x, spans, stage.reduced) for x, spans in ((found.left, found.rows), (found.right, found.columns))
+    ]
+    deciding = max(orders, key=lambda order: (order[-1] in stage.reduced, volume(order)))
+    reduced, rows = tuple(x for x in deciding if x in stage.reduced), tuple(x for x in orders[0] if x in found.rows)
+    tasks = list(found.batch)
+
+    def panel(value: Expr, spans: tuple[Span, ...], order: Sequence[Span], width: int, per_thread: int) -> Panel:
+        is_along_depth, blocks = order[-1] in reduced, tiles(product(span.axis.extent for span in spans), width)
+        most = min(max(width * shape.depth // THREADS, 1), 4)  # More lanes would leave threads with nothing to fetch.
+        lanes = widest_lanes((reduced if is_along_depth else spans)[-1], _loads(value), most)
+        tasks.extend([blocks] if blocks else [])
+        tile, shared = blocks.axis.index if blocks else ZERO, Buffer(value.dtype, 2 * shape.depth * (width + 4))
+        return Panel(value, spans, tile, width, per_thread, lanes, is_along_depth, shared)
+
+    left = panel(found.left, rows, orders[0], shape.height, shape.rows)
+    right = panel(found.right, found.columns, orders[1], shape.width, shape.columns)
+    afterwards = [x for x in stage.loads if x.axes.isdisjoint(span.axis for span in reduced)]
+    lanes = widest_lanes(found.columns[-1], [*afterwards, *stage.stores], min(shape.columns, 4))
+    return tuple(tasks), Contraction(stage.reductions[0], left, right, reduced, shape.depth, stage.stores, lanes)
+
+
+def _plain_load(value: Expr) -> Load | None:
+    """The load that an operand is, or that it widens from 16 bits."""
+    if isinstance(value, Apply) and value.name == "convert" and value.dtype == dtypes.FLOAT32:
+        value = value.children[0] if value.children[0].dtype.itemsize == 2 else value
+    is_plain = isinstance(value, Load) and not value.checked and dtypes.kind(value.dtype) == "f"
+    return (
+        value if isinstance(value, Load) and is_plain and all(type(x) is Axis for x in value.offset.children) else None
+    )
+
+
+def _is_matrix(read: Load, batch: Axis, first: Axis, second: Axis) -> bool:
+    """Whether one of its strides is 1, and the other steps over a whole line, as BLAS requires."""
+    apart, *strides = (estimate(read.offset.stride(axis) or 0) for axis in (batch, first, second))
+    extents = [estimate(axis.extent) for axis in (first, second)]
+    fits = max(*strides, *extents, estimate(batch.extent)) < 2**31 and apart >= 0
+    return fits and any(strides[unit] == 1 and strides[1 - unit] >= extents[unit] for unit in (0, 1))
+
+
+@memoized
+def library_product(stage: Stage) -> tuple[MatrixProduct, Stage | None] | None:
+    """If the stage is a large product of plain matrices, the library's part, and any stage that must finish it."""
+    if (found := matrices(stage)) is None:
+        return None
+    (total,), axes = stage.reductions, [span.axis for spans in found[2:] for span in spans]
+    sums = load(Buffer(total.dtype, stage.size), row_major(axes))
+    alone = coalesce_axes(replace(stage, stores=(Store(sums.buffer, sums.offset, total),)))
+    joined = matrices(alone)
+    assert joined is not None
+    left, right, groups = _plain_load(joined.left), _plain_load(joined.right), (*joined[2:], alone.reduced)
+    if not (left and right and left.dtype == right.dtype) or any(len(spans) > 1 for spans in groups):
+        return None
+    batch, row, column, depth = (spans[0].axis if spans else Axis(1) for spans in groups)
+    is_large = stage.iterations >= _LIBRARY_PRODUCTS[left.dtype.itemsize] and not stage.counting
+    if not is_large or min(estimate(axis.extent) for axis in (row, column, depth)) < _LIBRARY_SIDE:
+        return None
+    if not (_is_matrix(left, batch, row, depth) and _is_matrix(right, batch, depth, column)):
+        return None
+    match stage.stores:
+        case [Store(buffer, sums.offset, value, None, None)] if value in (total, convert(total, left.dtype)):
+            return MatrixProduct(buffer, left, right, batch, row, column, depth), None
+    return MatrixProduct(sums.buffer, left, right, batch, row, column, depth), stage.substitute({total: sums})
