@@ -60,9 +60,9 @@ def cpu_device(number: int) -> Device:
 
 
 def gpu_device(number: int) -> Device:
-    found = devices_of("gpu")
-    if not 0 <= number < len(found):
-        raise BackendError(f"there is no device cuda:{number}.", f"The GPUs are {', '.join(map(str, found))}.")
+    found = {device.id: device for device in devices_of("gpu")}
+    if number not in found:
+        raise BackendError(f"fjax has no device cuda:{number}.", f"It has {', '.join(map(str, found.values()))}.")
     return found[number]
 
 
@@ -102,21 +102,19 @@ def first_device(platforms: str | None) -> Device:
         )
     if known[0] == "cpu" or "cpu" not in known:
         return devices_of(known[0])[0]
-    try:
-        from fjax.backends.cuda import runtime
-    except ImportError:  # TEMPORARY
-        return cpu_device(0)
+    from fjax.backends.cuda import runtime
 
-    try:
-        return gpu_device(0) if runtime.has_gpu() else cpu_device(0)
-    except BackendError as error:
-        warnings.warn(
-            f"fjax found a GPU and cannot use it, so it runs on the CPU: {error.problem}\n{error.advice}\n"
-            "Run `fjax doctor` for more, or set FJAX_PLATFORM=cpu to choose the CPU.",
-            RuntimeWarning,
-            stacklevel=2,
-        )
-        return cpu_device(0)
+    if os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1") and runtime.driver_loads():
+        try:
+            return devices_of("gpu")[0]
+        except BackendError as error:
+            warnings.warn(
+                f"fjax runs on the CPU, though NVIDIA's driver is here: {error.problem}\n{error.advice}\n"
+                "Run `fjax doctor` for more, or set FJAX_PLATFORM=cpu to choose the CPU.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+    return cpu_device(0)
 
 
 class _Defaults:

@@ -18,7 +18,7 @@ from fjax.compiler.array import Array, Concrete, Resident
 from fjax.compiler.errors import ArgumentError
 from fjax.compiler.ir import ArrayType, Program, memoized
 from fjax.compiler.passes import optimize
-from fjax.compiler.primitive import Flags
+from fjax.compiler.primitive import Flags, Routine
 from fjax.compiler.schedule.loops import Plan
 from fjax.compiler.schedule.printer import print_plan
 from fjax.compiler.tracing import concrete
@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 
 STAGES = ("ir", "optimized", "loops", "llvm", "asm", "cuda")
 _REMEMBERED_PROGRAMS = 256
+_SAFE_FAMILIES = ("cumulative", "sorting", "searching", "pivots")  # Others call Python, or libraries that allocate.
 
 
 class Executable:
@@ -122,11 +123,19 @@ class _GpuExecutable(Executable):
             has_repeats = len(set(map(id, memories))) < len(memories)
             for position in self.overwritten:
                 resident = residents[position]
+                # A call that may fail halfway works on copies, so that the arguments outlive it.
                 if self.can_fail or resident.is_shared or (has_repeats and residents.count(resident) > 1):
                     memories[position] = duplicate(resident, self.inputs[position])
                 else:
                     taken.append(position)
-        results = self.loaded.run(memories)
+        try:
+            results = self.loaded.run(memories)
+        except MemoryError:  # Memory is taken before anything runs.
+            raise
+        except BaseException:  # A fault or an interrupt may leave them half overwritten.
+            for position in taken:
+                arguments[position].data = None
+            raise
         for position in self.donated:
             arguments[position].data = None
         return [Concrete(OnGpu(place, gpu, memory), type) for memory, type in zip(results, self.outputs)]
@@ -187,7 +196,8 @@ def _compile_for_gpu(program: Program, donated: Flags, gpu: Gpu) -> tuple[Loaded
 
 def _can_fail(program: Program) -> bool:
     return any(
-        getattr(primitive, "can_fail", False) or any(_can_fail(inner) for _, inner in primitive.programs())
+        (isinstance(primitive, Routine) and primitive.family not in _SAFE_FAMILIES)
+        or any(_can_fail(inner) for _, inner in primitive.programs())
         for primitive, *_ in program.equations
     )
 

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 # NumPy does any operation on this many elements in about the time that it takes to launch one kernel.
 SMALL_SIZE = 4096
+_NOT_READY = 600  # CUDA's status of a stream with work left.
 
 
 class OnHost(Resident):
@@ -48,21 +49,19 @@ class OnGpu(Resident):
     def fetch(self, type: ArrayType) -> np.ndarray:
         value = self.fetched
         if value is None:
-            shape = static(type.shape)
-            value = (
-                self.gpu.read(self.memory.ptr, shape, type.dtype) if byte_size(type) else np.zeros(shape, type.dtype)
-            )
+            value = self.gpu.read(self.memory.ptr, static(type.shape), type.dtype)
             if not self.is_shared:  # Another library can write to what it shares.
                 self.fetched = value
         return value
 
+    def is_ready(self) -> bool:
+        """Whether all the work that its GPU has been given so far has ended."""
+        with self.gpu.current():
+            return bool(self.gpu.cuda.runtime.streamQuery(0) != _NOT_READY)
+
     def share(self) -> Memory:
         self.is_shared, self.fetched = True, None
         return self.memory
-
-
-def byte_size(type: ArrayType) -> int:
-    return static([type.size])[0] * type.dtype.itemsize
 
 
 def place_of(x: Array) -> Place:
@@ -110,7 +109,7 @@ def hold(value: np.ndarray, type: ArrayType, place: Place) -> Concrete:
 
 def _upload(value: np.ndarray, place: Place, gpu: Gpu) -> OnGpu:
     if value.ndim:
-        resident = OnGpu(place, gpu, gpu.upload(np.ascontiguousarray(value)))
+        resident = OnGpu(place, gpu, gpu.upload(value))
     else:
         resident = OnGpu(place, gpu, _uploaded_scalar(gpu, value.tobytes()), is_shared=True)
     if value.size <= SMALL_SIZE:
@@ -146,6 +145,13 @@ def settle(x: Concrete) -> OnGpu | None:
     return resident
 
 
+def densify(x: Concrete) -> np.ndarray:
+    """The elements of an array on a CPU device, row-major. If that takes a copy, the array keeps it."""
+    holder = x.data.array if type(x.data) is OnHost else x
+    holder.data = value = np.require(holder.known_value(), requirements=["C", "A"])
+    return value
+
+
 def put(x: Concrete, place: Place, type: ArrayType | None = None) -> Concrete:
     """The elements in a place, as another array, of `type` if that is given. Within a device, memory is shared."""
     type, gpu = type or x.type, place.device.gpu
@@ -162,9 +168,9 @@ def moved(x: Concrete, place: Place) -> Concrete:
 
 def duplicate(resident: OnGpu, type: ArrayType) -> Memory:
     """A copy of the elements that nothing else can reach."""
-    memory = resident.gpu.allocate(size := byte_size(type))
-    if size:
-        resident.gpu.copy(memory.ptr, resident.memory.ptr, size)
+    size = static([type.size])[0] * type.dtype.itemsize
+    memory = resident.gpu.allocate(size)
+    resident.gpu.copy(memory.ptr, resident.memory.ptr, size)
     return memory
 
 

@@ -1,6 +1,7 @@
-"""One framework's turn in a race. `race.py` runs it as `measure.py FRAMEWORK SECONDS FOLDER WORKLOAD...`.
+"""One framework's turn in a race. `race.py` runs it as `measure.py FRAMEWORK DEVICE SECONDS FOLDER WORKLOAD...`.
 
-Each outcome goes into FOLDER as soon as it is known, so a crash does not lose the ones before it.
+Each outcome goes into FOLDER as soon as it is known, so a crash does not lose the ones before it. With only the
+first two arguments, it prints the name of the device, or fails if the framework cannot use it.
 """
 
 import importlib
@@ -11,7 +12,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import suites
@@ -21,17 +22,51 @@ from results import Failure, Outcome, Timing
 FEWEST_TIMED_STEPS = 5
 
 
-def time_steps(step: Callable[[], Any], asynchronous: bool, seconds: float) -> Timing:
+class Harness(NamedTuple):
+    device_name: str
+    wait: Callable[[Any], Any]  # Until a step's result is ready, and all the work before it is done.
+    to_numpy: Callable[[Any], np.ndarray]
+
+
+def start(framework: str, device: str) -> Harness:
+    """Pins the framework to the device. Products keep float32's precision, so that all do the same work."""
+    os.environ["JAX_PLATFORMS"] = os.environ["FJAX_PLATFORM"] = device
+    if framework == "torch":
+        return start_torch(device)
+    if framework == "fjax":
+        importlib.import_module("fjax.alias").install()
+    jax = importlib.import_module("jax")
+    found = jax.devices()[0]
+    if (found.platform == "cpu") != (device == "cpu"):
+        raise RuntimeError(f"its default device is {found}")
+    if device == "cuda":
+        jax.config.update("jax_default_matmul_precision", "highest")
+    return Harness(found.device_kind, lambda result: result.block_until_ready(), np.asarray)
+
+
+def start_torch(device: str) -> Harness:
+    torch = importlib.import_module("torch")
+    if device == "cpu":
+        return Harness("cpu", lambda result: None, np.asarray)
+    if not torch.cuda.is_available():
+        raise RuntimeError("torch.cuda.is_available() is false")
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+    torch.backends.cudnn.benchmark = True
+    suites.torch_device = device
+    return Harness(torch.cuda.get_device_name(), lambda result: torch.cuda.synchronize(), lambda x: x.cpu().numpy())
+
+
+def time_steps(step: Callable[[], Any], harness: Harness, seconds: float) -> Timing:
     def timed_step() -> tuple[float, Any]:
-        start = perf_counter()
+        began = perf_counter()
         result = step()
-        if asynchronous:
-            result.block_until_ready()
-        return perf_counter() - start, result
+        harness.wait(result)
+        return perf_counter() - began, result
 
     first_call, _ = timed_step()
     timed_step()
-    result = np.asarray(timed_step()[1]).copy()  # The third loss depends on two updates, so it checks gradients too.
+    # The third loss depends on two updates, so it checks gradients too.
+    result = harness.to_numpy(timed_step()[1]).copy()
 
     durations: list[float] = []
     deadline = perf_counter() + seconds
@@ -40,20 +75,25 @@ def time_steps(step: Callable[[], Any], asynchronous: bool, seconds: float) -> T
     return Timing(statistics.median(durations), first_call, result)
 
 
-def measure(framework: str, workload: suites.Workload, seconds: float) -> Outcome:
+def measure(framework: str, harness: Harness, workload: suites.Workload, seconds: float) -> Outcome:
     try:
         module = importlib.import_module(f"suites.{workload.suite}.{FRAMEWORKS[framework].module}")
-        return time_steps(getattr(module, workload.name)(), FRAMEWORKS[framework].asynchronous, seconds)
+        return time_steps(getattr(module, workload.name)(), harness, seconds)
     except Exception as error:  # One broken workload must not hide the other rows.
         return Failure(f"{type(error).__name__}: {error}".splitlines()[0])
 
 
-def main(framework: str, seconds: str, folder: str, *names: str) -> None:
-    os.environ["JAX_PLATFORMS"] = "cpu"  # JAX would pick a GPU if it found one.
-    if framework == "fjax":
-        importlib.import_module("fjax.alias").install()
+def main(framework: str, device: str, *rest: str) -> None:
+    try:
+        harness = start(framework, device)
+    except Exception as error:
+        sys.exit(f"{type(error).__name__}: {error}".splitlines()[0])
+    if not rest:
+        print(harness.device_name)
+        return
+    seconds, folder, *names = rest
     for workload in suites.select(names):
-        outcome = measure(framework, workload, float(seconds))
+        outcome = measure(framework, harness, workload, float(seconds))
         Path(folder, workload.name).write_bytes(pickle.dumps(outcome))
 
 

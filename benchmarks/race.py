@@ -3,6 +3,7 @@
 Each framework runs in its own process, because thread pools disturb each other, and the frameworks take turns,
 round after round, so that a slow spell of the machine does not land on only one. Every step is waited for.
 A step time is the best round's median. The exit status is 1 if a workload fails or disagrees with JAX.
+All of them run on the chosen device, with float32 products in full precision. A peer that cannot is skipped.
 """
 
 import argparse
@@ -24,13 +25,14 @@ from suites import Workload
 MEASURE = Path(__file__).with_name("measure.py")
 
 
-def run_round(framework: str, workloads: Sequence[Workload], seconds: float) -> dict[Workload, Outcome]:
+def run_round(framework: str, device: str, workloads: Sequence[Workload], seconds: float) -> dict[Workload, Outcome]:
     """Measures, in one new process, each of the workloads that is written for this framework."""
     workloads = [workload for workload in workloads if framework not in workload.absent_from]
     if not workloads:
         return {}
     with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, MEASURE, framework, str(seconds), folder, *(each.name for each in workloads)]
+        command = [sys.executable, MEASURE, framework, device, str(seconds), folder]
+        command += [workload.name for workload in workloads]
         process = subprocess.run(command, capture_output=True, text=True)
         finished = {path.name: pickle.loads(path.read_bytes()) for path in Path(folder).iterdir()}
     last_words = process.stderr.strip().rpartition("\n")[2]
@@ -38,13 +40,13 @@ def run_round(framework: str, workloads: Sequence[Workload], seconds: float) -> 
     return {workload: finished.get(workload.name, crash) for workload in workloads}
 
 
-def race(frameworks: Sequence[str], workloads: Sequence[Workload], rounds: int, seconds: float) -> Table:
+def race(frameworks: Sequence[str], device: str, workloads: Sequence[Workload], rounds: int, seconds: float) -> Table:
     table: Table = {workload: {} for workload in workloads}
     for number in range(1, rounds + 1):
         latest: Table = {workload: {} for workload in workloads}
         for framework in frameworks:
             print(f"round {number} of {rounds}: {FRAMEWORKS[framework].title}", file=sys.stderr)
-            for workload, outcome in run_round(framework, workloads, seconds).items():
+            for workload, outcome in run_round(framework, device, workloads, seconds).items():
                 latest[workload][framework] = outcome
         for workload, row in latest.items():
             for framework, outcome in check_against_jax(workload, row).items():
@@ -52,18 +54,26 @@ def race(frameworks: Sequence[str], workloads: Sequence[Workload], rounds: int, 
     return table
 
 
-def installed(framework: str) -> bool:
-    if find_spec(framework) is not None:
-        return True
-    missing = FRAMEWORKS[framework]
-    print(f"Skipping {missing.title}, which is not installed: {missing.install}", file=sys.stderr)
-    return False
+def find_device(framework: str, device: str) -> str | Failure:
+    """The name of the device as a framework sees it, or why it sees none."""
+    entry = FRAMEWORKS[framework]
+    install = entry.install if device == "cpu" else entry.install_for_gpu
+    if find_spec(framework) is None:
+        return Failure(f"it is not installed: {install}")
+    if device == "cpu":
+        return device
+    process = subprocess.run([sys.executable, MEASURE, framework, device], capture_output=True, text=True)
+    if process.returncode:
+        last_words = process.stderr.strip().rpartition("\n")[2]
+        return Failure(f"it sees no GPU ({last_words}). Try: {install}")
+    return process.stdout.strip().rpartition("\n")[2]
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", help="workloads or whole suites (default: all)")
     parser.add_argument("--against", default=",".join(PEERS), help="peers, between commas (default: %(default)s)")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="default: %(default)s")
     parser.add_argument("--rounds", type=int, default=3, metavar="N", help="default: %(default)s")
     parser.add_argument(
         "--seconds", type=float, default=0.5, metavar="S", help="per workload and round (default: %(default)s)"
@@ -88,11 +98,16 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> int:
     arguments = parse_arguments()
-    if find_spec("fjax") is None:
-        sys.exit(f"fjax is not installed: {FRAMEWORKS['fjax'].install}")
-    frameworks = ["fjax", *filter(installed, arguments.peers)]
+    found = {name: find_device(name, arguments.device) for name in ["fjax", *arguments.peers]}
+    skipped = {FRAMEWORKS[name].title: each.reason for name, each in found.items() if isinstance(each, Failure)}
+    if "fjax" in skipped:
+        sys.exit(f"fjax cannot race: {skipped['fjax']}")
+    for title, reason in skipped.items():
+        print(f"Skipping {title}: {reason}", file=sys.stderr)
+    frameworks = [name for name, each in found.items() if not isinstance(each, Failure)]
     conditions = report.conditions(frameworks, arguments.rounds, arguments.seconds)
-    table = race(frameworks, arguments.workloads, arguments.rounds, arguments.seconds)
+    conditions |= {"gpu": found["fjax"] if arguments.device == "cuda" else None, "skipped": skipped}
+    table = race(frameworks, arguments.device, arguments.workloads, arguments.rounds, arguments.seconds)
     print(report.as_markdown(table, frameworks, conditions))
     if arguments.json:
         arguments.json.write_text(json.dumps(report.as_json(table, frameworks, conditions), indent=2) + "\n")

@@ -50,6 +50,9 @@ def _notes(table: Table, frameworks: Sequence[str], conditions: dict[str, Any]) 
         f"{conditions['cpu']}; fjax's threads: {conditions['threads']}. {versions}.",
         f"A step is the best round's median (rounds: {conditions['rounds']}, of {conditions['seconds']:g} s each).",
     ]
+    if conditions["gpu"]:
+        notes.insert(0, f"All ran on one {conditions['gpu']}, with float32 products in full precision (no TF32).")
+    notes += [f"{title} was skipped: {reason}" for title, reason in conditions["skipped"].items()]
     if len(frameworks) > 1:
         notes.append("A ratio above 1 means that fjax is faster.")
         if eager := [workload.name for workload in table if not workload.compiled]:

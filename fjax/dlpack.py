@@ -1,50 +1,30 @@
-"""Shares memory with other array libraries, without a copy.
+"""Shares memory with other array libraries, on the CPU or on a GPU, without a copy.
 
-Whoever holds an exported buffer holds a reference to its NumPy array, and an imported one has a foreign owner. Either
-keeps the runtime from overwriting it as a donation, and from handing it to the pool.
+Memory that has been shared is never overwritten as a donation, and is not reused while the other library holds it.
 """
 
-import ctypes
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from fjax._api.devices import named_devices
+from fjax._api.devices import to_device
 from fjax._namespaces import explain_missing_names
 from fjax._operands import DTypeLike
+from fjax.backends import capsules, foreign, placement
+from fjax.backends.capsules import CPU, CUDA, CUDA_MANAGED
+from fjax.backends.devices import Place, cpu_device, gpu_device
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array, Concrete
+from fjax.compiler.dims import static
 from fjax.compiler.errors import ArgumentError, DTypeError
 from fjax.compiler.ir import ArrayType
 from fjax.compiler.tracing import concrete
 
 __all__ = ["from_dlpack", "is_supported_dtype"]
 
-CPU = (1, 0)  # DLPack's device type and number.
-_UNSIGNED_CODE, _BFLOAT_CODE = 1, 4
-_TYPE_CODE_OFFSETS = {b"dltensor": 20, b"dltensor_versioned": 52}  # In the structure behind a capsule of each name.
-
-_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
-
-
-def _type_code(capsule: Any) -> ctypes.c_uint8:
-    """A tensor's kind of element, in place. NumPy knows no bfloat16, which therefore passes through it as uint16."""
-    name = _capsule_name(capsule)
-    if name not in _TYPE_CODE_OFFSETS:
-        raise ArgumentError("`__dlpack__` did not give an unused tensor.", "Each capsule can be imported only once.")
-    return ctypes.c_uint8.from_address(_capsule_pointer(capsule, name) + _TYPE_CODE_OFFSETS[name])
-
-
-class _Exported(NamedTuple):
-    """Hands NumPy a capsule that is already made."""
-
-    capsule: Any
-
-    def __dlpack__(self, **options: Any) -> Any:
-        return self.capsule
+_OUR_STREAM = 1  # CUDA's legacy default stream, which all of fjax's work is on.
+# None and 0 mean that one too, the per-thread default stream (2) waits for it by itself, and -1 asks for no order.
+_ORDERED_STREAMS = (None, -1, 0, _OUR_STREAM, 2)
 
 
 def is_supported_dtype(dtype: DTypeLike) -> bool:
@@ -53,49 +33,116 @@ def is_supported_dtype(dtype: DTypeLike) -> bool:
     return found == dtypes.BFLOAT16 or (found.kind in "biufc" and found.isbuiltin == 1 and found.char not in "gG")
 
 
+def device_of(x: Array) -> tuple[int, int]:
+    """DLPack's type and number of the array's device."""
+    device = placement.place_of(x).device
+    return (CPU, 0) if device.gpu is None else (CUDA, device.id)
+
+
 def export(
     x: Array, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: bool | None = None
 ) -> Any:
     """A DLPack capsule of the array's memory, marked read-only where the consumer's version allows it."""
-    x.known_value("array")
+    if not isinstance(x, Concrete):
+        x.known_value("array")  # A tracer has no memory, and explains that.
     if not is_supported_dtype(x.dtype):
         raise DTypeError(f"DLPack cannot describe {x.type}.", "For keys, export `random.key_data(key)`.")
-    array = concrete(x)
-    # Consumers misread the negative and zero strides of views. The array keeps the copy, so that both share it.
-    array.data = np.require(array.known_value(), requirements=["C", "A"])
-    view = array.data.view(dtypes.UINT16 if x.dtype == dtypes.BFLOAT16 else x.dtype)
-    if max_version is not None and max_version >= (1, 0):
-        view.flags.writeable = False
-    elif not view.flags.writeable:  # The first version has no such mark, and NumPy will not drop it.
-        view = view.copy()
-    capsule = view.__dlpack__(stream=stream, max_version=max_version, dl_device=dl_device, copy=copy)
-    if x.dtype == dtypes.BFLOAT16:
-        _type_code(capsule).value = _BFLOAT_CODE
-    return capsule
+    array, own = concrete(x), device_of(x)
+    device = own if dl_device is None else (int(dl_device[0]), int(dl_device[1]))
+    if device != own and (copy is False or device != (CPU, 0)):
+        raise BufferError(
+            f"an array on {x.device} cannot be exported to the DLPack device {device}{' uncopied' * (copy is False)}. "
+            "Move it with `fjax.device_put` first."
+        )
+    owner: Any
+    if device[0] == CPU:
+        if stream not in (None, -1):
+            raise ArgumentError(f"memory on the CPU cannot be exported for the stream {stream!r}.", "Pass None.")
+        is_copy = bool(copy) or device != own
+        owner = np.array(array.known_value(), order="C") if is_copy else placement.densify(array)
+        if not owner.flags.writeable and not capsules.is_versioned(max_version):  # The first version has no such mark.
+            owner, is_copy = owner.copy(), True
+        address = owner.ctypes.data
+    else:
+        if stream not in _ORDERED_STREAMS and not (isinstance(stream, int) and stream > 2):
+            raise ArgumentError(f"{stream!r} is not a CUDA stream.", "Pass None, -1, 1, 2 or the address of a stream.")
+        is_copy, resident = bool(copy), _on_gpu(array)
+        owner = placement.duplicate(resident, x.type) if is_copy else resident.share()
+        address = owner.ptr
+        if stream not in _ORDERED_STREAMS:
+            resident.gpu.synchronize()
+    return capsules.wrap(owner, address, static(x.shape), x.dtype, device, max_version, is_copy)
+
+
+def _on_gpu(x: Concrete) -> placement.OnGpu:
+    resident = placement.settle(x)
+    assert resident is not None
+    if not x.shape:  # Equal scalars have one upload between them, which a consumer must not be able to spoil.
+        x.data = resident = placement.OnGpu(resident.place, resident.gpu, placement.duplicate(resident, x.type))
+    return resident
+
+
+def cuda_interface(x: Array) -> dict[str, Any]:
+    """The memory of an array on a GPU, for libraries that read CUDA's array interface. They must not write to it."""
+    is_plain = is_supported_dtype(x.dtype) and x.dtype != dtypes.BFLOAT16
+    if type(x) is not Concrete or device_of(x)[0] != CUDA or not is_plain:
+        raise AttributeError(f"only numbers of NumPy's dtypes on a GPU have `__cuda_array_interface__`, not {x.type}.")
+    address = _on_gpu(x).share().ptr if x.size else 0
+    return {  # PyTorch refuses memory that is marked read-only.
+        "version": 3, "data": (address, False), "shape": x.shape, "strides": None, "typestr": x.dtype.str,
+        "stream": _OUR_STREAM,
+    }  # fmt: skip
+
+
+def _capsule(producer: Any) -> Any:
+    def ask(**options: Any) -> Any:
+        try:
+            return producer.__dlpack__(max_version=(1, 0), **options)
+        except TypeError:  # A producer from before the protocol had versions.
+            return producer.__dlpack__(**options)
+
+    kind, number = producer.__dlpack_device__() if hasattr(producer, "__dlpack_device__") else (CPU, 0)
+    if kind not in (CUDA, CUDA_MANAGED):
+        return ask()
+    gpu = gpu_device(int(number)).gpu
+    assert gpu is not None
+    with gpu.current():  # The producer makes this device's stream wait for its own.
+        return ask(stream=_OUR_STREAM)
 
 
 def from_dlpack(external_array: Any, device: Any = None, copy: bool | None = None) -> Array:
     """An array over another library's memory, which must not be written afterwards unless `copy` is true.
 
-    A 64-bit dtype is narrowed, and so copied, unless x64 is on.
+    It is committed to the device of that memory, or to `device`. It is a copy if that is another one, if a 64-bit dtype
+    is narrowed because x64 is off, or if it is on a GPU and is not row-major from a multiple of 16 bytes.
     """
-    named_devices(device, "from_dlpack")
+    target = None if device is None else to_device(device, "from_dlpack")
     if not hasattr(external_array, "__dlpack__"):
         raise DTypeError(f"a {type(external_array).__name__} has no `__dlpack__`.", "Use `fjax.numpy.asarray`.")
-    try:
-        capsule = external_array.__dlpack__(max_version=(1, 0))
-    except TypeError:  # A producer from before the protocol had versions.
-        capsule = external_array.__dlpack__()
-    code = _type_code(capsule)
-    if is_bfloat := code.value == _BFLOAT_CODE:
-        code.value = _UNSIGNED_CODE
-    shared = np.from_dlpack(_Exported(capsule))
-    shared = shared.view(dtypes.BFLOAT16) if is_bfloat else shared
-    dtype = dtypes.canonical(shared.dtype)
-    if copy is False and dtype != shared.dtype:
-        raise ArgumentError(f"{shared.dtype} cannot become {dtype} without a copy.", "Turn x64 on, or allow the copy.")
-    with np.errstate(over="ignore"):
-        return Concrete(shared.astype(dtype, copy=bool(copy)), ArrayType(shared.shape, dtype))
+    tensor = capsules.Unwrapped(_capsule(external_array))
+    source = Place(cpu_device(0) if tensor.gpu_number is None else gpu_device(tensor.gpu_number), True)
+    place = source if target is None else Place(target, True)
+    result = ArrayType(tensor.view.shape, dtypes.canonical(tensor.view.dtype))
+    if result.dtype != tensor.view.dtype:
+        obstacle = f"{tensor.view.dtype} cannot become {result.dtype}", "Turn x64 on"
+    elif place.device.gpu is not source.device.gpu:
+        obstacle = f"an array on {source.device} cannot reach {place.device}", "Leave out `device`"
+    elif tensor.gpu_number is not None and result.size and not foreign.is_readable(tensor):
+        obstacle = "kernels cannot read a strided or misaligned array", "Make it contiguous"
+    else:
+        obstacle = None
+    if obstacle and copy is False:
+        raise ArgumentError(f"{obstacle[0]} without a copy.", f"{obstacle[1]}, or allow the copy.")
+    if tensor.gpu_number is None or not result.size:
+        with np.errstate(over="ignore"):
+            value = (
+                tensor.view.astype(result.dtype, copy=bool(copy))
+                if result.size
+                else np.zeros(tensor.view.shape, result.dtype)
+            )
+        return placement.hold(value, result, place)
+    array = foreign.gather(tensor, source, result.dtype) if obstacle or copy else foreign.borrow(tensor, source)
+    return placement.moved(array, place)
 
 
 explain_missing_names(__name__)

@@ -2,7 +2,7 @@
 
 - `__init__.py` lists its `WORKLOADS`, and imports no framework.
 - `in_jax.py` has a function for each, written in JAX's API. JAX and fjax both run this text.
-- `in_torch.py` has the same functions for PyTorch.
+- `in_torch.py` has the same functions for PyTorch, with every tensor on `torch_device`.
 
 Each function sets its workload up and returns a step: a callable without arguments that does the work once and
 returns an array that shows the result.
@@ -12,6 +12,8 @@ import importlib
 import pkgutil
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+
+torch_device = "cpu"  # Set before any workload is. PyTorch's own default device would slow down each of its calls.
 
 
 @dataclass(frozen=True)

@@ -72,6 +72,14 @@ def _choose_device(device: Any) -> None:
     defaults.forget()
 
 
+def _to_precision(name: Any) -> str | None:
+    """JAX's presets of algorithms are many, and all in capitals. Any but that of TF32 means full precision here."""
+    if not (isinstance(name, str) and name.isupper()):
+        check_choice("matmul precision", name, [None, *_PRECISIONS])
+    return name  # type: ignore[no-any-return]
+
+
+_PRECISIONS = ("default", "high", "highest", "bfloat16", "tensorfloat32", "float32", "fastest")
 _ONE_GENERATOR = "There is one generator, which gives JAX's default bits."
 _OPTIONS = {
     "jax_enable_x64": _field("x64", bool),
@@ -89,7 +97,8 @@ _OPTIONS = {
     "jax_debug_key_reuse": _only("Keys are not tracked.", False),
     "jax_log_compiles": _field("log_compiles", bool),
     "jax_default_device": _Option(lambda: settings.modes.default_device, _choose_device),
-    "jax_default_matmul_precision": _hint(None),
+    "jax_default_matmul_precision": _field("matmul_precision", _to_precision),
+    "fjax_cuda_graphs": _field("cuda_graphs", bool),
     "jax_check_tracer_leaks": _hint(False),
     "jax_enable_checks": _hint(False),
     "jax_traceback_filtering": _hint("auto"),
@@ -146,6 +155,7 @@ _asked = filter(None, map(os.environ.get, ("FJAX_PLATFORM", "JAX_PLATFORMS", "JA
 settings.modes = _interned(settings.modes._replace(platforms=next(_asked, None)))  # Checked at its first use.
 for _switch in ("jax_disable_jit", "jax_debug_nans", "jax_debug_infs", "jax_log_compiles"):
     config.update(_switch, os.environ.get(_switch.upper(), "").lower() in ("1", "true", "yes", "on"))
+config.update("jax_default_matmul_precision", os.environ.get("JAX_DEFAULT_MATMUL_PRECISION") or None)
 config.update("jax_numpy_rank_promotion", os.environ.get("JAX_NUMPY_RANK_PROMOTION", "allow"))
 config.update("jax_numpy_dtype_promotion", os.environ.get("JAX_NUMPY_DTYPE_PROMOTION", "standard"))
 
@@ -201,7 +211,10 @@ def default_device(new_val: Any) -> AbstractContextManager[None]:
 
 
 def default_matmul_precision(new_val: str | None) -> AbstractContextManager[None]:
-    """A hint for a `with` block, since products always have the full precision of their dtype."""
+    """Inside a `with` block, "high", "tensorfloat32", "bfloat16" or "fastest" lets a GPU multiply float32 in TF32.
+
+    That holds for the large products that go to cuBLAS. All others have the full precision of their dtype.
+    """
     return _changed("jax_default_matmul_precision", new_val)
 
 

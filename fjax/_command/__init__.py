@@ -5,7 +5,10 @@ import importlib
 import sys
 from collections.abc import Sequence
 
-_SUBCOMMANDS = {"run": "run a Python script or module in which `import jax` yields fjax"}
+_SUBCOMMANDS = {
+    "run": "run a Python script or module in which `import jax` yields fjax",
+    "doctor": "check the CPU, the GPUs and what is installed, and say how to mend what is broken",
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -5,9 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from fjax import dlpack
 from fjax._api.devices import adopted, placed
 from fjax._operands import ArrayLike, DTypeLike
 from fjax.backends import placement
+from fjax.backends.capsules import CUDA, CUDA_MANAGED
 from fjax.backends.devices import defaults
 from fjax.compiler import dtypes, promotion
 from fjax.compiler.array import Array, Concrete, committed_place, scalar
@@ -77,6 +79,10 @@ def _from_host(value: Any, dtype: DType | None) -> Array:
         return Concrete(np.array(data, dtype, order="C"), ArrayType(data.shape, dtype))
 
 
+def _is_on_gpu(foreign: Any) -> bool:
+    return hasattr(foreign, "__dlpack_device__") and foreign.__dlpack_device__()[0] in (CUDA, CUDA_MANAGED)
+
+
 def asarray(
     a: Any,
     dtype: DTypeLike = None,
@@ -98,6 +104,8 @@ def asarray(
         if copy and isinstance(result, Concrete):
             return placement.copy(result, committed_place(result) or defaults.place)
         return result
+    if hasattr(a, "__dlpack__") and type(a) is not np.ndarray and _is_on_gpu(a):
+        return asarray(dlpack.from_dlpack(a, copy=copy is not False), dtype)
     if copy is False:
         raise ArgumentError(f"a {type(a).__name__} cannot become an array without a copy.", "Leave out `copy=False`.")
     if type(a) in dtypes.PYTHON_KINDS:

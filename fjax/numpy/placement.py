@@ -43,7 +43,7 @@ def _block_until_ready(self: Array) -> Array:
 def _is_ready(self: Array) -> bool:
     """Whether the array has been computed. On a GPU, that is known only once all work given to it is done."""
     resident = _settle(self)
-    return resident is None or resident.gpu.is_idle()
+    return resident is None or resident.is_ready()
 
 
 def _copy_to_host_async(self: Array) -> None:

@@ -7,11 +7,13 @@ from torch.nn import functional
 from torch.optim import SGD, Adagrad, Adam
 from torch.utils._pytree import tree_leaves, tree_map
 
+import suites
+
 from . import inputs
 
 
 def to_tensor(array):
-    tensor = torch.tensor(array)
+    tensor = torch.tensor(array, device=suites.torch_device)
     if not tensor.is_floating_point():
         return tensor.long()
     return tensor.contiguous(memory_format=torch.channels_last) if tensor.ndim == 4 else tensor
@@ -87,7 +89,7 @@ def transformer(parameters, tokens):
 def lstm(parameters, sequence):
     (input_weights, input_bias), (hidden_weights, hidden_bias), head = parameters
     weights = [input_weights.T.contiguous(), hidden_weights.T.contiguous(), input_bias, hidden_bias]
-    zeros = torch.zeros(1, sequence.shape[1], inputs.LSTM_WIDTH)
+    zeros = torch.zeros(1, sequence.shape[1], inputs.LSTM_WIDTH, device=suites.torch_device)
     _, hidden, _ = torch.lstm(  # The kernel behind `torch.nn.LSTM`.
         sequence,
         (zeros, zeros),
