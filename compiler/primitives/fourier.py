@@ -1,6 +1,6 @@
 """Discrete Fourier transforms along one axis. None is normalised: each multiplies its sums by `scale`.
 
-Compiled, they expand into `Butterflies`, which transforms several lines at once, one in each pair of vector lanes.
+For a CPU they expand into `Butterflies`, which transforms several lines at once, one in each pair of vector lanes.
 A line that is long or alone is folded into a matrix, whose columns and then rows are such lines.
 """
 
@@ -31,6 +31,7 @@ _SHORTEST_FOLDED_LINE = 64
 class Fourier(Routine):
     axis: int
     scale: float
+    family = "fft"
 
     def reference(self, x: np.ndarray) -> np.ndarray:
         """Without the scale."""

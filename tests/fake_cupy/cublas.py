@@ -6,7 +6,10 @@ from types import SimpleNamespace as _Handle
 import ml_dtypes as _ml_dtypes
 import numpy as _np
 
+from fake_cupy import _cublas_solves
 from fake_cupy import machine as _machine
+
+globals().update(_cublas_solves.ROUTINES)
 
 _STATUSES = {3: "ALLOC_FAILED", 7: "INVALID_VALUE", 13: "EXECUTION_FAILED", 15: "NOT_SUPPORTED"}
 _DTYPES = {0: _np.float32, 1: _np.float64, 2: _np.float16, 14: _ml_dtypes.bfloat16}
