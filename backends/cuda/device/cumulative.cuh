@@ -32,6 +32,7 @@ template <class Op, int TEAM, int WIDTH, class Total> DEVICE Total scan_team(Tot
     __shared__ Total in_warp[SCAN_THREADS], in_team[SCAN_THREADS];
     in_warp[thread] = total;
     __syncthreads();
+#pragma unroll 1
     for (int last = thread / 32 * 32 - WIDTH + thread % WIDTH; last >= first; last -= 32)
       total = join<Op>(in_warp[last], total);
     in_team[thread] = total;

@@ -38,9 +38,9 @@ DEVICE u32 rank_in_warp(u32 digit, u16* tally) {
     peers &= digit & bit ? have_it : ~have_it;
   }
   const u32 lane = threadIdx.x % 32, rank = tally[digit] + __popc(peers & ((1u << lane) - 1));
-  __syncwarp();
+  __syncwarp(FULL_WARP);
   if (peers >> lane == 1) tally[digit] = (u16)(rank + 1);
-  __syncwarp();
+  __syncwarp(FULL_WARP);
   return rank;
 }
 
