@@ -82,7 +82,7 @@ inline bool host::is_shared(const void* at) { return at >= __bss_start && at < _
 #define __syncthreads_count(...) host::meet_block(HOST_SITE, __VA_ARGS__)
 #define __syncthreads_or(...) int(host::meet_block(HOST_SITE, __VA_ARGS__) > 0)
 #define __syncthreads_and(...) int(host::meet_block(HOST_SITE, !(__VA_ARGS__)) == 0)
-#define __syncwarp(...) host::sync_warp(HOST_SITE, ##__VA_ARGS__)
+#define __syncwarp(...) host::sync_warp(HOST_SITE __VA_OPT__(,) __VA_ARGS__)
 #define __shfl_sync(...) host::shuffle(HOST_SITE, host::INDEX, __VA_ARGS__)
 #define __shfl_up_sync(...) host::shuffle(HOST_SITE, host::UP, __VA_ARGS__)
 #define __shfl_down_sync(...) host::shuffle(HOST_SITE, host::DOWN, __VA_ARGS__)

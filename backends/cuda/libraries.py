@@ -27,8 +27,8 @@ class OutOfMemoryError(BackendError, MemoryError):
 def cupy() -> Any:
     try:
         return importlib.import_module("cupy")
-    except ImportError as error:
-        missing = error.name == "cupy"
+    except Exception as error:  # One that was built for another NumPy raises all sorts.
+        missing = isinstance(error, ModuleNotFoundError) and error.name == "cupy"
         problem = "which is not installed." if missing else f"which fails to import: {str(error).strip()}"
         raise BackendError(f"running on a GPU needs CuPy, {problem}", INSTALL) from error
 
@@ -60,19 +60,21 @@ def out_of_memory(problem: str) -> OutOfMemoryError:
 def explain(error: Exception, gpu: object, doing: str = "") -> BackendError | None:
     """Our error for one of CUDA's, if it is one. `doing` describes the command that it interrupted."""
     cuda, during = cupy().cuda, f", at {doing}" if doing else "."
-    if isinstance(error, cuda.memory.OutOfMemoryError):
-        return out_of_memory(f"{gpu} is out of memory ({error}){during}")
-    # Each library has a class of its own, which cannot be named without loading that library.
-    if type(error).__name__ in ("CUBLASError", "CUSOLVERError", "CuFFTError"):
-        if "ALLOC_FAILED" in str(error):
-            return out_of_memory(f"{gpu} is out of memory ({error}){during}")
-        return GpuError(f"{gpu} reported {error}{during}", "Run `fjax doctor` to check the installation.")
-    if not isinstance(error, cuda.runtime.CUDARuntimeError | cuda.driver.CUDADriverError):
+    if isinstance(error, cuda.runtime.CUDARuntimeError | cuda.driver.CUDADriverError):
+        status = error.status
+    elif isinstance(error, cuda.memory.OutOfMemoryError):
+        status = _OUT_OF_MEMORY
+    elif type(error).__name__ in ("CUBLASError", "CUSOLVERError", "CuFFTError"):  # The classes load their libraries.
+        status = _OUT_OF_MEMORY if "ALLOC_FAILED" in str(error) else None
+    else:
         return None
-    if error.status == _OUT_OF_MEMORY:
+    if status == _OUT_OF_MEMORY:
         return out_of_memory(f"{gpu} is out of memory ({error}){during}")
-    if error.status not in _FAULTS:
-        return GpuError(f"{gpu} reported {error}{during}", "Run `fjax doctor` to check the installation.")
+    if status not in _FAULTS:
+        return GpuError(
+            f"{gpu} reported {error}{during}",
+            "`fjax doctor` checks the installation. If an earlier kernel faulted, CUDA_LAUNCH_BLOCKING=1 names it.",
+        )
     restart = "CUDA cannot recover from this until the process restarts."
     if doing and launches_block():
         return GpuError(f"{gpu} faulted with {error}, in {doing}", restart)

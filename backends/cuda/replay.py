@@ -73,7 +73,7 @@ class Loaded:
 
 
 class _Planner:
-    """Turns commands into steps, and lists the words that they read: each is one of a call's addresses plus an offset."""
+    """Turns commands into steps, and lists the words that they read. Each is a call's address plus an offset."""
 
     def __init__(self, gpu: Gpu, plan: LaunchPlan) -> None:
         self.gpu, self.blocking = gpu, launches_block()

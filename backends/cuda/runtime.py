@@ -244,5 +244,5 @@ def has_gpu() -> bool:
     """Whether `gpus` finds one. CuPy is slow to import, so that comes last."""
     try:
         return importlib.util.find_spec("cupy") is not None and driver_loads() and bool(gpus())
-    except BackendError:
+    except RuntimeError:  # Ours, or CUDA's about a device that is broken.
         return False
