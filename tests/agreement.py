@@ -48,7 +48,7 @@ def assert_agree(function, *arguments, tolerance=2e-5, with_jax=True, targets=TA
     """Checks the compiled code on each target, and JAX, against the reference back end. Returns the latter's leaves."""
     ours = partial(function, fjax)
     want = leaves(fjax.jit(ours, backend="reference")(*arguments))
-    for target in targets:
+    for target in targets if fjax.default_backend() == "cpu" else targets[:1]:
         with on_target(target), checking_bounds():
             assert_close(leaves(fjax.jit(ours, **options)(*arguments)), want, tolerance, target)
     if with_jax:

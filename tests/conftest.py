@@ -1,5 +1,62 @@
-"""Keeps the tests, and the processes that they start, on the CPU even where there is a GPU."""
+"""Chooses where the tests run. They stay on the CPU, even where there is a GPU, unless `-m gpu` asks for it."""
 
 import os
+import re
+from contextlib import ExitStack, nullcontext
+
+import pytest
 
 os.environ["FJAX_PLATFORM"] = os.environ["JAX_PLATFORMS"] = "cpu"
+
+# The modules that check numbers, and so mean the same on any device.
+NUMERICAL = {
+    "accuracy", "api", "autodiff", "callbacks", "checkpoint", "complex", "control_flow", "cuda_kernels", "cuda_linalg",
+    "cuda_routines", "custom_jvp", "custom_vjp", "example_libraries", "indexing", "known_faults", "linalg",
+    "named_axes", "numpy", "ode", "ordering", "primitives", "programs", "random", "random_programs", "special", "vmap",
+}  # fmt: skip
+
+
+def pytest_addoption(parser):
+    parser.addoption("--emulate-gpu", action="store_true", help="with -m gpu, use the host harness as the GPU")
+
+
+def wants_gpu(config):
+    return bool(re.search(r"(?<!not )\bgpu\b", config.option.markexpr))
+
+
+@pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
+def pytest_collection_modifyitems(config, items):
+    for item in items if wants_gpu(config) else ():
+        if item.path.stem.removeprefix("test_") in NUMERICAL and not item.get_closest_marker("no_gpu"):
+            item.add_marker(pytest.mark.gpu)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _platform(request):
+    """Under `-m gpu`, makes a GPU the default device of the tests and of the processes that they start."""
+    import fjax
+
+    with ExitStack() as stack:
+        if wants_gpu(request.config):
+            if request.config.option.emulate_gpu:
+                from emulation import emulated_gpus
+
+                stack.enter_context(emulated_gpus())
+            else:
+                os.environ["FJAX_PLATFORM"] = "cuda"
+            try:
+                fjax.devices("gpu")
+            except fjax.errors.BackendError as error:
+                pytest.skip(f"no GPU to run on: {error.problem}")
+            fjax.config.update("jax_platforms", "cuda")
+            assert fjax.default_backend() == "gpu"
+        yield
+
+
+@pytest.fixture
+def gpu(request):
+    """A GPU for `backend="cuda"`: the default device under `-m gpu`, and otherwise an emulated one."""
+    from emulation import emulated_gpus
+
+    with nullcontext() if wants_gpu(request.config) else emulated_gpus():
+        yield

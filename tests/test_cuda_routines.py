@@ -11,10 +11,10 @@ import ml_dtypes
 import numpy as np
 import pytest
 from emulation import emulated_gpus, run_sanitized
+from real_nvrtc import assert_compiles
 
 import fjax
 from fjax.backends.cuda.launches import LaunchPlan, Limits, Pointer, verify
-from fjax.backends.cuda.nvrtc import compile_source
 from fjax.backends.cuda.routines import Site, cumulative, plan_routine, sorting
 from fjax.backends.cuda.unit import Unit
 from fjax.compiler.ir import ArrayType
@@ -25,12 +25,6 @@ from fjax.compiler.primitives.ordering import Search, Sort
 FLOATS = ("float32", "float64", "float16", "bfloat16")
 DTYPES = (*FLOATS, "bool", "int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64")
 SPECIALS = np.array([0.0, -0.0, np.inf, -np.inf, np.nan, -np.nan])
-
-
-@pytest.fixture
-def gpu():
-    with emulated_gpus():
-        yield
 
 
 def sample(options, *quick):
@@ -217,11 +211,13 @@ def check_each_kernel():
     check(*one_of_each_kernel())
 
 
+@pytest.mark.no_gpu
 def test_the_order_of_threads_does_not_matter():
     with emulated_gpus(reverse=True):
         check_each_kernel()
 
 
+@pytest.mark.no_gpu
 def test_no_kernel_leaves_its_buffers():
     run_sanitized(check_each_kernel)
 
@@ -257,8 +253,7 @@ def test_a_few_words_of_a_vocabulary_need_no_full_sort():
 
 @pytest.mark.parametrize("architecture", sample((75, 80, 90, 120), 80, 90))
 def test_nvrtc_compiles_every_kernel(architecture):
-    pytest.importorskip("cupy")
-    assert compile_source(planned(one_of_each_kernel()).source, architecture).startswith(b"\x7fELF")
+    assert_compiles(planned(one_of_each_kernel()).source, [architecture])
 
 
 @pytest.mark.slow

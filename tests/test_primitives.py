@@ -84,19 +84,25 @@ TYPED = [
 DTYPES = ("float64", "float16", "bfloat16", "int8", "uint16", "int64")
 
 
-@pytest.mark.parametrize(("name", "dtype"), list(sweep(TYPED, DTYPES, quick=2)))
-def test_other_dtypes(name, dtype):
-    function, draw, _ = build(name, 17)
+def build_in_dtype(name, size, dtype):
+    function, draw, _ = build(name, size)
     if name == "max_pool" and "int" in dtype:
         function = lambda m, x: m.lax.reduce_window(
             x, np.array(np.iinfo(dtype).min, dtype), m.lax.max, (1, 2, 2), (1, 2, 2), "SAME"
         )
     # Small whole numbers are exact in every dtype, so only a result that outgrows 16 bits can round.
     cast = lambda x: np.abs(np.round(x)).astype(ml_dtypes.bfloat16 if dtype == "bfloat16" else dtype)
+    return function, [cast(x) if x.dtype.kind == "f" else x for x in draw()]
+
+
+@pytest.mark.parametrize(("name", "dtype"), list(sweep(TYPED, DTYPES, quick=2)))
+def test_other_dtypes(name, dtype):
+    function, arguments = build_in_dtype(name, 17, dtype)
     with x64():
-        assert_agree(function, *(cast(x) if x.dtype.kind == "f" else x for x in draw()), tolerance=0)
+        assert_agree(function, *arguments, tolerance=0)
 
 
+@pytest.mark.no_gpu
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_narrow_vectors_without_masks(name):
@@ -104,6 +110,7 @@ def test_narrow_vectors_without_masks(name):
     assert_agree(function, *draw(), with_jax=False, targets=runnable_targets()[-1:])
 
 
+@pytest.mark.no_gpu
 @pytest.mark.parametrize(("name", "size"), list(sweep(CASES, (17, 64))))
 def test_compiles_for_neon(name, size):
     function, draw, _ = build(name, size)

@@ -176,4 +176,4 @@ def _kind(kernel: Kernel, work: Sequence[Spread | Contraction]) -> str:
             return "contraction"
         case [Spread() as spread]:
             return "scatter" if spread.collides else "reduction" if reductions(spread) else "map"
-    return "rows" if kernel.body == tuple(work) else "steps"
+    return "fused" if kernel.body == tuple(work) else "steps"

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from functools import cached_property
 
 from fjax.backends.cuda import codegen
-from fjax.backends.cuda.launches import LaunchPlan
+from fjax.backends.cuda.launches import LaunchPlan, outline
 from fjax.backends.cuda.replay import Loaded
 from fjax.backends.cuda.runtime import Gpu
 from fjax.compiler import dims
@@ -39,7 +39,10 @@ class Compilation:
 
     @property
     def source(self) -> str:
-        return self.launch_plan(dict.fromkeys(self.plan.symbols, dims.SIZE_HINT)).source
+        """The translation unit, and then as a comment, what the host does with it."""
+        plan = self.launch_plan(dict.fromkeys(self.plan.symbols, dims.SIZE_HINT))
+        lines = [f"The launch plan, with an arena of {plan.arena_bytes} bytes:", *outline(plan.commands)]
+        return plan.source + "\n" + "".join(f"// {line}\n" for line in lines)
 
     def load(self, gpu: Gpu, sizes: Mapping[str, int] | None = None) -> Loaded:
         lengths = [dims.evaluate(type.size * type.dtype.itemsize, sizes or {}) for type in self.program.output_types]

@@ -81,9 +81,11 @@ def constant(value: Any, dtype: DType) -> str:
         text = {"i32": f"{value}", "u32": f"{value}u", "i64": f"{value}ll", "u64": f"{value}ull"}.get(type)
         return f"({type}){value}" if text is None or value == -(2**31) else f"({text})" if value < 0 else text
     number: Any = np.float32(value) if type == "float" else np.float64(value)
-    if not math.isfinite(value):
+    if math.isinf(value):
+        return f"infinity<{type}>()" if value > 0 else f"(-infinity<{type}>())"
+    if math.isnan(value):
         bits = number.view(f"u{number.itemsize}")
-        return f"bit_cast<{type}>({bits:#x}{'u' if type == 'float' else 'ull'} /* {value} */)"
+        return f"bit_cast<{type}>({bits:#x}{'u' if type == 'float' else 'ull'} /* NaN */)"
     text = str(number) + "f" * (type == "float")
     return f"({text})" if text.startswith("-") else text
 

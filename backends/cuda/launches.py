@@ -93,6 +93,27 @@ def all_commands(commands: Sequence[Command]) -> Iterator[Command]:
             yield from all_commands([each for branch in command.branches for each in branch])
 
 
+def outline(commands: Sequence[Command]) -> Iterator[str]:
+    """The commands as lines of text."""
+    indented = lambda inner: ("  " + line for line in outline(inner))
+    name = lambda x: x if isinstance(x, int) else f"arena + {x.offset}" if x.argument is None else f"arg{x.argument}"
+    listed = lambda arguments: ", ".join(str(name(x)) for x in arguments)
+    for command in commands:
+        if isinstance(command, Launch):
+            yield f"{command.kernel}<<<{command.blocks}, {command.threads}>>>({listed(command.arguments)})"
+        elif isinstance(command, Call):
+            yield f"{command.name}({listed(command.pointers)})"
+        elif isinstance(command, Loop):
+            yield "repeat:" if command.count is None else f"repeat {command.count} times:"
+            yield from indented(command.condition)
+            yield from [f"  stop unless *({name(command.predicate)})"] * (command.count is None)
+            yield from indented(command.body)
+        else:
+            for number, branch in enumerate(command.branches):
+                yield f"when *({name(command.index)}) is {number}:"
+                yield from indented(branch)
+
+
 class Limits(NamedTuple):
     """What a device allows one launch. The defaults hold for every GPU from sm_70 on, under CUDA 12.1 or later."""
 
@@ -127,7 +148,9 @@ def _faults(command: Launch | Call, plan: LaunchPlan, limits: Limits) -> Iterato
             yield f"has a buffer that ends outside the arena of {plan.arena_bytes} bytes"
     if isinstance(command, Launch):
         needs = Limits(command.blocks, command.threads, command.shared_bytes, 8 * len(command.arguments))
-        for what, need, most in zip(("blocks", "threads", "bytes of shared memory", "bytes of arguments"), needs, limits):
+        for what, need, most in zip(
+            ("blocks", "threads", "bytes of shared memory", "bytes of arguments"), needs, limits
+        ):
             if need > most:
                 yield f"needs {need} {what}, and the device allows {most}"
         if command.blocks < 1 or command.threads < 1 or command.threads % 32:

@@ -5,12 +5,12 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 
-from fjax.compiler.dims import Dim
-from fjax.compiler.expr import Buffer, Load
+from fjax.compiler.dims import Dim, estimate
+from fjax.compiler.expr import Buffer, Load, Span
 from fjax.compiler.index import At, Axis
 from fjax.compiler.ir import Equation
 from fjax.compiler.schedule.loops import Kernel, Step
-from fjax.compiler.schedule.stage import Stage
+from fjax.compiler.schedule.stage import Stage, spacing
 
 
 class Machine(ABC):
@@ -38,6 +38,11 @@ class Machine(ABC):
     @abstractmethod
     def partial_terms(self, stage: Stage) -> int | None:
         """How many terms each partial result of a reduction should take, or None to leave it whole."""
+
+    def reduction_order(self, stage: Stage) -> list[Span]:
+        """The reduced spans, outermost first, in which order they are cut into parts."""
+        leading = max(stage.loads, key=lambda read: (len(read.axes), estimate(read.buffer.size)), default=None)
+        return sorted(stage.reduced, key=lambda span: -spacing(leading.offset, span.axis) if leading else 0)
 
     def stands_alone(self, stage: Stage) -> bool:
         """Whether the stage has a schedule that fusion would spoil."""

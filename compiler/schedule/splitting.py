@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from fjax.compiler.dims import estimate, product
+from fjax.compiler.dims import product
 from fjax.compiler.expr import Buffer, Reduce, load, whole
 from fjax.compiler.index import Axis, Expr
 from fjax.compiler.schedule.loops import Store
@@ -24,8 +24,7 @@ def split_reduction(stage: Stage, machine: Machine) -> list[Stage]:
     size = machine.partial_terms(coalesce_axes(stage))
     if size is None or volume(stage.reduced) < 2 * size:
         return [stage]
-    leading = max(stage.loads, key=lambda read: (len(read.axes), estimate(read.buffer.size)), default=None)
-    spans = sorted(stage.reduced, key=lambda span: -spacing(leading.offset, span.axis) if leading else 0)
+    spans = machine.reduction_order(stage)
     cut = partition(spans, size, {spans[-1].axis: machine.partial_multiple})
     if not cut.outer or not cut.inner or not all(span.is_whole for span in cut.outer):
         return [stage]

@@ -7,6 +7,9 @@ typedef unsigned short u16;
 typedef unsigned int u32;
 typedef unsigned long long u64;
 
+#ifdef __CUDACC__
+#pragma nv_diag_suppress 177  // A program uses only some of these helpers.
+#endif
 #define DEVICE static __device__ __forceinline__
 #define FULL_WARP 0xffffffffu
 
@@ -23,6 +26,8 @@ template <> struct Unsigned<2> { using Type = u16; };
 template <> struct Unsigned<4> { using Type = u32; };
 template <int BYTES> using Bits = typename Unsigned<BYTES>::Type;
 template <class To, class From> DEVICE To bit_cast(From x) { To y; memcpy(&y, &x, sizeof y); return y; }
+
+template <class T> DEVICE T infinity() { return bit_cast<float>(0x7f800000u); }
 
 template <class T> DEVICE T widen(T x) { return x; }
 DEVICE bool widen(bool8 x) { return x.bits != 0; }

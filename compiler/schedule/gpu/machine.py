@@ -47,6 +47,10 @@ class Gpu(Machine):
             return None if tiling.library_product(stage) else tiling.partial_terms(stage, found)
         return spreading.partial_terms(stage)
 
+    def reduction_order(self, stage: Stage) -> list[Span]:
+        found = tiling.matrices(stage)
+        return tiling.fetch_orders(stage, found)[2] if found else super().reduction_order(stage)
+
     def most_rows(self, stage: Stage) -> Dim:
         if tiling.matrices(stage) or staging.transposed_reads(coalesce_axes(stage)):
             return 1

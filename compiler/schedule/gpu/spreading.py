@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from itertools import takewhile
 from typing import NamedTuple
 
 from fjax.compiler.dims import Dim, divide_exactly, estimate, product
@@ -125,17 +126,19 @@ def teams(stage: Stage, threads: int, is_one_block: bool) -> Teams:
     offsets = [leading.offset, stored] if leading else [stored]
     spans, reduced = tuple(by_spacing(stage.spans, *offsets)), tuple(by_spacing(stage.reduced, *offsets))
 
-    nearest = by_spacing(stage.reduced + stage.spans, offsets[0])[-1] if reduced else None
-    is_along = nearest in reduced and (estimate(reduced[-1].axis.extent) >= _SHORTEST_RUN or not spans)
+    nearest_first = by_spacing(stage.reduced + stage.spans, offsets[0])[::-1]
+    is_along = not spans or (nearest_first[0] in reduced and volume(reduced[-1:]) >= _SHORTEST_RUN)
     if is_along:
         reduced = _with_lanes(reduced, inner, min(most_lanes, volume(reduced) // _SHORTEST_RUN))
         team, largest = min(power_below(packs(reduced[-1:]) // 2), WARP), threads
     else:
-        shares_lanes = spans and all(spans[-1].axis in reduction.axes for reduction in stage.reductions)
+        shares_lanes = all(spans[-1].axis in reduction.axes for reduction in stage.reductions)
         if shares_lanes and not stage.ordered and spans[-1].axis not in stage.counting:
             spans = _with_lanes(spans, [*stage.loads, *stage.stores], most_lanes)
-        # The rest of the block must still read whole cache lines.
-        team, largest = 1, threads // min(WARP // spans[-1].lanes, power_above(packs(spans))) if spans else threads
+        # Threads that lie side by side read whole cache lines: along the spans, or if they are short, with their teams.
+        run = packs(takewhile(lambda span: span not in reduced, nearest_first)) // spans[-1].lanes
+        largest = threads // min(WARP // spans[-1].lanes, power_above(run if run > 1 else packs(spans)))
+        team = largest if 1 < run < _SHORTEST_RUN and packs(reduced) >= 2 * largest else 1
     while team < largest and (turns := packs(reduced) // team) >= 2 * _FEWEST_TURNS:
         if packs(spans) * team >= wanted and turns <= _MOST_TURNS:
             break

@@ -25,11 +25,11 @@ def transposed_reads(stage: Stage) -> tuple[Axis, Axis, list[Load]] | None:
     column = unit_axis(stage.stores[0].offset, long)
     if stage.reduced or stage.ordered or column is None:
         return None
-    across = [x for x in stage.loads if spacing(x.offset, column) >= _SHORTEST_SIDE and unit_axis(x.offset, long)]
-    leading = leading_load(across, stage.spans)
-    if leading is None or (row := unit_axis(leading.offset, long)) is None:
+    across = [x for x in stage.loads if spacing(x.offset, column) >= _SHORTEST_SIDE]
+    rows = {x: axis for x in across for axis in long if x.offset.stride(axis) in (1, -1)}
+    if (leading := leading_load(rows, stage.spans)) is None:
         return None
-    return column, row, [x for x in across if x.offset.stride(row) == 1][:_MOST_TILES]
+    return column, rows[leading], [x for x, axis in rows.items() if axis is rows[leading]][:_MOST_TILES]
 
 
 def through_tiles(stage: Stage, column: Axis, row: Axis, reads: list[Load]) -> tuple[list[Span], list[Stage]]:

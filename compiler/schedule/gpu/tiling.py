@@ -32,6 +32,7 @@ _SHARED_WORDS_PER_CYCLE = 64  # Half of a warp's reads are broadcasts.
 _FETCH = 0.15  # An element's index arithmetic, load and stash.
 _LATENCY = 500  # Of a turn that no other block hides.
 _SECOND_KERNEL = 5000
+_SPLIT_MARGIN = 1.2  # A split must gain more than the model may be wrong by.
 _BYTES_PER_CYCLE = 1500  # Of all memory traffic.
 # The multiply-adds from which a library is quicker, by the operands' width. It has tensor cores for 16 and 64 bits.
 _LIBRARY_PRODUCTS = {2: 2**22, 4: 2**27, 8: 2**24}
@@ -95,8 +96,9 @@ def _cycles(stage: Stage, found: Matrices, shape: _Shape, parts: int) -> float:
     reading = THREADS * (shape.rows + shape.columns) / _SHARED_WORDS_PER_CYCLE
     turn = shape.depth * (max(arithmetic, reading) + (shape.height + shape.width) * _FETCH)
     turns = -(-volume(stage.reduced) // (parts * shape.depth)) + 1
-    adding = _SECOND_KERNEL + 8 * parts * volume(stage.spans) / _BYTES_PER_CYCLE if parts > 1 else 0
-    return turns * max(-(-blocks // PROCESSORS) * turn, _LATENCY + turn) + adding
+    total = turns * max(-(-blocks // PROCESSORS) * turn, _LATENCY + turn)
+    adding = _SECOND_KERNEL + 8 * parts * volume(stage.spans) / _BYTES_PER_CYCLE
+    return total if parts == 1 else (total + adding) * _SPLIT_MARGIN
 
 
 def _best(stage: Stage, found: Matrices, choices: Sequence[int]) -> tuple[_Shape, int]:
@@ -123,14 +125,18 @@ def _fetch_order(value: Expr, spans: Sequence[Span], reduced: Sequence[Span]) ->
     return by_spacing(longest_last, read.offset) if read else longest_last
 
 
+def fetch_orders(stage: Stage, found: Matrices) -> tuple[list[Span], list[Span], list[Span]]:
+    """Of each operand, and of the reduced spans alone. An operand that is contiguous along one of those orders them."""
+    left = _fetch_order(found.left, found.rows, stage.reduced)
+    right = _fetch_order(found.right, found.columns, stage.reduced)
+    deciding = max(left, right, key=lambda order: (order[-1] in stage.reduced, volume(order)))
+    return left, right, [span for span in deciding if span in stage.reduced]
+
+
 def contraction(stage: Stage, found: Matrices) -> tuple[tuple[Span, ...], Contraction]:
     """The tasks, and the statement for each."""
-    shape = _best(stage, found, [1])[0]
-    orders = [
-        _fetch_order(x, spans, stage.reduced) for x, spans in ((found.left, found.rows), (found.right, found.columns))
-    ]
-    deciding = max(orders, key=lambda order: (order[-1] in stage.reduced, volume(order)))
-    reduced, rows = tuple(x for x in deciding if x in stage.reduced), tuple(x for x in orders[0] if x in found.rows)
+    shape, orders = _best(stage, found, [1])[0], fetch_orders(stage, found)
+    reduced, rows = tuple(orders[2]), tuple(span for span in orders[0] if span in found.rows)
     tasks = list(found.batch)
 
     def panel(value: Expr, spans: tuple[Span, ...], order: Sequence[Span], width: int, per_thread: int) -> Panel:
