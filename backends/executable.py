@@ -6,7 +6,7 @@ import gc
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from fjax.backends import reference
 from fjax.backends.cpu import toolchain
@@ -82,8 +82,8 @@ class Interpreted(Executable):
 class _CpuExecutable(Executable):
     def __init__(self, program: Program, donated: Flags, place: Place, is_pinned: bool) -> None:
         super().__init__(program, donated, place, is_pinned)
-        self.native, self.is_home = _compile_for_cpu(program, donated, default_target()), place == defaults.home
-        if self.is_home:  # It takes bare ndarrays only, and gives them.
+        self.native = _compile_for_cpu(program, donated, default_target())
+        if place == defaults.home:  # It takes bare ndarrays only, and gives them.
             self.try_call = self.native.try_call  # type: ignore[method-assign]
 
     def call(self, arguments: Sequence[Array]) -> list[Array]:
@@ -94,7 +94,9 @@ class _CpuExecutable(Executable):
             for position in self.donated:
                 if concrete(bare[position]).data is None:
                     concrete(arguments[position]).data = None
-        return results if self.is_home else [Concrete(OnHost(self.place, x), x.type) for x in results]  # type: ignore[arg-type]
+        if self.place == defaults.home:
+            return results
+        return [Concrete(OnHost(self.place, x), x.type) for x in cast(list[Concrete], results)]
 
 
 def _as_bare(x: Array) -> Array:

@@ -15,7 +15,7 @@ import fjax
 # What to use instead of JAX's names, where spelling is no guide. The first pattern that fits a dotted name applies.
 _ADVICE = {
     "*[Ss]hard* *mesh* P smap *multihost* *pjit make_array_from_* *pcast lax.psend lax.precv": (
-        "Arrays live in the memory of one CPU, so there is nothing to shard: use `jit`, `vmap` or `pmap`."
+        "An array lies whole on one device, so there is nothing to shard: use `jit`, `vmap` or `pmap`."
     ),
     "*_p _src ad api_util core.* extend ffi interpreters lib custom_batching *.linear_call *.hijax": (
         "JAX's internals are out of scope: use `custom_jvp`, `custom_vjp` or `pure_callback` for a new operation."

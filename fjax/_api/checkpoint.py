@@ -31,7 +31,7 @@ def checkpoint(
     static = statics.select(fun, "static", static_argnums, None)
 
     def call(function: Function, fixed: statics.Selection, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        dispatcher = Dispatcher(function, fixed, statics.NOTHING, "cpu")  # For its cache: equal layers are traced once.
+        dispatcher = Dispatcher(function, fixed, statics.NOTHING)  # For its cache: equal layers are traced once.
         dispatcher.where = where
         arguments = dispatcher.mark_statics(args, kwargs)
         leaves, structure = tree_flatten(arguments)

@@ -98,6 +98,12 @@ def placed(x: Array, placement: Any, where: str) -> Array:
     return x if placement is None else Transfer(Place(to_device(placement, where), True))(x)
 
 
+def beside(x: Array, other: Any) -> Array:
+    """The array, on the device that another one is committed to, if any."""
+    place = committed_place(other)
+    return x if place is None else Transfer(place)(x)
+
+
 def adopted(x: Array) -> Array:
     """An array that was just made from values on the host, on the device that `default_device` names."""
     if defaults.is_home or state.trace is not EAGER or type(x) is not Concrete or committed_place(x):

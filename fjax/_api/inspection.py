@@ -31,7 +31,7 @@ def make_jaxpr(
     `axis_env` lists (name, size) for named axes. With `return_shape`, the result of `eval_shape` comes back as well.
     """
     check_callable(fun, "make_jaxpr")
-    dispatcher = Dispatcher(fun, statics.select(fun, "static", static_argnums, None), statics.NOTHING, "cpu")
+    dispatcher = Dispatcher(fun, statics.select(fun, "static", static_argnums, None), statics.NOTHING)
     dispatcher.where = f"make_jaxpr of {name_of(fun)}"
 
     @functools.wraps(fun, updated=())

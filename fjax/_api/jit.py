@@ -24,19 +24,19 @@ from fjax._api.shapes import types_of
 from fjax._api.shortcut import MISS, Shortcut
 from fjax._api.stages import BACKENDS, Destination, Lowered, Traced
 from fjax._api.statics import Selection, Static
-from fjax.backends import placement
 from fjax.backends.devices import PLATFORMS
 from fjax.backends.executable import Executable
-from fjax.compiler.array import Array, Concrete, committed_place
+from fjax.compiler.array import Array, Concrete
 from fjax.compiler.config import settings
 from fjax.compiler.errors import ArgumentError, DeletedArrayError
 from fjax.compiler.ir import ArrayType
 from fjax.compiler.primitive import Flags
 from fjax.compiler.primitives.calls import Call
-from fjax.compiler.tracing import EAGER, Tracer, concrete, stage, state
+from fjax.compiler.tracing import EAGER, Tracer, stage, state
 from fjax.tree_util import PyTreeDef, tree_flatten, tree_leaves, tree_structure
 
 _MAX_SIGNATURES = 2048  # Per function. Bounds the memory of one whose static argument is new at every call.
+_ANYWHERE = Destination()
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 _traces: WeakKeyDictionary[Function, dict[Hashable, Traced]] = WeakKeyDictionary()
@@ -55,12 +55,6 @@ def _remember(cache: dict[Hashable, Any], key: Hashable, value: Any) -> None:
     if len(cache) >= _MAX_SIGNATURES:
         cache.pop(next(iter(cache)), None)
     cache[key] = value
-
-
-def _released(x: Array) -> Array:
-    """As in JAX, what a jitted function closes over has no say in where it runs."""
-    place = committed_place(x)
-    return x if place is None else placement.put(concrete(x), place._replace(committed=False))
 
 
 @runtime_checkable
@@ -85,7 +79,9 @@ class Jitted(Protocol):
 class Dispatcher:
     """Everything about a jitted call but its fast path, which is `recent`."""
 
-    def __init__(self, function: Function, static: Selection, donated: Selection, destination: Destination) -> None:
+    def __init__(
+        self, function: Function, static: Selection, donated: Selection, destination: Destination = _ANYWHERE
+    ) -> None:
         self.function, self.static, self.donated, self.destination = function, static, donated, destination
         self.where = f"jit of {name_of(function)}"
         self.traces = _traces_of(function)
@@ -124,8 +120,7 @@ class Dispatcher:
             return traced
         flat = Flattened(self.function, structure, self.where)
         names: Names = lambda: argument_names(self.function, *arguments)
-        program, captured = stage(flat, types, self.where, input_names=names)
-        traced = Traced(program, list(map(_released, captured)), flat.result_structure)
+        traced = Traced(*stage(flat, types, self.where, input_names=names), flat.result_structure)
         owners = {value.owner for value in traced.captured if isinstance(value, Tracer)}
         if all(owner.active for owner in owners):
             _remember(self.traces, key, traced)

@@ -32,8 +32,8 @@ class Traced(NamedTuple):
 class Destination(NamedTuple):
     """What `jit` was told about where to run. A GPU is looked for only when something is to be compiled for it."""
 
-    backend: str | None
-    device: Device | None
+    backend: str | None = None
+    device: Device | None = None
 
     @property
     def platform(self) -> str:
@@ -60,7 +60,10 @@ class Destination(NamedTuple):
         return self._replace(device=found[0]) if found else self
 
     def compile(self, traced: Traced, donated: Flags, place: Place) -> tuple[executable.Executable, list[Array]]:
-        """The program, and its first arguments: what the function closed over, brought to its device once."""
+        """The program, and its first arguments: what the function closed over, brought to its device once.
+
+        As in JAX, those have no say in where it runs.
+        """
         make = executable.Interpreted if self.backend == "reference" else executable.compile_program
         compiled = make(traced.program, donated, place, self.pinned_device() is not None)
         nearby = Place(place.device, False)

@@ -89,7 +89,7 @@ def _check_cpu(report: _Report) -> None:
 def _check_gpus(report: _Report, platforms: str | None) -> None:
     """A missing part is a problem if the GPU was asked for, or if both CuPy and a driver are here."""
     print("GPU")
-    has_cupy, has_driver = "cupy" in sys.modules or util.find_spec("cupy") is not None, runtime.driver_loads()
+    has_cupy, has_driver = bool(sys.modules.get("cupy") or util.find_spec("cupy")), runtime.driver_loads()
     asked = [PLATFORMS.get(name.strip().lower()) for name in (platforms or "").split(",")]
     is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
     is_needed = ("gpu" in asked and "cpu" not in asked) or (has_cupy and has_driver and not is_hidden)

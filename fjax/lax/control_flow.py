@@ -9,6 +9,7 @@ import numpy as np
 from fjax._api.arguments import Function, check_callable, flatten_arrays, leaf_names, parameter_name, to_arrays
 from fjax._api.bodies import share_captured, stage_body, stage_branches
 from fjax._api.vmap import vmap
+from fjax.backends.devices import defaults
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array, Concrete, as_array, scalar
 from fjax.compiler.config import settings
@@ -200,10 +201,11 @@ def switch(index: Any, branches: Sequence[Function], *operands: Any, operand: An
 
 
 def platform_dependent(*args: Any, default: Function | None = None, **per_platform: Function) -> Any:
-    """Calls the function given as `cpu`, or else `default`. Those for other platforms are not traced."""
-    chosen = per_platform.get("cpu", default)
+    """Calls the function given for the default device's platform, `cpu` or `cuda`, or else `default`."""
+    platform = "cpu" if defaults.place.device.gpu is None else "cuda"
+    chosen = per_platform.get(platform, default)
     if chosen is None:
-        raise ArgumentError("platform_dependent has no function for the CPU.", "Pass `cpu` or `default`.")
+        raise ArgumentError(f"platform_dependent has no function for {platform}.", f"Pass `{platform}` or `default`.")
     return chosen(*tree_map(as_array, args))
 
 

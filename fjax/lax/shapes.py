@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from fjax._api.devices import placed
+from fjax._api.devices import beside, placed
 from fjax._operands import ArrayLike, DTypeLike, ShapeLike, reject, to_axes, to_axis, to_dim, to_int, to_ints, to_shape
 from fjax.compiler import dtypes, promotion
-from fjax.compiler.array import Array, committed_place
+from fjax.compiler.array import Array
 from fjax.compiler.dims import Dim, Shape, product, static
 from fjax.compiler.errors import ShapeError
 from fjax.compiler.primitive import inserted, replaced, without
@@ -38,9 +38,8 @@ def full_like(
     if dtype is None and like.dtype == dtypes.FLOAT0:  # An integer's tangent, which holds nothing to fill.
         fill_value = np.zeros((), dtypes.FLOAT0)
     value = promotion.cast(fill_value, dtypes.canonical(like.dtype if dtype is None else dtype), weak)
-    if sharding is None and (place := committed_place(like)):
-        sharding = place.device
-    return views.broadcast_to(placed(value, sharding, "full_like"), to_shape(like.shape if shape is None else shape))
+    value = beside(value, like) if sharding is None else placed(value, sharding, "full_like")
+    return views.broadcast_to(value, to_shape(like.shape if shape is None else shape))
 
 
 def broadcasted_iota(dtype: DTypeLike, shape: ShapeLike, dimension: int, *, out_sharding: Any = None) -> Array:

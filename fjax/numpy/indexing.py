@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fjax._api.devices import beside
 from fjax._operands import ArrayLike, to_dim
 from fjax.backends.placement import is_bare
 from fjax.compiler import dtypes, promotion
@@ -176,7 +177,7 @@ class Selection:
         self, x: Array, mode: GatherScatterMode, fill_value: ArrayLike | None = None, unique: bool = False
     ) -> Array:
         if 0 in self.result:
-            return views.zeros(x.type.with_shape(self.result))
+            return beside(views.zeros(x.type.with_shape(self.result)), x)
         if any(x.shape[axis] == 0 for axis in self.positions):
             raise IndexingError(f"an empty axis of {x.type} cannot be indexed.", "Check for that case first.")
         spans = [self.ranges.get(axis) or _Range(0, extent) for axis, extent in enumerate(x.shape)]

@@ -2,11 +2,13 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from fjax._api.devices import placed
 from fjax._api.shapes import typeof
 from fjax._operands import reject
 from fjax.backends import placement
-from fjax.backends.devices import Device
+from fjax.backends.devices import Device, defaults
 from fjax.compiler.array import Array, Concrete, committed_place
 from fjax.compiler.transforms.forward import Dual
 from fjax.sharding import SingleDeviceSharding
@@ -35,6 +37,8 @@ def _settle(self: Array) -> placement.OnGpu | None:
 
 def _block_until_ready(self: Array) -> Array:
     """The array, once it has been computed and is on its device."""
+    if type(self) is Concrete and type(self.data) is np.ndarray and defaults.is_host:
+        return self
     if resident := _settle(self):
         resident.gpu.synchronize()
     return self

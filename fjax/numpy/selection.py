@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from fjax._api.devices import beside
 from fjax._operands import ArrayLike, check_choice, is_sequence, reject, to_axis, to_dim
 from fjax.compiler import dtypes, promotion
 from fjax.compiler.array import Array
@@ -137,7 +138,7 @@ def true_positions(name: str, mask: Array, size: Dim | None) -> Array:
             raise ArgumentError(f"{name} cannot give {size} results.", "Pass a size of 0 or more.")
         return convert(_owners(convert(mask, dtypes.INT32), size), dtypes.default("i"))
     try:
-        return asarray(np.flatnonzero(mask.known_value("index")), dtypes.default("i"))
+        return beside(asarray(np.flatnonzero(mask.known_value("index")), dtypes.default("i")), mask)
     except ConcretizationTypeError:
         raise ConcretizationTypeError(
             f"the shape of {name}'s result depends on values that are only being traced.",
