@@ -68,6 +68,7 @@ if TYPE_CHECKING:  # These are imported when they are first named.
     from fjax import scipy as scipy
     from fjax import sharding as sharding
     from fjax import stages as stages
+    from fjax import train as train
     from fjax import typing as typing
 
 # The release of JAX whose interface this is, which libraries test. `importlib.metadata` has fjax's own version.

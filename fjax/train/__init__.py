@@ -1,0 +1,3 @@
+"""What goes around a training loop: checkpoints, summaries and curves."""
+
+__all__: list[str] = []
