@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 from agreement import x64
 from emulation import emulated_gpus, run_sanitized
+from real_nvrtc import assert_compiles
 from test_linalg import DTYPES, adjoint, draw, identities
 
 import fjax
 import fjax.numpy as jnp
-from fjax.backends.cuda.nvrtc import compile_source
 from fjax.compiler.errors import BackendError
 from fjax.compiler.primitives.factorizations import Cholesky, Hessenberg, Lu, Qr, TriangularSolve, TridiagonalSolve
 from fjax.compiler.primitives.fourier import Fft, InverseRealFft, RealFft
@@ -23,12 +23,6 @@ each_dtype = pytest.mark.parametrize(
 # One matrix and a stack, on either side of each size at which another path is taken.
 SQUARES = [(1, 1), (2, 2), (5, 3, 3), (2, 2, 9, 9), (35, 35), (2, 34, 34), (2, 66, 66)]
 OBLONGS = [(7, 1), (1, 4), (4, 6, 3), (4, 3, 6), (37, 5), (5, 37), (2, 36, 4), (2, 3, 70), (2, 70, 3)]
-
-
-@pytest.fixture
-def gpu():
-    with emulated_gpus():
-        yield
 
 
 def run(cases, backend="cuda"):
@@ -250,6 +244,7 @@ def test_singular_matrices_have_lu_factors(gpu):
     assert_decomposes([Lu()], [np.full(shape, value, np.float32) for shape in SQUARES for value in (0, 1)])
 
 
+@pytest.mark.no_gpu
 def test_an_iteration_that_reports_failure_gives_nans_and_the_host_never_asks(monkeypatch):
     for name in ("_eigh", "_svd"):
         monkeypatch.setattr(f"fake_cupy.cusolver.{name}", lambda *_: 1)
@@ -324,6 +319,7 @@ def check_our_own_kernels(dtype="float32"):
 
 
 @pytest.mark.parametrize("dtype", ["float32", pytest.param("complex64", marks=pytest.mark.slow)])
+@pytest.mark.no_gpu
 def test_the_order_of_threads_does_not_matter(dtype):
     with emulated_gpus(reverse=True):
         check_our_own_kernels(dtype)
@@ -331,6 +327,7 @@ def test_the_order_of_threads_does_not_matter(dtype):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "complex64"])
+@pytest.mark.no_gpu
 def test_kernels_stay_within_their_buffers(dtype):
     run_sanitized(check_our_own_kernels, dtype)
 
@@ -349,15 +346,15 @@ def source_of(cases):
     ],
 )
 def test_every_kernel_compiles_with_nvrtc(dtype, architecture):
-    pytest.importorskip("cupy")
     routines = [*FACTORISATIONS, *SPECTRA, Cholesky(), Hessenberg()]
     cases = [(routine, draw(4, 3, 3, dtype=dtype)) for routine in routines] + list(solves(dtype))
     cases += [(routine, draw(3, 40, dtype=dtype)) for routine in (Lu(), Qr("reduced"), Svd("reduced"))]
     cases += [(Lu(), np.zeros((2, 0), dtype)), (Qr("complete"), np.zeros((2, 0), dtype))]
     source = source_of([*cases, *transforms(np.finfo(dtype).dtype.name)])
-    assert compile_source(source, architecture).startswith(b"\x7fELF")
+    assert_compiles(source, [architecture])
 
 
+@pytest.mark.no_gpu
 def test_a_missing_library_is_named_with_its_extra():
     with emulated_gpus() as machine:
         machine.missing_libraries |= {"cusolver", "cufft"}
