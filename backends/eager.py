@@ -75,6 +75,11 @@ def evaluate_primitive(primitive: Primitive, operands: Sequence[Array]) -> list[
     return _compiled(primitive, [operand.type for operand in operands], place)(operands)
 
 
+def forget_operations() -> None:
+    _runner.cache_clear()
+    _staged.cache_clear()
+
+
 def _is_for_numpy(routine: Routine, operands: Sequence[Array], place: Place) -> bool:
     if isinstance(routine, Callback):
         return True

@@ -6,14 +6,14 @@ import gc
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 from fjax.backends import reference
 from fjax.backends.cpu import toolchain
 from fjax.backends.cpu.executable import Compilation, Native
 from fjax.backends.cpu.target import Target, default_target
 from fjax.backends.devices import Place, defaults
-from fjax.backends.placement import OnGpu, OnHost, duplicate, hold, on_gpu
+from fjax.backends.placement import OnGpu, OnHost, duplicate, hold, on_gpu, uploaded_scalar
 from fjax.compiler.array import Array, Concrete, Resident
 from fjax.compiler.errors import ArgumentError
 from fjax.compiler.ir import ArrayType, Program, memoized
@@ -86,23 +86,20 @@ class _CpuExecutable(Executable):
         if place == defaults.home:  # It takes bare ndarrays only, and gives them.
             self.try_call = self.native.try_call  # type: ignore[method-assign]
 
-    def call(self, arguments: Sequence[Array]) -> list[Array]:
-        bare = list(map(_as_bare, arguments))
+    def call(self, arguments: Sequence[Any]) -> list[Array]:
+        bare = [x.data.array if type(x) is Concrete and type(x.data) is OnHost else _as_bare(x) for x in arguments]
         try:
-            results = self.native.call(bare)
+            results: list[Any] = self.native.call(bare)
         finally:
             for position in self.donated:
                 if concrete(bare[position]).data is None:
-                    concrete(arguments[position]).data = None
-        if self.place == defaults.home:
-            return results
-        return [Concrete(OnHost(self.place, x), x.type) for x in cast(list[Concrete], results)]
+                    arguments[position].data = None
+        place = self.place
+        return results if place == defaults.home else [Concrete(OnHost(place, x), x.type) for x in results]
 
 
 def _as_bare(x: Array) -> Array:
-    if type(x) is not Concrete or not isinstance(data := x.data, Resident):
-        return x
-    return data.array if type(data) is OnHost else Concrete(x.known_value(), x.type)
+    return Concrete(x.known_value(), x.type) if type(x) is Concrete and type(x.data) is OnGpu else x
 
 
 class _GpuExecutable(Executable):
@@ -194,6 +191,12 @@ def _compile_for_gpu(program: Program, donated: Flags, gpu: Gpu) -> tuple[Loaded
         if len(_on_gpus) > _REMEMBERED_PROGRAMS:
             _on_gpus.pop(next(iter(_on_gpus)), None)
         return found
+
+
+def forget_gpu_programs() -> None:
+    """Lets go of their modules and constants, and of the scalars that were uploaded for them."""
+    _on_gpus.clear()
+    uploaded_scalar.cache_clear()
 
 
 def _can_fail(program: Program) -> bool:

@@ -111,14 +111,14 @@ def _upload(value: np.ndarray, place: Place, gpu: Gpu) -> OnGpu:
     if value.ndim:
         resident = OnGpu(place, gpu, gpu.upload(value))
     else:
-        resident = OnGpu(place, gpu, _uploaded_scalar(gpu, value.tobytes()), is_shared=True)
+        resident = OnGpu(place, gpu, uploaded_scalar(gpu, value.tobytes()), is_shared=True)
     if value.size <= SMALL_SIZE:
         resident.fetched = value
     return resident
 
 
 @lru_cache(maxsize=1024)
-def _uploaded_scalar(gpu: Gpu, bits: bytes) -> Memory:
+def uploaded_scalar(gpu: Gpu, bits: bytes) -> Memory:
     """The Python numbers in a loop's body, such as a learning rate, are sent once."""
     return gpu.upload(np.frombuffer(bits, np.uint8))
 

@@ -87,7 +87,7 @@ def main(framework: str, device: str, *rest: str) -> None:
     try:
         harness = start(framework, device)
     except Exception as error:
-        sys.exit(f"{type(error).__name__}: {error}".splitlines()[0])
+        sys.exit((str(error) or f"it has no back end for {device}").splitlines()[0])
     if not rest:
         print(harness.device_name)
         return

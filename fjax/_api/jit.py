@@ -25,7 +25,8 @@ from fjax._api.shortcut import MISS, Shortcut
 from fjax._api.stages import BACKENDS, Destination, Lowered, Traced
 from fjax._api.statics import Selection, Static
 from fjax.backends.devices import PLATFORMS
-from fjax.backends.executable import Executable
+from fjax.backends.eager import forget_operations
+from fjax.backends.executable import Executable, forget_gpu_programs
 from fjax.compiler.array import Array, Concrete
 from fjax.compiler.config import settings
 from fjax.compiler.errors import ArgumentError, DeletedArrayError
@@ -248,6 +249,8 @@ def clear_caches() -> None:
     for dispatcher in list(_dispatchers):
         dispatcher.clear_cache()
     _traces.clear()
+    forget_operations()
+    forget_gpu_programs()
 
 
 def block_until_ready(x: Any) -> Any:

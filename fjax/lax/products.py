@@ -18,7 +18,7 @@ DotDimensionNumbers = tuple[tuple[Sequence[int], Sequence[int]], tuple[Sequence[
 
 
 class Precision(enum.Enum):
-    """How little accuracy a product may have. It is a hint: fjax always computes at the highest."""
+    """How little accuracy a product may have. It is a hint: only `default_matmul_precision` lowers it."""
 
     DEFAULT = 0
     HIGH = 1
