@@ -74,6 +74,14 @@ def streamSynchronize(stream):
     _started().wait(stream)
 
 
+def streamQuery(stream):
+    """0, or cudaErrorNotReady. Time passes between two questions, so the work is done by the next."""
+    machine = _started()
+    had_work = bool(machine.device.queues[stream])
+    machine.finish(machine.device)
+    return 600 if had_work else 0
+
+
 def memcpy(dst, src, size, kind):
     _copy(dst, src, size, kind, 0)
     _started().wait(0)
