@@ -5,31 +5,24 @@ from __future__ import annotations
 import gc
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from fjax.backends import reference
-from fjax.backends.cpu import toolchain
-from fjax.backends.cpu.executable import Compilation, Native
-from fjax.backends.cpu.target import Target, default_target
+from fjax.backends.cache import Recent
 from fjax.backends.devices import Place, defaults
 from fjax.backends.placement import OnGpu, OnHost, duplicate, hold, on_gpu, uploaded_scalar
 from fjax.compiler.array import Array, Concrete, Resident
-from fjax.compiler.errors import ArgumentError
-from fjax.compiler.ir import ArrayType, Program, memoized
-from fjax.compiler.passes import optimize
+from fjax.compiler.digest import digest
+from fjax.compiler.ir import Program, memoized
 from fjax.compiler.primitive import Flags, Routine
-from fjax.compiler.schedule.loops import Plan
-from fjax.compiler.schedule.printer import print_plan
 from fjax.compiler.tracing import concrete
 
-if TYPE_CHECKING:
-    from fjax.backends.cuda import compilation as cuda
+if TYPE_CHECKING:  # Each back end is imported when it is first used.
+    from fjax.backends.cpu.executable import Native
+    from fjax.backends.cpu.target import Target
     from fjax.backends.cuda.replay import Loaded
     from fjax.backends.cuda.runtime import Gpu
 
-STAGES = ("ir", "optimized", "loops", "llvm", "asm", "cuda")
-_REMEMBERED_PROGRAMS = 256
 _SAFE_FAMILIES = ("cumulative", "sorting", "searching", "pivots")  # Others call Python, or libraries that allocate.
 
 
@@ -81,6 +74,8 @@ class Interpreted(Executable):
 
 class _CpuExecutable(Executable):
     def __init__(self, program: Program, donated: Flags, place: Place, is_pinned: bool) -> None:
+        from fjax.backends.cpu.target import default_target
+
         super().__init__(program, donated, place, is_pinned)
         self.native = _compile_for_cpu(program, donated, default_target())
         if place == defaults.home:  # It takes bare ndarrays only, and gives them.
@@ -158,39 +153,28 @@ def _without_collections() -> Iterator[None]:
 
 @memoized
 def _compile_for_cpu(program: Program, donated: Flags, target: Target) -> Native:
+    from fjax.backends.cpu.executable import load_program
+
     with _without_collections():
-        return _load_on_cpu(optimize(program), program.output_types, donated, target)
+        return load_program(program, donated, target)
 
 
-@lru_cache(maxsize=_REMEMBERED_PROGRAMS)
-def _load_on_cpu(optimized: Program, output_types: tuple[ArrayType, ...], donated: Flags, target: Target) -> Native:
-    """Keyed by structure, so a loop that is traced afresh on every call, outside `jit`, compiles once."""
-    return Compilation(optimized, donated, target).load(output_types)
-
-
-def _for_cuda(program: Program, donated: Flags) -> cuda.Compilation:
-    from fjax.backends.cuda.compilation import Compilation  # Only now, so that the CPU does not pay for the import.
-
-    return Compilation(program, donated)
-
-
-_on_gpus: dict[tuple[Program, Flags, Gpu], tuple[Loaded, list[int], bool]] = {}
+_on_gpus = Recent["tuple[Loaded, list[int], bool]"](256)
 
 
 @memoized
 def _compile_for_gpu(program: Program, donated: Flags, gpu: Gpu) -> tuple[Loaded, list[int], bool]:
     """The loaded program, the inputs that it overwrites, and whether it can fail halfway."""
+
+    def make() -> tuple[Loaded, list[int], bool]:
+        from fjax.backends.cuda.compilation import Compilation
+
+        compilation = Compilation(program, donated)
+        overwritten = [position for position in compilation.plan.reuses if position is not None]
+        return compilation.load(gpu), overwritten, _can_fail(compilation.optimized)
+
     with _without_collections():
-        compilation = _for_cuda(program, donated)
-        key = compilation.optimized, donated, gpu
-        found = _on_gpus.pop(key, None)
-        if found is None:
-            overwritten = [position for position in compilation.plan.reuses if position is not None]
-            found = compilation.load(gpu), overwritten, _can_fail(compilation.optimized)
-        _on_gpus[key] = found
-        if len(_on_gpus) > _REMEMBERED_PROGRAMS:
-            _on_gpus.pop(next(iter(_on_gpus)), None)
-        return found
+        return _on_gpus.get((digest(program) or program, donated, gpu), make)
 
 
 def forget_gpu_programs() -> None:
@@ -205,28 +189,3 @@ def _can_fail(program: Program) -> bool:
         or any(_can_fail(inner) for _, inner in primitive.programs())
         for primitive, *_ in program.equations
     )
-
-
-def optimized_for(program: Program, donated: Flags, platform: str) -> Program:
-    return optimize(program) if platform == "cpu" else _for_cuda(program, donated).optimized
-
-
-def plan_for(program: Program, donated: Flags, platform: str) -> Plan:
-    if platform == "cpu":
-        return Compilation(optimize(program), donated, default_target()).plan
-    return _for_cuda(program, donated).plan
-
-
-def as_text(program: Program, donated: Flags, platform: str, stage: str) -> str:
-    """`platform` decides the stages that both back ends have."""
-    if stage not in STAGES:
-        raise ArgumentError(f"the compiler has no stage called {stage!r}.", f"Choose from {', '.join(STAGES)}.")
-    if stage in ("ir", "optimized"):
-        return repr(program if stage == "ir" else optimized_for(program, donated, platform))
-    if stage == "loops":
-        return print_plan(plan_for(program, donated, platform))
-    if stage == "cuda":
-        return _for_cuda(program, donated).source
-    compilation = Compilation(optimize(program), donated, default_target())
-    text = compilation.generated.module.text()
-    return text if stage == "llvm" else toolchain.assembly(text, compilation.target)

@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 
-def _switch(variable: str) -> bool:
-    return os.environ.get(variable, "").lower() in ("1", "true", "yes", "on")
+def _switch(*variables: str, default: bool = False) -> bool:
+    """The first of the environment's variables that is set."""
+    text = next(filter(None, map(os.environ.get, variables)), None)
+    return default if text is None else text.lower() in ("1", "true", "yes", "on")
 
 
 class Modes(NamedTuple):
@@ -29,6 +31,11 @@ class Settings:
     device_count: int = -1  # Unless it is positive, the environment decides.
     cuda_graphs: bool = field(default_factory=lambda: _switch("FJAX_CUDA_GRAPHS"))
     matmul_precision: str | None = None  # Read when cuBLAS is called, which it may allow to round to TF32.
+    cache_enabled: bool = field(
+        default_factory=lambda: _switch("FJAX_CACHE", "JAX_ENABLE_COMPILATION_CACHE", default=True)
+    )
+    cache_folder: str | None = None  # In place of the environment's.
+    cache_bytes: int = -1  # If it is negative, the environment decides.
 
 
 settings = Settings(x64=_switch("JAX_ENABLE_X64"))

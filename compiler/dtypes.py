@@ -69,6 +69,10 @@ def short_name(dtype: DType) -> str:
     return special.get(dtype) or f"{dtype.kind}{8 * dtype.itemsize}"
 
 
+def from_short_name(name: str) -> DType:
+    return {short_name(dtype): dtype for dtype in _KINDS}[name]
+
+
 def canonical(dtype: Any) -> DType:
     """The dtype that fjax uses for a user's: in native byte order, and 32 bits wide unless x64 is on."""
     try:

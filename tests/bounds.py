@@ -3,7 +3,7 @@
 import random
 from unittest import mock
 
-from fjax.backends.cpu import executable
+from fjax.backends.cpu import compilation
 from fjax.compiler.expr import Load, Lookup, Reduce, walk, whole
 from fjax.compiler.index import Axis, Capped, Index, Quotient
 from fjax.compiler.schedule.loops import Kernel, Loop, Nest, Tile, Transposition, all_steps
@@ -21,7 +21,7 @@ def checking_bounds():
                     _check(spans, accesses)
         return plan
 
-    return mock.patch.object(executable, "schedule", checked)
+    return mock.patch.object(compilation, "schedule", checked)
 
 
 def _accesses(outer, statements):

@@ -7,6 +7,7 @@ from contextlib import ExitStack, nullcontext
 import pytest
 
 os.environ["FJAX_PLATFORM"] = os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["FJAX_CACHE"] = "0"  # Tests patch the compiler, and a user's cache is not theirs to fill.
 
 # The modules that check numbers, and so mean the same on any device.
 NUMERICAL = {

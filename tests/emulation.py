@@ -56,6 +56,7 @@ def emulated_gpus(count=1, reverse=False, sanitize=False):
     with ExitStack() as stack:
         stack.enter_context(_in_place_of_cupy())
         stack.enter_context(mock.patch.object(runtime, "driver_loads", lambda: machine.driver_version > 0))
+        stack.enter_context(mock.patch.object(runtime, "kept", lambda key, make: make()))  # It is no real code.
         if machines.HAS_ASAN and not machines.installed:
             stack.enter_context(mock.patch.object(replay.Loaded, "__init__", _fencing(replay.Loaded.__init__)))
         machines.installed.append(machine)

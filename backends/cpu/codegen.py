@@ -9,13 +9,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import NamedTuple
 
 from fjax.backends.cpu.blocks import emit_tile, emit_transposition
 from fjax.backends.cpu.builder import I8, I32, I64, POINTER, Function, Module, Value, Variable
+from fjax.backends.cpu.executable import ENTRY
 from fjax.backends.cpu.expressions import Emitter, dim_value
 from fjax.backends.cpu.routines import emit_routine
+from fjax.backends.cpu.stopwatch import Stopwatch
 from fjax.backends.cpu.target import Target
 from fjax.compiler.dims import Dim, upper_bound
 from fjax.compiler.schedule.arena import aligned
@@ -37,7 +39,6 @@ from fjax.compiler.schedule.loops import (
 )
 from fjax.compiler.schedule.stage import volume
 
-ENTRY = "fjax_main"
 _CHUNKS = 64  # Enough to balance threads that run at different speeds.
 _POLL_CYCLES = 100_000  # Work between checks for Ctrl-C, which take about 20.
 _CALL_CYCLES = 10
@@ -50,8 +51,9 @@ class Generated(NamedTuple):
     scratch_bytes: Dim  # For each thread, after the arena.
 
 
-def generate(plan: Plan, target: Target) -> Generated:
-    main = _Main(plan, target)
+def generate(plan: Plan, target: Target, is_timed: bool = False) -> Generated:
+    """If it `is_timed`, the program logs when each kernel runs: see `stopwatch`."""
+    main = _Main(plan, target, is_timed)
     main.steps(plan.steps)
     main.function.ret(0)
     main.module.define(ENTRY, main.function)
@@ -99,7 +101,7 @@ def _kernel(module: Module, kernel: Kernel, plan: Plan, target: Target, is_repea
 
 
 class _Main:
-    def __init__(self, plan: Plan, target: Target) -> None:
+    def __init__(self, plan: Plan, target: Target, is_timed: bool) -> None:
         self.plan, self.target, self.module = plan, target, Module()
         self.function = Function(self.module, [POINTER, POINTER, POINTER, I64], I32)
         _, self.arena, self.sizes, self.threads = self.function.parameters
@@ -121,6 +123,7 @@ class _Main:
         self.arena_bytes = plan.arena_bytes + aligned(8 * len(entries))
         self.table, self.scratch = (self.arena.offset(self.dim(size)) for size in (plan.arena_bytes, self.arena_bytes))
         self._fill_table(entries)
+        self.stopwatch = Stopwatch(self.function, plan) if is_timed else None
         self.until_poll = Variable(self.function.constant(I64, _POLL_CYCLES))
 
     def dim(self, dim: Dim) -> Value:
@@ -152,7 +155,8 @@ class _Main:
         for step in steps:
             entries = self.table.offset(self.first_entry[id(step)], POINTER)
             if isinstance(step, Kernel):
-                self._launch(step, entries)
+                with self.stopwatch.timing(step) if self.stopwatch else nullcontext():
+                    self._launch(step, entries)
             elif isinstance(step, Repeat):
                 self._repeat(step, entries.load(POINTER))
             else:

@@ -1,74 +1,88 @@
-"""Takes a program through every stage to machine code, and calls it."""
+"""Loads a program's machine code, from the cache or from the compiler, and calls it."""
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from fjax.backends.cpu import codegen, runtime, toolchain
+from fjax.backends import cache
+from fjax.backends.cpu import runtime, toolchain
 from fjax.backends.cpu.target import Target, runnable_targets
-from fjax.compiler import dims
+from fjax.compiler import dims, dtypes
 from fjax.compiler.array import Array, Concrete
+from fjax.compiler.config import settings
+from fjax.compiler.digest import digest
+from fjax.compiler.dims import Dim
 from fjax.compiler.errors import ArgumentError
 from fjax.compiler.ir import ArrayType, Program
 from fjax.compiler.primitive import Flags
-from fjax.compiler.schedule.cpu.machine import Cpu
-from fjax.compiler.schedule.loops import Kernel, Plan
-from fjax.compiler.schedule.plan import schedule
 from fjax.compiler.tracing import concrete
 
-_GIL_KEEPING_CYCLES = 20_000  # Letting go of the GIL is cheap, but getting it back from a busy thread takes 5 ms.
+ENTRY = "fjax_main"
+_recent = cache.Recent["Native"](256)  # By structure, so a loop that is traced afresh on every call compiles once.
 
 
-class Compilation:
-    """The stages of an optimised program, each made when it is first asked for."""
+class Image(NamedTuple):
+    """Object code, and all that calling it takes."""
 
-    def __init__(self, program: Program, donated: Flags, target: Target) -> None:
-        self.program, self.donated, self.target = program, donated, target
+    code: bytes
+    constants: Sequence[np.ndarray]
+    reuses: tuple[int | None, ...]
+    arena_bytes: Dim
+    scratch_bytes: Dim
+    symbols: tuple[str, ...]
+    release_gil: bool
+    imports: Mapping[str, int]
+    owners: object  # Of what is imported.
 
-    @cached_property
-    def plan(self) -> Plan:
-        return schedule(self.program, self.donated, Cpu(self.target.core))
+    @property
+    def can_be_kept(self) -> bool:
+        return not self.imports and not self.symbols
 
-    @cached_property
-    def generated(self) -> codegen.Generated:
-        return codegen.generate(self.plan, self.target)
+    def pack(self) -> bytes:
+        arrays = [(x.shape, dtypes.short_name(x.dtype)) for x in self.constants]
+        header = json.dumps([arrays, self.reuses, self.arena_bytes, self.scratch_bytes, self.release_gil])
+        return b"".join([header.encode(), b"\n", *(x.tobytes() for x in self.constants), self.code])
 
-    @cached_property
-    def library(self) -> toolchain.Library:
-        module = self.generated.module
-        code = toolchain.object_code(module.text(), self.target)
-        return toolchain.Library(code, [codegen.ENTRY], runtime.symbols() | module.imports, module.keepalive)
+    @staticmethod
+    def unpack(content: bytes) -> Image:
+        start = content.index(b"\n") + 1
+        arrays, reuses, arena_bytes, scratch_bytes, release_gil = json.loads(content[:start])
+        constants = []
+        for shape, name in arrays:
+            constants.append(np.ndarray(shape, dtypes.from_short_name(name), content, start).copy())
+            start += constants[-1].nbytes
+        return Image(content[start:], constants, tuple(reuses), arena_bytes, scratch_bytes, (), release_gil, {}, None)
 
-    def load(self, output_types: Sequence[ArrayType], sizes: Mapping[str, int] | None = None) -> Native:
-        """The program as a function, given the values of its symbolic dimensions.
 
-        `output_types` are those from before the optimiser, which does not keep weakness.
-        """
-        if self.target.name not in runnable_targets():
-            raise ArgumentError(
-                f"this processor cannot run code for the target {self.target.name!r}.",
-                f"Unset FJAX_CPU_TARGET, or choose from {', '.join(runnable_targets())}.",
-            )
-        plan, given = self.plan, sizes or {}
+class Linked:
+    """An image in this process. `program` is from before the optimiser, which does not keep its outputs' weakness."""
+
+    def __init__(self, image: Image, program: Program, donated: Flags, exports: Sequence[str] = ()) -> None:
+        imports = {**runtime.symbols(), **image.imports}
+        self.library = toolchain.Library(image.code, [ENTRY, *exports], imports, image.owners)
+        self._image, self._donated = image._replace(code=b""), donated
+        self._inputs, self._outputs = program.input_types, program.output_types
+
+    def load(self, sizes: Mapping[str, int] | None = None) -> Native:
+        """The program as a function, given the values of its symbolic dimensions."""
+        image, given = self._image, sizes or {}
         sized = lambda type: type.with_shape(dims.evaluate(dim, given) for dim in type.shape)
-        constants = [Concrete(value, ArrayType(value.shape, value.dtype)) for value in plan.constants]
-        is_brief = all(isinstance(step, Kernel) for step in plan.steps) and not plan.symbols
+        constants = [Concrete(value, ArrayType(value.shape, value.dtype)) for value in image.constants]
         signature = runtime.Signature(
-            inputs=(*map(sized, self.program.input_types), *(constant.type for constant in constants)),
-            outputs=tuple(map(sized, output_types)),
-            reuses=plan.reuses,
-            donated=(*self.donated, *[False] * len(constants)),
-            arena_bytes=dims.evaluate(self.generated.arena_bytes, given),
-            scratch_bytes=dims.evaluate(self.generated.scratch_bytes, given),
-            sizes=tuple(given[name] for name in plan.symbols),
-            release_gil=not is_brief or sum(getattr(step, "cycles", 0) for step in plan.steps) > _GIL_KEEPING_CYCLES,
+            inputs=(*map(sized, self._inputs), *(constant.type for constant in constants)),
+            outputs=tuple(map(sized, self._outputs)),
+            reuses=image.reuses,
+            donated=(*self._donated, *[False] * len(constants)),
+            arena_bytes=dims.evaluate(image.arena_bytes, given),
+            scratch_bytes=dims.evaluate(image.scratch_bytes, given),
+            sizes=tuple(given[name] for name in image.symbols),
+            release_gil=image.release_gil,
         )
-        entry = runtime.make_entry(self.library, self.library.address(codegen.ENTRY), signature)
-        return Native(entry, signature, constants)
+        return Native(runtime.make_entry(self.library, self.library.address(ENTRY), signature), signature, constants)
 
 
 class Native:
@@ -90,9 +104,31 @@ class Native:
 
 
 def _as_compiled(argument: Array, type: ArrayType) -> Concrete:
+    """The array keeps any copy that this takes, for the next call."""
     array = concrete(argument)
     assert array.type.matches(type), (array.type, type)
-    array.data = np.require(
-        array.known_value(), requirements=["C", "A"]
-    )  # The array keeps the copy, for the next call.
+    array.data = np.require(array.known_value(), requirements=["C", "A"])
     return array if array.type is type else Concrete(array.data, type)
+
+
+def load_program(program: Program, donated: Flags, target: Target) -> Native:
+    """A program that is in the cache needs neither the optimiser nor the scheduler, which are not even imported."""
+    if target.name not in runnable_targets():
+        raise ArgumentError(
+            f"this processor cannot run code for the target {target.name!r}.",
+            f"Unset FJAX_CPU_TARGET, or choose from {', '.join(runnable_targets())}.",
+        )
+    key = f"{digest(program)} {donated} {settings.x64} {target}" if digest(program) else None
+
+    def make() -> Native:
+        if key and (content := cache.read(key)):
+            return Linked(Image.unpack(content), program, donated).load()
+        from fjax.backends.cpu.compilation import Compilation
+        from fjax.compiler.passes import optimize
+
+        image = Compilation(optimize(program), donated, target).image()
+        if key and image.can_be_kept:
+            cache.write(key, image.pack())
+        return Linked(image, program, donated).load()
+
+    return _recent.get(key or (program, donated, target), make)

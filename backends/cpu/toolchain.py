@@ -10,6 +10,7 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from fjax.backends.cpu.target import Target
+from fjax.compiler.timing import timed
 
 _lock = threading.RLock()  # A target machine serves one compilation at a time.
 os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
@@ -44,12 +45,14 @@ def assembly(text: str, target: Target) -> str:
 
 
 def object_code(text: str, target: Target) -> bytes:
-    with _lock:
+    with timed("LLVM"), _lock:
         return bytes(_target_machine(target).emit_object(_prepare(text, target)))
 
 
 @cache
 def _linker() -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
     return llvm.create_lljit_compiler(use_jit_link=True)
 
 
@@ -66,7 +69,7 @@ class Library:
             builder.import_symbol(name, address)
         for name in exports:
             builder.export_symbol(name)
-        with _lock:
+        with timed("link"), _lock:
             self._tracker = builder.link(_linker(), f"fjax{next(_library_numbers)}")
 
     def address(self, name: str) -> int:

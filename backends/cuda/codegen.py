@@ -32,8 +32,10 @@ from fjax.compiler.schedule.loops import (
     Step,
     blocks_of,
 )
+from fjax.compiler.timing import timed
 
 
+@timed("generate")
 def generate(plan: Plan, sizes: Mapping[str, int]) -> LaunchPlan:
     """`sizes` are the values of the plan's symbols. Kernels take them as arguments, so their source serves any."""
     planner = _Planner(plan, sizes)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from fjax.backends.cuda.libraries import library
 from fjax.compiler.errors import BackendError
+from fjax.compiler.timing import timed
 
 _OLDEST = 70  # Kernels use `__match_any_sync`.
 _LOG_LINES = 30
@@ -13,6 +14,7 @@ def oldest_architecture() -> int:
     return max(_OLDEST, int(min(library("nvrtc").getSupportedArchs())))
 
 
+@timed("NVRTC")
 def compile_source(source: str, architecture: int) -> bytes:
     """Machine code for an architecture such as 90, or if NVRTC is too old to know that one, PTX for the driver."""
     nvrtc = library("nvrtc")

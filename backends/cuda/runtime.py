@@ -19,6 +19,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from fjax.backends.cache import kept
 from fjax.backends.cuda.launches import Limits
 from fjax.backends.cuda.libraries import INSTALL, cupy, explain, library, out_of_memory
 from fjax.backends.cuda.nvrtc import compile_source, oldest_architecture
@@ -175,7 +176,8 @@ class Gpu:
             }
 
     def _load(self, source: str) -> Module:
-        image = compile_source(source, self.architecture)
+        key = f"sm_{self.architecture} NVRTC {library('nvrtc').getVersion()}\n{source}"
+        image = kept(key, lambda: compile_source(source, self.architecture))
         with self.current():
             if retired := len(self._retired):
                 self.synchronize()

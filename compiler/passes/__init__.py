@@ -8,6 +8,7 @@ from fjax.compiler.passes.invariants import hoist_invariants
 from fjax.compiler.passes.multiply_add import fuse_multiply_add
 from fjax.compiler.passes.simplify import Kept, simplify
 from fjax.compiler.passes.split_complex import split_complex
+from fjax.compiler.timing import timed
 from fjax.compiler.transforms.prune import drop_dead_code
 
 
@@ -26,8 +27,9 @@ def passes(kept: Kept) -> tuple[Callable[[Program], Program], ...]:
 def optimize(program: Program, kept: Kept = ()) -> Program:
     """Verifying takes as long as a pass, so it is done once, and after each pass only to find which one is at fault."""
     try:
-        optimized = functools.reduce(lambda current, run_pass: run_pass(current), passes(kept), program)
-        verify(optimized, after="optimising")
+        with timed("optimise"):
+            optimized = functools.reduce(lambda current, run_pass: run_pass(current), passes(kept), program)
+            verify(optimized, after="optimising")
     except AssertionError:
         for run_pass in passes(kept):
             verify(program := run_pass(program), after=getattr(run_pass, "func", run_pass).__name__)

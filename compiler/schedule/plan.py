@@ -15,8 +15,10 @@ from fjax.compiler.schedule.blocks import Block, Shared, constant_arrays
 from fjax.compiler.schedule.loops import Place, Plan, all_steps
 from fjax.compiler.schedule.lower import Stored, allocate
 from fjax.compiler.schedule.machine import Machine
+from fjax.compiler.timing import timed
 
 
+@timed("schedule")
 def schedule(program: Program, donated: Sequence[bool], machine: Machine) -> Plan:
     shared, inputs = Shared(machine), [allocate(type) for type in program.input_types]
     spare = {value.buffer: value for value in chosen(inputs, donated) if value.buffer.bytes != 0}

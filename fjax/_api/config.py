@@ -1,6 +1,5 @@
 """The switches that users set, under JAX's names."""
 
-import difflib
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -79,6 +78,11 @@ def _to_precision(name: Any) -> str | None:
     return name  # type: ignore[no-any-return]
 
 
+def _to_folder(path: Any) -> str | None:
+    """JAX also takes the address of a bucket. That is passed over, and the usual folder is used."""
+    return None if not path or "://" in str(path) else os.path.abspath(os.path.expanduser(path))
+
+
 _PRECISIONS = ("default", "high", "highest", "bfloat16", "tensorfloat32", "float32", "fastest")
 _ONE_GENERATOR = "There is one generator, which gives JAX's default bits."
 _OPTIONS = {
@@ -104,8 +108,9 @@ _OPTIONS = {
     "jax_traceback_filtering": _hint("auto"),
     "jax_transfer_guard": _hint(None),
     "jax_cpu_enable_async_dispatch": _hint(True),
-    "jax_enable_compilation_cache": _hint(True),
-    "jax_compilation_cache_dir": _hint(None),
+    "jax_enable_compilation_cache": _field("cache_enabled", bool),
+    "jax_compilation_cache_dir": _field("cache_folder", _to_folder),
+    "jax_compilation_cache_max_size": _field("cache_bytes", lambda size: to_int(size, "the cache's size")),
     "jax_persistent_cache_min_compile_time_secs": _hint(1.0),
     "jax_persistent_cache_min_entry_size_bytes": _hint(0),
     "jax_persistent_cache_enable_xla_caches": _hint(None),
@@ -114,6 +119,8 @@ _OPTIONS = {
 
 def _option(name: str) -> _Option:
     if name not in _OPTIONS:
+        import difflib
+
         (nearest,) = difflib.get_close_matches(name, _OPTIONS, 1, 0)
         raise SettingError(f"fjax has no setting called {name!r}.", f"The nearest is {nearest!r}.")
     return _OPTIONS[name]

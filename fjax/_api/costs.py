@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from fjax.backends.executable import plan_for
+from fjax.backends.stages import plan_for
 from fjax.compiler.dims import estimate, product
 from fjax.compiler.ir import ArrayType, Program
 from fjax.compiler.lists import chosen

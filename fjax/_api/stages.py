@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from fjax._api import costs
 from fjax._api.arguments import Names, leaf_names, to_arrays
 from fjax._api.devices import to_device
 from fjax._api.shapes import ShapedArray, ShapeDtypeStruct, describe, typeof
@@ -123,10 +122,14 @@ class Lowered:
 
         "optimized" and "loops" are for the platform that the function would run on. No stage needs a GPU.
         """
-        return executable.as_text(self._traced.program, self._donated, self._destination.platform, stage)
+        from fjax.backends import stages  # Only now, since it imports the whole compiler.
+
+        return stages.as_text(self._traced.program, self._donated, self._destination.platform, stage)
 
     def cost_analysis(self) -> dict[str, float]:
         """Estimates of "flops" and "bytes accessed". A loop's body counts once."""
+        from fjax._api import costs
+
         return costs.estimate_costs(self._traced.program)
 
     def compile(self, compiler_options: Any = None) -> "Compiled":
@@ -152,8 +155,10 @@ class Compiled:
         """As `Lowered.cost_analysis`."""
         return self._lowered.cost_analysis()
 
-    def memory_analysis(self) -> costs.MemoryUse:
+    def memory_analysis(self) -> Any:
         """The bytes of the arguments, the results and the temporaries of a call, in its device's memory."""
+        from fjax._api import costs
+
         return costs.measure_memory(
             self._traced.program, self._lowered._donated, self._executable.place.device.platform
         )

@@ -3,9 +3,9 @@
 A call that CUDA would refuse raises CuPy's error. One that CUDA would let corrupt memory raises `Misuse`.
 """
 
-import bisect
 import ctypes
 import threading
+from bisect import bisect_left, bisect_right, insort
 from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field
 
@@ -176,19 +176,19 @@ class Machine:
             raise MemoryError
         ctypes.memset(address, GARBAGE, size)
         with self.lock:
-            bisect.insort(self._addresses, address.value)
+            insort(self._addresses, address.value)
             block = self.blocks[address.value] = Block(address.value, size, device)
         return block
 
     def free_block(self, block):
         with self.lock:
-            del self.blocks[block.address], self._addresses[bisect.bisect_left(self._addresses, block.address)]
+            del self.blocks[block.address], self._addresses[bisect_left(self._addresses, block.address)]
         poison(block.address, block.size, False)
         libc.free(block.address)
 
     def block_at(self, address):
         with self.lock:
-            position = bisect.bisect_right(self._addresses, address)
+            position = bisect_right(self._addresses, address)
             block = self.blocks[self._addresses[position - 1]] if position else None
         return block if block and address <= block.address + block.size else None
 

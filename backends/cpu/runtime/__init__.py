@@ -1,14 +1,16 @@
 """The native runtime: the entry point from Python, the thread pool, the memory pool and interrupts.
 
-It is emitted as LLVM IR like any program, and compiled once per process, so users need no C compiler.
+It is emitted as LLVM IR like any program, and kept in the cache, so users need no C compiler.
 """
 
 import ctypes
 import os
+import sys
 import threading
 from collections.abc import Callable
 from functools import cache
 
+from fjax.backends.cache import kept
 from fjax.backends.cpu import toolchain
 from fjax.backends.cpu.builder import Module
 from fjax.backends.cpu.runtime import entry, interrupts, memory, objects, threads
@@ -43,7 +45,10 @@ def source(target: Target) -> str:
 @cache
 def _load() -> dict[str, int]:
     target, names = named_target(runnable_targets()[0]), (*_FOR_PROGRAMS, *_FOR_PYTHON)
-    library = toolchain.Library(toolchain.object_code(source(target), target), names, objects.imports())
+    key = f"runtime {target} {objects.CONCRETE_TYPE.offset} {objects.CONCRETE_DATA.offset} {sys.platform}"
+    library = toolchain.Library(
+        kept(key, lambda: toolchain.object_code(source(target), target)), names, objects.imports()
+    )
     # Never unloaded: workers run this code, and dying arrays call it, until the process ends.
     objects.python_function("Py_IncRef", None, ctypes.py_object)(library)
     addresses = {name: library.address(name) for name in names}

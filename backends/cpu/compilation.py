@@ -1,0 +1,48 @@
+"""Takes an optimised program through every stage to machine code."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+from fjax.backends import cache
+from fjax.backends.cpu import codegen, toolchain
+from fjax.backends.cpu.executable import Image
+from fjax.backends.cpu.target import Target
+from fjax.compiler.ir import Program
+from fjax.compiler.primitive import Flags
+from fjax.compiler.schedule.cpu.machine import Cpu
+from fjax.compiler.schedule.loops import Kernel, Plan
+from fjax.compiler.schedule.plan import schedule
+from fjax.compiler.timing import timed
+
+_GIL_KEEPING_CYCLES = 20_000  # Letting go of the GIL is cheap, but getting it back from a busy thread takes 5 ms.
+
+
+class Compilation:
+    """The stages of an optimised program, each made when it is first asked for. See `codegen` for `is_timed`."""
+
+    def __init__(self, program: Program, donated: Flags, target: Target, is_timed: bool = False) -> None:
+        self.program, self.donated, self.target, self.is_timed = program, donated, target, is_timed
+
+    @cached_property
+    def plan(self) -> Plan:
+        return schedule(self.program, self.donated, Cpu(self.target.core))
+
+    @cached_property
+    def generated(self) -> codegen.Generated:
+        plan = self.plan
+        with timed("generate"):
+            return codegen.generate(plan, self.target, self.is_timed)
+
+    def image(self) -> Image:
+        plan, (module, arena_bytes, scratch_bytes) = self.plan, self.generated
+        is_brief = all(isinstance(step, Kernel) for step in plan.steps) and not plan.symbols
+        release_gil = not is_brief or sum(getattr(step, "cycles", 0) for step in plan.steps) > _GIL_KEEPING_CYCLES
+        text = module.text()
+        image = Image(
+            b"", plan.constants, plan.reuses, arena_bytes, scratch_bytes, plan.symbols, release_gil,
+            module.imports, module.keepalive,
+        )  # fmt: skip
+        make = lambda: toolchain.object_code(text, self.target)
+        # Objects link by symbol, so code can be kept even where the addresses that it will be given cannot.
+        return image._replace(code=make() if image.can_be_kept else cache.kept(f"{self.target}\n{text}", make))

@@ -1,0 +1,52 @@
+"""A hash of a program's structure that is the same in every process."""
+
+from __future__ import annotations
+
+import hashlib
+from dataclasses import fields, is_dataclass
+from types import NoneType
+from typing import Any
+
+import numpy as np
+
+from fjax.compiler.ir import ArrayType, Atom, Literal, Program, memoized
+from fjax.compiler.primitive import Primitive
+
+
+class _Opaque(Exception):
+    """A parameter, such as a callback's function, means something only in this process."""
+
+
+def _spell(value: Any) -> str:
+    if type(value) in (int, bool, float, str, NoneType) or isinstance(value, np.number):
+        return repr(value)
+    if isinstance(value, tuple):
+        return f"({','.join(map(_spell, value))})"
+    if isinstance(value, ArrayType):
+        return f"{_spell(value.dtype)}{_spell(value.shape)}{value.weak}"
+    if isinstance(value, np.dtype):
+        return str(value.type.__name__ + repr(value.names) + str(value.itemsize))
+    if isinstance(value, Literal):
+        return _spell(value.type) + hashlib.sha256(value.value.tobytes()).hexdigest()
+    if isinstance(value, Program) and (inner := digest(value)):
+        return inner
+    kind = type(value)
+    if kind.__module__.startswith("fjax.compiler.") and (isinstance(value, Primitive) or is_dataclass(value)):
+        # What does not count for equality, such as a derivative rule, has no say in compiled code.
+        parameters = [getattr(value, x.name) for x in fields(value) if x.compare] if is_dataclass(value) else []
+        return f"{kind.__module__}.{kind.__name__}{_spell(tuple(parameters))}"
+    raise _Opaque
+
+
+@memoized
+def digest(program: Program) -> str | None:
+    """None if the program holds something that cannot be written down. Source lines do not count."""
+    defined = [*program.inputs, *(var for equation in program.equations for var in equation.outputs)]
+    names: dict[Atom | Primitive, str] = {var: str(number) for number, var in enumerate(defined)}
+    spell = lambda x: names.get(x) or names.setdefault(x, _spell(x))
+    try:
+        lines = [" ".join(map(spell, (primitive, *inputs))) for primitive, inputs, _, _ in program.equations]
+        lines += [_spell(program.input_types), " ".join(map(spell, program.outputs))]
+    except _Opaque:
+        return None
+    return hashlib.sha256("\n".join(lines).encode()).hexdigest()
