@@ -125,7 +125,7 @@ def _sum_afterwards(scan: Scan, operands: Sequence[Array]) -> Sequence[Array]:
         dot = term.primitive
         assert isinstance(dot, Dot)
         left, right = ((0, *shifted(axes)) for axes in dot.contracted)
-        total = Dot((left, right), (shifted(dot.batched[0]), shifted(dot.batched[1])))(
+        total = replace(dot, contracted=(left, right), batched=(shifted(dot.batched[0]), shifted(dot.batched[1])))(
             *(stacks[a] for a in term.inputs)
         )
         totals.append(elementwise.add(start, views.transpose(total, order) if order else total))
