@@ -121,6 +121,7 @@ def files() -> dict[Path, str]:
     modules |= {
         name: importlib.import_module(name) for name in ("fjax.checkpoint_policies", "fjax.alias", "fjax.data.mnist")
     }
+    modules["fjax.train"] = fjax.train
     differences = (ROOT / "docs/differences.md").read_text().partition(LIST_HEADING)[0]
     note = f"`python docs/generate.py` makes this table by comparing fjax with JAX {jax.__version__}."
     return {

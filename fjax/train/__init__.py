@@ -1,3 +1,19 @@
 """What goes around a training loop: checkpoints, summaries and curves."""
 
-__all__: list[str] = []
+from fjax.train._directory import checkpoint_steps, latest_step
+from fjax.train._errors import CheckpointError, CheckpointMismatchError, CheckpointNotFoundError, DamagedCheckpointError
+from fjax.train._restoring import RestoreReport, restore_checkpoint, restore_partial
+from fjax.train._saving import save_checkpoint
+
+__all__ = [
+    "CheckpointError",
+    "CheckpointMismatchError",
+    "CheckpointNotFoundError",
+    "DamagedCheckpointError",
+    "RestoreReport",
+    "checkpoint_steps",
+    "latest_step",
+    "restore_checkpoint",
+    "restore_partial",
+    "save_checkpoint",
+]

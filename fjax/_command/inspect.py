@@ -1,0 +1,141 @@
+"""`fjax inspect`: lists what a file or a directory holds, and checks it for damage.
+
+A kind of file is a row in `_KINDS`: a test of the path, and a function that prints it and says whether it is sound.
+"""
+
+import argparse
+import math
+import os
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from fjax.errors import FjaxError
+from fjax.train import CheckpointError, CheckpointNotFoundError, DamagedCheckpointError, _directory, _leaves
+from fjax.train._format import Reader
+from fjax.train._safetensors import DTYPES
+
+
+def _print_table(rows: Sequence[Sequence[str]], numbers: Sequence[int]) -> None:
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    for row in rows:
+        cells = [cell.rjust(widths[at]) if at in numbers else cell.ljust(widths[at]) for at, cell in enumerate(row)]
+        print(f"  {'  '.join(cells)}".rstrip())
+
+
+def _complain(error: Exception) -> None:
+    sys.stdout.flush()
+    print(f"{error.problem}\n{error.advice}" if isinstance(error, FjaxError) else error, file=sys.stderr)
+
+
+def _damage(reader: Reader) -> dict[str, DamagedCheckpointError]:
+    found = {}
+    for name in reader.header.tensors if reader.version else ():
+        try:
+            reader.verify(name)
+        except DamagedCheckpointError as error:
+            found[name] = error
+    return found
+
+
+def _print_contents(reader: Reader, damage: dict[str, DamagedCheckpointError]) -> None:
+    if reader.version:
+        print(f"{reader.path}: checkpoint of step {reader.step}, format version {reader.version}")
+    else:
+        print(f"{reader.path}: safetensors file of another tool, with no checksums to check")
+        for key, value in reader.header.metadata.items():
+            print(f"  metadata {key!r:.80}: {value!r:.80}")
+    rows, elements, size = [["path", "dtype", "shape", "elements", "bytes", ""]], 0, 0
+    for name, leaf in reader.leaves.items():
+        tensor, count = reader.header.tensors[name], math.prod(leaf.shape)
+        dtype = _leaves.dtype_name(leaf) if tensor.code in DTYPES else _leaves.shown(tensor.code)
+        sizes = f"{count:,}", f"{tensor.end - tensor.start:,}"
+        rows.append([_leaves.shown(name), dtype, str(leaf.shape), *sizes, "DAMAGED" * (name in damage)])
+        elements += count
+        size += tensor.end - tensor.start
+    _print_table([*rows, [f"total: {len(reader.leaves):,}", "", "", f"{elements:,}", f"{size:,}", ""]], (3, 4))
+
+
+def _show_safetensors(path: Path) -> bool:
+    with _directory.reading(path) as reader:
+        damage = _damage(reader)
+        _print_contents(reader, damage)
+    if damage:
+        _complain(next(iter(damage.values())))
+    return not damage
+
+
+def _show_steps(directory: Path) -> bool:
+    """Checks every step, and lists the contents of the highest whose header can be read."""
+    rows, errors, newest = [["step", "file", "version", "bytes", "state"]], list[Exception](), None
+    for step in _directory.checkpoint_steps(directory):
+        path = _directory.file_of(directory, step)
+        try:
+            size = f"{path.lstat().st_size:,}"
+            with _directory.reading(directory, step) as reader:
+                damage = _damage(reader)
+            newest = reader, damage
+            errors += list(damage.values())[:1]
+            state = "DAMAGED" if damage else "ok" if reader.version else "no checksums"
+            rows.append([str(step), path.name, str(reader.version or ""), size, state])
+        except (CheckpointError, OSError) as error:
+            if os.path.lexists(path):  # Otherwise a saver has pruned it meanwhile.
+                errors.append(error)
+                state = "DAMAGED" if isinstance(error, DamagedCheckpointError) else "UNREADABLE"
+                rows.append([str(step), path.name, "", "", state])
+    print(f"{directory}: {len(rows) - 1} checkpoint{'s' * (len(rows) != 2)}")
+    _print_table(rows, (0, 3))
+    if newest:
+        print()
+        _print_contents(*newest)
+    for each in errors:
+        _complain(each)
+    return not errors
+
+
+def _show_folder(directory: Path) -> bool:
+    if not (files := sorted(path for path in directory.glob("*.safetensors") if path.is_file())):
+        raise CheckpointNotFoundError(
+            f"{directory} has no checkpoints, and no other safetensors files.",
+            "Pass the directory that `save_checkpoint` was given, or a file.",
+        )
+    return all([_show(path) for path in files])
+
+
+def _show_nothing(path: Path) -> bool:
+    fault = "is not a regular file" if path.exists() else "does not exist"
+    raise CheckpointNotFoundError(f"{path} {fault}.", "Pass a directory of checkpoints, or a safetensors file.")
+
+
+# The first that accepts a path shows it. Any other file is taken for safetensors, which has no magic number.
+_KINDS: Sequence[tuple[Callable[[Path], bool], Callable[[Path], bool]]] = (
+    (lambda path: path.is_dir() and bool(_directory.checkpoint_steps(path)), _show_steps),
+    (Path.is_dir, _show_folder),
+    (Path.is_file, _show_safetensors),
+)
+
+
+def _show(path: Path) -> bool:
+    try:
+        return next((show for accepts, show in _KINDS if accepts(path)), _show_nothing)(path)
+    except BrokenPipeError:
+        raise
+    except (FjaxError, OSError) as error:
+        _complain(error)
+        return False
+
+
+def main(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="fjax inspect",
+        description="Lists the steps, paths, shapes and dtypes in a directory of checkpoints or a safetensors file, "
+        "and verifies their checksums. The exit status is 1 if anything is damaged or cannot be read.",
+    )
+    parser.add_argument("path", metavar="PATH", type=Path, help="a directory of checkpoints, or one file")
+    try:
+        is_sound = _show(parser.parse_args(arguments).path)
+        sys.stdout.flush()
+    except BrokenPipeError:  # As under `| head`. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    return int(not is_sound)

@@ -1,0 +1,207 @@
+"""What a checkpoint adds to a safetensors file, as docs/checkpoints.md specifies it.
+
+Whatever was once written must be read for ever. Raise `VERSION` for anything that an older reader would misread.
+"""
+
+import json
+import re
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+
+from fjax.compiler import dtypes
+from fjax.compiler.dtypes import DType
+from fjax.train import _safetensors as container
+from fjax.train._errors import CheckpointError, DamagedCheckpointError
+from fjax.train._safetensors import Malformed
+
+VERSION = 1
+_PREFIX = "fjax.checkpoint."
+# Every version's header starts with this and then eight digits, so that damage is never taken for a newer version.
+_OPENING = f'{{"{container.METADATA}":{{"{_PREFIX}header_crc32":"'.encode()
+_DIGITS = slice(8 + len(_OPENING), 16 + len(_OPENING))
+
+BIG_INT = np.dtype(object)  # How NumPy holds an int of more than 64 bits.
+# For each dtype that safetensors lacks: its name, the code of its parts, and their number along a last axis.
+_ENCODINGS: dict[DType, tuple[str, str, int | None]] = {
+    dtypes.COMPLEX128: ("complex128", "F64", 2),
+    dtypes.KEY: ("threefry2x32", "U32", 2),
+    dtypes.FLOAT0: ("float0", "U8", 0),
+    BIG_INT: ("integer", "U8", None),
+}
+_DECODINGS = {name: dtype for dtype, (name, _, _) in _ENCODINGS.items()}
+_KINDS = ("array", "weak_array", "numpy", "numpy_scalar", "python")
+
+Parts = tuple[str | int, ...]
+
+
+class Leaf(NamedTuple):
+    """All that is known of a leaf without its elements."""
+
+    path: Parts
+    kind: str  # One of `_KINDS`.
+    dtype: DType
+    shape: tuple[int, ...]
+
+
+class Hollow(NamedTuple):
+    """A place in a tree that has no leaves."""
+
+    path: Parts
+    kind: str  # "none" or "container".
+
+
+def is_storable(dtype: DType) -> bool:
+    return dtype in container.CODES or (dtype in _ENCODINGS and dtype != BIG_INT)
+
+
+def _header_checksum(raw: bytes) -> bytes:
+    return b"%08x" % zlib.crc32(raw[_DIGITS.stop :], zlib.crc32(raw[: _DIGITS.start]))
+
+
+def _integer_bytes(value: np.ndarray) -> np.ndarray:
+    number: int = value.item()
+    return np.frombuffer(number.to_bytes(number.bit_length() // 8 + 1, "little", signed=True), np.uint8)
+
+
+def write(
+    file: BinaryIO, step: int, leaves: Mapping[str, Leaf], hollows: Sequence[Hollow], fetch: Callable[[str], np.ndarray]
+) -> None:
+    """Streams the leaves, whose elements `fetch` gives by name, one at a time."""
+    stored = lambda name: _integer_bytes(fetch(name)) if leaves[name].dtype == BIG_INT else fetch(name)
+    records: dict[str, dict[str, Any]] = {}
+    types = {}
+    for name, leaf in leaves.items():
+        records[name] = {"path": leaf.path, "kind": leaf.kind, "crc32": "0" * 8}
+        if leaf.dtype in _ENCODINGS:
+            records[name]["encoding"], code, count = _ENCODINGS[leaf.dtype]
+            types[name] = code, (*leaf.shape, len(stored(name)) if count is None else count)
+        else:
+            types[name] = container.CODES[leaf.dtype], leaf.shape
+    tensors = container.lay_out(types)
+
+    def header() -> bytes:
+        fields = {"header_crc32": "0" * 8, "version": str(VERSION), "step": str(step)}
+        fields |= {"leaves": container.to_json(records), "empty": container.to_json([h._asdict() for h in hollows])}
+        raw = container.header_bytes({_PREFIX + key: value for key, value in fields.items()}, tensors)
+        return raw[: _DIGITS.start] + _header_checksum(raw) + raw[_DIGITS.stop :]
+
+    # Checksums have a fixed width, so the header's length is known before they are.
+    if (length := len(header())) > container.LARGEST_HEADER:
+        raise CheckpointError(
+            f"the paths of these {len(leaves):,} leaves take {length:,} bytes, which is more than safetensors allows.",
+            "Stack small leaves into arrays.",
+        )
+    file.seek(length)
+    for name in tensors:
+        checksum = 0
+        for piece in container.pieces(stored(name)):
+            checksum = zlib.crc32(piece, checksum)
+            file.write(piece)
+        records[name]["crc32"] = f"{checksum:08x}"
+    file.seek(0)
+    file.write(header())
+
+
+class Reader:
+    """An open checkpoint, or another tool's safetensors file, which has no `version`, `step` or checksums.
+
+    It reads through one descriptor, so a saver that replaces or removes the file cannot disturb it.
+    """
+
+    def __init__(self, file: BinaryIO, path: Path, advice: Callable[[], str]) -> None:
+        """`advice` says what to try if the file is damaged."""
+        self.path, self._file, self._advice = path, file, advice
+        self.version: int | None = None
+        self.step: int | None = None
+        self.leaves: dict[str, Leaf] = {}
+        self.hollows: list[Hollow] = []
+        self._checksums: dict[str, int] = {}
+        with self._naming_damage():
+            self.header = container.read_header(file)
+            if any(key.startswith(_PREFIX) for key in self.header.metadata):
+                self._check_header()
+                try:
+                    self._read_records()
+                except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+                    raise Malformed("its metadata does not describe its tensors") from None
+            else:
+                for name, tensor in self.header.tensors.items():
+                    # Packed dtypes, such as F4, are listed as void, and refused only if they are read.
+                    dtype = container.DTYPES.get(tensor.code, np.dtype("V1"))
+                    self.leaves[name] = Leaf(tuple(re.split("[./]", name)), "array", dtype, tensor.shape)
+
+    @contextmanager
+    def _naming_damage(self) -> Iterator[None]:
+        try:
+            yield
+        except Malformed as reason:
+            raise DamagedCheckpointError(f"{self.path} is damaged: {reason}.", self._advice()) from None
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, str(self.path)) from error
+
+    def _check_header(self) -> None:
+        raw, version = self.header.raw, self.header.metadata.get(_PREFIX + "version", "")
+        self.version = int(version) if re.fullmatch("[1-9][0-9]{0,8}", version) else None
+        newer = f"format version {version}, which is newer than the {VERSION} that this fjax reads"
+        is_newer = self.version is not None and self.version > VERSION
+        if not raw.startswith(_OPENING, 8) or raw[_DIGITS] != _header_checksum(raw):
+            raise Malformed("its header does not match its checksum" + f", and claims {newer}" * is_newer)
+        if is_newer:
+            raise CheckpointError(f"{self.path} has {newer}.", "Upgrade fjax to restore it.")
+        if self.version is None:
+            raise Malformed("it has no format version")
+
+    def _read_records(self) -> None:
+        metadata, tensors = self.header.metadata, self.header.tensors
+        parts = lambda record: tuple(part if type(part) is int else str(part) for part in record["path"])
+        self.step = int(metadata[_PREFIX + "step"])
+        self.hollows = [Hollow(parts(record), record["kind"]) for record in json.loads(metadata[_PREFIX + "empty"])]
+        for name, record in json.loads(metadata[_PREFIX + "leaves"]).items():
+            code, shape = tensors[name][:2]
+            dtype = _DECODINGS[record["encoding"]] if "encoding" in record else container.DTYPES[code]
+            if dtype in _ENCODINGS:
+                _, expected_code, count = _ENCODINGS[dtype]
+                if code != expected_code or (len(shape) != 1 if count is None else shape[-1] != count):
+                    raise ValueError(name)
+                shape = shape[:-1]
+            if record["kind"] not in _KINDS or (shape and record["kind"] in ("python", "numpy_scalar")):
+                raise ValueError(name)
+            self.leaves[name] = Leaf(parts(record), record["kind"], dtype, shape)
+            self._checksums[name] = int(record["crc32"], 16)
+        if self.leaves.keys() != tensors.keys():
+            raise ValueError
+
+    def verify(self, name: str, into: np.ndarray | None = None) -> None:
+        """Reads a leaf's bytes, and holds them to their checksum."""
+        with self._naming_damage():
+            checksum = 0
+            for piece in container.read_pieces(self._file, self.header, name, into):
+                checksum = zlib.crc32(piece, checksum)
+            if checksum != self._checksums.get(name, checksum):
+                raise Malformed(f"the elements of {name!r} do not match their checksum")
+
+    def read(self, name: str) -> np.ndarray:
+        """A leaf's elements, in memory of their own."""
+        leaf, tensor = self.leaves[name], self.header.tensors[name]
+        if tensor.code not in container.DTYPES:
+            raise CheckpointError(
+                f"{name!r} in {self.path} has the dtype {tensor.code}, which fjax cannot read.",
+                f"Leave it out, with `rename={{{name!r}: None}}`.",
+            )
+        if leaf.dtype == BIG_INT:
+            self.verify(name, digits := np.empty(tensor.shape, np.uint8))
+            return np.array(int.from_bytes(digits.tobytes(), "little", signed=True), BIG_INT)
+        with self._naming_damage():
+            try:
+                value = np.empty(leaf.shape, leaf.dtype)
+            except ValueError:
+                raise Malformed(f"no array can have the shape of {name!r}") from None
+        self.verify(name, value)
+        if leaf.dtype == dtypes.BOOL:  # Compiled code takes every bool for 0 or 1.
+            np.not_equal(value.view(np.uint8), 0, out=value)
+        return value
