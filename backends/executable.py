@@ -22,7 +22,9 @@ if TYPE_CHECKING:  # Each back end is imported when it is first used.
     from fjax.backends.cpu.target import Target
     from fjax.backends.cuda.replay import Loaded
     from fjax.backends.cuda.runtime import Gpu
+    from fjax.backends.recording import Recording
 
+recordings: list[Recording] = []  # The profiler's, while it records. Calls then go through it.
 _SAFE_FAMILIES = ("cumulative", "sorting", "searching", "pivots")  # Others call Python, or libraries that allocate.
 
 
@@ -35,7 +37,7 @@ class Executable:
     def __init__(self, program: Program, donated: Flags, place: Place, is_pinned: bool) -> None:
         self.inputs, self.outputs = program.input_types, program.output_types
         self.donated = [position for position, is_donated in enumerate(donated) if is_donated]
-        self.place, self.is_pinned = place, is_pinned
+        self.program, self.flags, self.place, self.is_pinned = program, donated, place, is_pinned
 
     def try_call(self, *arguments: Any) -> list[Array] | None:
         """The results, or None, with nothing changed, unless the arguments are like those that it was compiled for.
@@ -60,10 +62,6 @@ class Executable:
 class Interpreted(Executable):
     """Runs every primitive's NumPy rule."""
 
-    def __init__(self, program: Program, donated: Flags, place: Place, is_pinned: bool) -> None:
-        super().__init__(program, donated, place, is_pinned)
-        self.program = program
-
     def call(self, arguments: Sequence[Array]) -> list[Array]:
         values = reference.run(self.program, [concrete(x).known_value() for x in arguments])
         results: list[Array] = [hold(value, type, self.place) for value, type in zip(values, self.outputs)]
@@ -77,14 +75,17 @@ class _CpuExecutable(Executable):
         from fjax.backends.cpu.target import default_target
 
         super().__init__(program, donated, place, is_pinned)
-        self.native = _compile_for_cpu(program, donated, default_target())
+        self.target = default_target()
+        self.native = _compile_for_cpu(program, donated, self.target)
         if place == defaults.home:  # It takes bare ndarrays only, and gives them.
             self.try_call = self.native.try_call  # type: ignore[method-assign]
 
     def call(self, arguments: Sequence[Any]) -> list[Array]:
         bare = [x.data.array if type(x) is Concrete and type(x.data) is OnHost else _as_bare(x) for x in arguments]
         try:
-            results: list[Any] = self.native.call(bare)
+            results: list[Any] = (
+                recordings[0].run(self.program, self.flags, self.target, bare) if recordings else self.native.call(bare)
+            )
         finally:
             for position in self.donated:
                 if concrete(bare[position]).data is None:
@@ -123,7 +124,9 @@ class _GpuExecutable(Executable):
                 else:
                     taken.append(position)
         try:
-            results = self.loaded.run(memories)
+            results = (
+                recordings[0].run(self.program, self.flags, gpu, memories) if recordings else self.loaded.run(memories)
+            )
         except MemoryError:  # Memory is taken before anything runs.
             raise
         except BaseException:  # A fault or an interrupt may leave them half overwritten.

@@ -128,6 +128,10 @@ class PlacementError(FjaxError, ValueError):
     """The operands of one computation are committed to different devices."""
 
 
+class ProfilerError(FjaxError, RuntimeError):
+    """The profiler was started twice, or stopped before it was started."""
+
+
 class CallbackError(FjaxError, RuntimeError):
     """A callback returned other types than it was declared to."""
 

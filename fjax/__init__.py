@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from fjax import dlpack, dtypes, errors, image, lax, nn, numpy, ops, random, tree, tree_util
+from fjax import dlpack, dtypes, errors, lax, numpy, tree, tree_util
 from fjax._api.autodiff import grad, jvp, linear_transpose, linearize, value_and_grad, vjp
 from fjax._api.callbacks import pure_callback
 from fjax._api.checkpoint import checkpoint, remat
@@ -56,6 +56,7 @@ from fjax.compiler.tracing import install_evaluator as _install_evaluator
 
 if TYPE_CHECKING:  # These are imported when they are first named.
     from fjax import ad_checkpoint as ad_checkpoint
+    from fjax import amp as amp
     from fjax import checkpoint_policies as checkpoint_policies
     from fjax import core as core
     from fjax import custom_derivatives as custom_derivatives
@@ -64,7 +65,12 @@ if TYPE_CHECKING:  # These are imported when they are first named.
     from fjax import distributed as distributed
     from fjax import experimental as experimental
     from fjax import flatten_util as flatten_util
+    from fjax import image as image
+    from fjax import nn as nn
+    from fjax import ops as ops
+    from fjax import optim as optim
     from fjax import profiler as profiler
+    from fjax import random as random
     from fjax import scipy as scipy
     from fjax import sharding as sharding
     from fjax import stages as stages

@@ -32,6 +32,7 @@ def explain_missing_names(module_name: str) -> None:
 
     namespace = vars(sys.modules[module_name])
     namespace["__getattr__"] = __getattr__
+    namespace["__dir__"] = lambda: sorted({*namespace, *namespace.get("__all__", ())})
 
 
 def missing(module_name: str, name: str) -> NoReturn:

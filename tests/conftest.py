@@ -13,7 +13,7 @@ os.environ["FJAX_CACHE"] = "0"  # Tests patch the compiler, and a user's cache i
 NUMERICAL = {
     "accuracy", "api", "autodiff", "callbacks", "checkpoint", "complex", "control_flow", "cuda_kernels", "cuda_linalg",
     "cuda_routines", "custom_jvp", "custom_vjp", "example_libraries", "indexing", "known_faults", "linalg",
-    "named_axes", "numpy", "ode", "ordering", "primitives", "programs", "random", "random_programs", "special", "vmap",
+    "numpy", "ode", "ordering", "primitives", "programs", "random", "random_programs", "special", "vmap",
 }  # fmt: skip
 
 

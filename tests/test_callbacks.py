@@ -134,6 +134,7 @@ def test_a_callback_keeps_its_values_and_may_call_the_same_function():
     assert [y.tolist() for y in kept] == [[1, 1], [2, 2], [3, 3]]
 
 
+@pytest.mark.no_gpu
 def test_python_keeps_its_denormals_and_the_program_flushes_again_afterwards():
     halves = []
 

@@ -18,6 +18,11 @@ LOG = "fjax_log"
 MOST_RUNS = 10_000
 
 
+def now() -> int:
+    """On the log's clock."""
+    return time.clock_gettime_ns(time.CLOCK_MONOTONIC)
+
+
 def kernels_of(plan: Plan) -> list[Kernel]:
     return [step for step in all_steps(plan.steps) if isinstance(step, Kernel)]
 

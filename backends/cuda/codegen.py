@@ -98,7 +98,9 @@ class _Planner:
                     commands += self._routine(call, step)
                 case Kernel(body=[MatrixProduct() as product]):
                     pointers = map(self.pointer, (product.left.buffer, product.right.buffer, product.into))
-                    commands.append(Call("cuBLAS's matrix product", self._gemm(product), tuple(pointers), step.sources))
+                    commands.append(
+                        Call("cuBLAS's matrix product", self._gemm(product), tuple(pointers), step.sources, step)
+                    )
                 case Kernel():
                     commands.append(self._launch(step))
         return commands
@@ -168,7 +170,7 @@ class _Planner:
         shared_bytes = sum(-(-self.size(buffer.bytes) // ALIGNMENT) * ALIGNMENT for _, buffer in arrays.values())
         arguments: list[Pointer | int] = [*map(self.pointer, homes.values()), *(self.sizes[x] for x in symbols)]
         blocks = math.prod(self.count(span.count) for span in kernel.tasks)
-        return Launch(name, blocks, threads, shared_bytes, tuple(arguments), bits, kernel.sources)
+        return Launch(name, blocks, threads, shared_bytes, tuple(arguments), bits, kernel.sources, kernel)
 
 
 def _kind(kernel: Kernel, work: Sequence[Spread | Contraction]) -> str:

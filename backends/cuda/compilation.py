@@ -44,6 +44,7 @@ class Compilation:
         lines = [f"The launch plan, with an arena of {plan.arena_bytes} bytes:", *outline(plan.commands)]
         return plan.source + "\n" + "".join(f"// {line}\n" for line in lines)
 
-    def load(self, gpu: Gpu, sizes: Mapping[str, int] | None = None) -> Loaded:
+    def load(self, gpu: Gpu, sizes: Mapping[str, int] | None = None, plan: LaunchPlan | None = None) -> Loaded:
+        """`plan` takes the place of the launch plan."""
         lengths = [dims.evaluate(type.size * type.dtype.itemsize, sizes or {}) for type in self.program.output_types]
-        return Loaded(self.launch_plan(sizes), gpu, self.plan.constants, lengths, self.plan.reuses)
+        return Loaded(plan or self.launch_plan(sizes), gpu, self.plan.constants, lengths, self.plan.reuses)

@@ -11,6 +11,7 @@ from fjax.compiler.errors import BackendError, Source
 
 if TYPE_CHECKING:
     from fjax.backends.cuda.runtime import Gpu
+    from fjax.compiler.schedule.loops import Kernel
 
 ALIGNMENT = 16  # Of every buffer: the widest load. Its length is rounded up to 4 bytes, the narrowest atomic update.
 
@@ -39,6 +40,7 @@ class Launch:
     arguments: tuple[Pointer | int, ...]
     index_bits: int  # Of the narrowest integers that it computes offsets in.
     sources: tuple[Source, ...]
+    origin: Kernel | None = None  # For the profiler, unless it is only a part of that.
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,7 @@ class Call:
     run: Callable[[Gpu, Sequence[int]], None]
     pointers: tuple[Pointer, ...]
     sources: tuple[Source, ...]
+    origin: Kernel | None = None
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,9 @@ from fjax.compiler.expr import Buffer, Load, Reduce, Span, whole
 from fjax.compiler.index import Axis, Expr, Index
 from fjax.compiler.ir import ArrayType
 from fjax.compiler.primitive import Routine
+
+if TYPE_CHECKING:
+    from fjax.compiler.schedule.stage import Stage
 
 
 @dataclass(frozen=True)
@@ -171,6 +174,7 @@ class Kernel:
     sources: tuple[Source, ...]
     status: Buffer | None = None  # An int32 among `buffers`. Unless the kernel leaves it 0, the program ends.
     threads: int = 1
+    stages: tuple[Stage, ...] = field(default=(), compare=False)  # What it computes, from which its work is counted.
 
 
 @dataclass(frozen=True)

@@ -131,11 +131,14 @@ def make_kernel(
     scratch: Sequence[Buffer],
     cycles: float,
     threads: int = 1,
+    whole: Sequence[Stage] = (),
 ) -> Kernel:
-    """A kernel that does the work of stages."""
-    buffers = {buffer: None for stage in stages for buffer in stage.buffers if buffer not in scratch}
-    sources = {source: None for stage in stages for source in stage.sources}
-    return Kernel(tuple(tasks), tuple(body), tuple(buffers), tuple(scratch), cycles, tuple(sources), threads=threads)
+    """A kernel that does the work of stages. If they are those of one task, `whole` are those of all."""
+    buffers = tuple({buffer: None for stage in stages for buffer in stage.buffers if buffer not in scratch})
+    sources = tuple({source: None for stage in stages for source in stage.sources})
+    return Kernel(
+        tuple(tasks), tuple(body), buffers, tuple(scratch), cycles, sources, None, threads, (*(whole or stages),)
+    )
 
 
 @cache

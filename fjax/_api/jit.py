@@ -4,6 +4,7 @@ import functools
 import inspect
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
+from contextlib import nullcontext
 from typing import Any, Protocol, cast, runtime_checkable
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -26,13 +27,14 @@ from fjax._api.stages import BACKENDS, Destination, Lowered, Traced
 from fjax._api.statics import Selection, Static
 from fjax.backends.devices import PLATFORMS
 from fjax.backends.eager import forget_operations
-from fjax.backends.executable import Executable, forget_gpu_programs
+from fjax.backends.executable import Executable, forget_gpu_programs, recordings
 from fjax.compiler.array import Array, Concrete
 from fjax.compiler.config import settings
 from fjax.compiler.errors import ArgumentError, DeletedArrayError
 from fjax.compiler.ir import ArrayType
 from fjax.compiler.primitive import Flags
 from fjax.compiler.primitives.calls import Call
+from fjax.compiler.timing import timed
 from fjax.compiler.tracing import EAGER, Tracer, stage, state
 from fjax.tree_util import PyTreeDef, tree_flatten, tree_leaves, tree_structure
 
@@ -121,7 +123,8 @@ class Dispatcher:
             return traced
         flat = Flattened(self.function, structure, self.where)
         names: Names = lambda: argument_names(self.function, *arguments)
-        traced = Traced(*stage(flat, types, self.where, input_names=names), flat.result_structure)
+        with timed("trace") if state.trace is EAGER else nullcontext():
+            traced = Traced(*stage(flat, types, self.where, input_names=names), flat.result_structure)
         owners = {value.owner for value in traced.captured if isinstance(value, Tracer)}
         if all(owner.active for owner in owners):
             _remember(self.traces, key, traced)
@@ -171,7 +174,8 @@ class Dispatcher:
             fast = shortcut.generate(executable, captured, structure, classes, traced.result_structure)
             _remember(self.compiled, key, entry := (traced, executable, captured, fast))
         _, executable, captured, fast = entry
-        self.recent = shortcut.always_miss if settings.modes.debug_nans or settings.modes.debug_infs else fast
+        is_watched = settings.modes.debug_nans or settings.modes.debug_infs or recordings
+        self.recent = shortcut.always_miss if is_watched else fast
         results = executable.call([*captured, *arrays])
         return check_finite(traced.result_structure.unflatten(results), "result", self.where)
 
@@ -242,6 +246,12 @@ def _wrap(dispatcher: Dispatcher) -> Jitted:
     vars(jitted).update(lower=dispatcher.lower, eval_shape=dispatcher.eval_shape, clear_cache=dispatcher.clear_cache)
     vars(jitted).update(trace=dispatcher.lower, _cache_size=lambda: len(dispatcher.compiled))
     return cast(Jitted, jitted)
+
+
+def forget_shortcuts() -> None:
+    """Sends the next call of every jitted function the long way."""
+    for dispatcher in list(_dispatchers):
+        dispatcher.recent = shortcut.always_miss
 
 
 def clear_caches() -> None:

@@ -97,11 +97,11 @@ class Cpu(Machine):
     def kernels(self, stages: Sequence[Stage], rows: Dim, private: Collection[Buffer]) -> list[Kernel]:
         if len(stages) == 1:
             return [make_kernel([part], *self._schedule(part, parallel=True)) for part in peel_borders(stages[0])]
-        row, stages, scratch = by_rows(stages, self.task_rows(stages, rows) or rows, private)
-        parts = [self._schedule(part, parallel=False) for stage in stages for part in peel_borders(stage)]
+        row, own, scratch = by_rows(stages, self.task_rows(stages, rows) or rows, private)
+        parts = [self._schedule(part, parallel=False) for stage in own for part in peel_borders(stage)]
         tasks, body = (whole(row),), tuple(statement for part in parts for statement in part.body)
         scratch += [buffer for part in parts for buffer in part.scratch]
-        return [make_kernel(stages, tasks, body, scratch, volume(tasks) * sum(part.cycles for part in parts))]
+        return [make_kernel(own, tasks, body, scratch, volume(tasks) * sum(x.cycles for x in parts), whole=stages)]
 
     def _schedule(self, stage: Stage, parallel: bool) -> Schedule:
         stage = coalesce_axes(stage)

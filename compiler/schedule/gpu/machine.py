@@ -87,7 +87,10 @@ def _kernels(stage: Stage) -> list[Kernel]:
     if library := tiling.library_product(stage):
         call, rest = library
         buffers = tuple(dict.fromkeys([call.left.buffer, call.right.buffer, call.into]))
-        return [Kernel((), (call,), buffers, (), work, stage.sources), *(_kernels(coalesce_axes(rest)) if rest else ())]
+        return [
+            Kernel((), (call,), buffers, (), work, stage.sources, stages=(stage,)),
+            *(_kernels(coalesce_axes(rest)) if rest else ()),
+        ]
     if found := tiling.matrices(stage):
         tasks, tiles = tiling.contraction(stage, found)
         return [make_kernel([stage], tasks, [tiles], [tiles.left.shared, tiles.right.shared], work, THREADS)]
@@ -95,15 +98,17 @@ def _kernels(stage: Stage) -> list[Kernel]:
     is_small = is_static and stage.iterations <= _BLOCK_ITERATIONS and work <= _BLOCK_INSTRUCTIONS
     if not is_small and (transposed := staging.transposed_reads(stage)):
         squares, stages = staging.through_tiles(stage, *transposed)
-        return [_block_kernel(squares, stages, [store.buffer for store in stages[0].stores], THREADS)]
+        return [_block_kernel(squares, stages, [store.buffer for store in stages[0].stores], THREADS, [stage])]
     tasks, statement = spread(stage, THREADS, is_small)
     return [make_kernel([stage], tasks, [statement], (), work, THREADS)]
 
 
-def _block_kernel(tasks: Sequence[Span], stages: Sequence[Stage], scratch: Sequence[Buffer], threads: int) -> Kernel:
+def _block_kernel(
+    tasks: Sequence[Span], stages: Sequence[Stage], scratch: Sequence[Buffer], threads: int, whole: Sequence[Stage]
+) -> Kernel:
     """A kernel in which each block runs all stages in turn."""
     body = [spread(stage, threads, is_one_block=True)[1] for stage in stages]
-    return make_kernel(stages, tasks, body, scratch, sum(map(_instructions, stages)), threads)
+    return make_kernel(stages, tasks, body, scratch, sum(map(_instructions, stages)), threads, whole)
 
 
 def _row_kernel(chain: Sequence[Stage], rows: Dim, private: Collection[Buffer]) -> Kernel:
@@ -115,4 +120,4 @@ def _row_kernel(chain: Sequence[Stage], rows: Dim, private: Collection[Buffer]) 
     row, stages, scratch = by_rows(chain, rows, kept)
     work = max(stage.iterations for stage in stages)
     threads = 2 * THREADS if work > _LONG_ROW else min(max(power_above(work // 2), WARP), THREADS)
-    return _block_kernel([whole(row)], list(map(coalesce_axes, stages)), scratch, threads)
+    return _block_kernel([whole(row)], list(map(coalesce_axes, stages)), scratch, threads, chain)

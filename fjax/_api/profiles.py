@@ -1,0 +1,110 @@
+"""What the profiler recorded, as a table and as a timeline."""
+
+from __future__ import annotations
+
+import gzip
+import json
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from fjax.backends.recording import Recording, Timed
+
+
+class KernelProfile(NamedTuple):
+    """All runs of one kernel. `flops` and `bytes` are those of one run, and `lines` are the user's."""
+
+    kind: str
+    lines: tuple[str, ...]
+    runs: int
+    seconds: float
+    flops: int
+    bytes: int
+    platform: str
+
+
+def _row(kernel: Timed) -> KernelProfile:
+    (kind, flops, moved), lines = kernel.work, tuple(dict.fromkeys(map(str, kernel.sources)))
+    platform = "cpu" if kernel.is_on_cpu else "gpu"
+    return KernelProfile(kind, lines, kernel.runs, kernel.nanoseconds / 1e9, flops, moved, platform)
+
+
+def _duration(seconds: float) -> str:
+    scale, unit = (1, "s") if seconds >= 0.9995 else (1e3, "ms") if seconds >= 0.9995e-3 else (1e6, "µs")
+    return f"{seconds * scale:.3g} {unit}" if seconds < 100 else f"{seconds:.0f} s"
+
+
+def _aligned(rows: Sequence[Sequence[str]], left: int) -> list[str]:
+    """The last `left` columns are text."""
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    sides = ">" * (len(widths) - left) + "<" * left
+    return ["  ".join(f"{x:{side}{n}}" for x, side, n in zip(row, sides, widths)).rstrip() for row in rows]
+
+
+class Profile:
+    """What `profiler.profile` or `profiler.trace` recorded."""
+
+    def __init__(self, recording: Recording) -> None:
+        self._recording = recording
+
+    @property
+    def kernels(self) -> list[KernelProfile]:
+        """Those that ran, costliest first."""
+        return sorted((_row(each) for each in self._recording.kernels if each.runs), key=lambda row: -row.seconds)
+
+    @property
+    def stages(self) -> dict[str, float]:
+        """The seconds in each stage of the compiler that ran."""
+        return {stage: nanoseconds / 1e9 for stage, nanoseconds in self._recording.stages.items()}
+
+    @property
+    def limits(self) -> dict[str, float]:
+        """The CPU's best float32 "flops" and main memory's "bytes" in a second. Measuring them takes a moment."""
+        from fjax.backends.cpu.limits import measure_limits
+        from fjax.backends.cpu.target import default_target
+
+        return measure_limits(default_target())._asdict()
+
+    def table(self, rows: int | None = 25) -> str:
+        """The costliest kernels, with their rates as shares of the CPU's limits, and then the compiler's stages."""
+        kernels = self.kernels
+        lines = self._kernel_lines(kernels, rows) if kernels else ["No compiled kernel ran."]
+        if stages := self.stages:
+            listed = ", ".join(f"{stage} {_duration(seconds)}" for stage, seconds in stages.items())
+            lines.append(f"Compiling took {_duration(sum(stages.values()))}: {listed}.")
+        return "\n".join(lines)
+
+    def _kernel_lines(self, kernels: Sequence[KernelProfile], rows: int | None) -> list[str]:
+        total = max(sum(kernel.seconds for kernel in kernels), 1e-9)
+        limits = self.limits if any(kernel.platform == "cpu" for kernel in kernels) else {}
+        cells = [["share", "each", "runs", "GFLOP/s", "of limit", "GB/s", "of limit", "kernel", "line"]]
+        for kernel in kernels[:rows]:
+            each = max(kernel.seconds / kernel.runs, 1e-9)
+            cells.append([f"{kernel.seconds / total:.1%}", _duration(each), str(kernel.runs)])
+            for name, amount in (("flops", kernel.flops), ("bytes", kernel.bytes)):
+                share = f"{amount / each / limits[name]:.0%}" if kernel.platform == "cpu" else "-"
+                cells[-1] += [f"{amount / each / 1e9:.1f}", share] if amount else ["-", "-"]
+            cells[-1] += [kernel.kind, ", ".join(kernel.lines[:3]) + ", ..." * (len(kernel.lines) > 3)]
+        lines = _aligned(cells, left=2)
+        if rest := kernels[len(cells) - 1 :]:
+            lines.append(f"{len(rest)} more kernels took {sum(kernel.seconds for kernel in rest) / total:.1%}.")
+        flops = sum(kernel.flops * kernel.runs for kernel in kernels)
+        lines.append(f"Kernels took {_duration(total)}, at {flops / total / 1e9:.1f} GFLOP/s.")
+        if limits:
+            lines[-1] += (
+                f" The CPU's limits are {limits['flops'] / 1e9:.0f} GFLOP/s in float32,"
+                f" and {limits['bytes'] / 1e9:.0f} GB/s outside its caches."
+            )
+        return lines
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the timeline in Chrome's trace format, which Perfetto opens. A name that ends in .gz is compressed."""
+        events, origin = [], min((event.start for event in self._recording.events), default=0)
+        for what, category, start, end, thread in self._recording.events:
+            row = None if isinstance(what, str) else _row(what)
+            details = {"lines": ", ".join(row.lines), "flops": row.flops, "bytes": row.bytes} if row else {}
+            place = {"ts": (start - origin) / 1e3, "dur": (end - start) / 1e3, "pid": os.getpid(), "tid": thread}
+            events.append({"name": row.kind if row else what, "cat": category, "ph": "X", "args": details} | place)
+        with (gzip.open if os.fspath(path).endswith(".gz") else open)(path, "wt") as file:
+            json.dump({"traceEvents": events, "displayTimeUnit": "ns"}, file)
