@@ -122,6 +122,7 @@ def files() -> dict[Path, str]:
         name: importlib.import_module(name) for name in ("fjax.checkpoint_policies", "fjax.alias", "fjax.data.mnist")
     }
     modules["fjax.train"] = fjax.train
+    modules |= {name: importlib.import_module(name) for name in ("fjax.layers", "fjax.losses", "fjax.metrics")}
     differences = (ROOT / "docs/differences.md").read_text().partition(LIST_HEADING)[0]
     note = f"`python docs/generate.py` makes this table by comparing fjax with JAX {jax.__version__}."
     return {
