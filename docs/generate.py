@@ -123,6 +123,7 @@ def files() -> dict[Path, str]:
     }
     modules["fjax.train"] = fjax.train
     modules |= {name: importlib.import_module(name) for name in ("fjax.layers", "fjax.losses", "fjax.metrics")}
+    modules |= {"fjax.optim": fjax.optim, "fjax.amp": fjax.amp}
     differences = (ROOT / "docs/differences.md").read_text().partition(LIST_HEADING)[0]
     note = f"`python docs/generate.py` makes this table by comparing fjax with JAX {jax.__version__}."
     return {
