@@ -106,7 +106,7 @@ def can_cast(saved: DType, wanted: DType) -> bool:
 
 
 def dtype_fits(saved: Leaf, wanted: Leaf) -> bool:
-    """A Python number has no width, so it goes with any array that would take it without rounding, or as `jit` would."""
+    """A Python number has no width. An int goes with any integer dtype, and a float with a weak one, as in `jit`."""
     if saved.dtype == wanted.dtype:
         return True
     is_number = saved.kind == "python" and (wanted.kind == "weak_array" or _family(saved.dtype) == "i")

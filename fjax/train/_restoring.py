@@ -22,9 +22,10 @@ Convert = Callable[[str, np.ndarray], Any] | None
 
 _ADVICE = {
     "missing": "To keep what `like` has where the file has nothing, use `restore_partial`. `rename` maps other paths.",
-    "unexpected": "To leave saved paths out, map them or their first parts to None in `rename`, or use `restore_partial`.",
-    "wrong shape": "Build `like` as the saved model was built. For fine-tuning, `rename={path: None}` leaves a path out "
-    "of `restore_partial`, and `convert` can transpose or reshape it.",
+    "unexpected": "To leave saved paths out, map them, or their first parts, to None in `rename`. Or use "
+    "`restore_partial`.",
+    "wrong shape": "Build `like` as the saved model was built. For fine-tuning, `rename={path: None}` leaves a path "
+    "out of `restore_partial`, and `convert` can transpose or reshape it.",
     "wrong dtype": "`cast=True` converts numbers to the dtypes of `like`. To keep 64 bits, turn on x64, or put a NumPy "
     "array in `like`.",
     "does not fit": "Give it a wider dtype in `like`.",

@@ -1,7 +1,7 @@
 """The safetensors container: a header's length, the header as JSON, and the tensors' bytes.
 
 The library of that name wants every tensor dense and in memory before it writes any, and reads through a memory map,
-where a file that shrinks ends the process. So this streams through ordinary files, and the tests hold it to the library.
+where a file that shrinks ends the process. So this streams instead, and the tests hold it to the library.
 """
 
 import json
