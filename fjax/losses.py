@@ -50,7 +50,7 @@ def softmax_cross_entropy(
         likelihoods = fnp.take_along_axis(logarithms, classes.labels[..., None], -1, mode="clip")[..., 0]
     if _smooths(label_smoothing):
         average = fnp.mean(logarithms, -1, where=~fnp.isneginf(classes.logits))
-        likelihoods = _times(1 - label_smoothing, likelihoods) + label_smoothing * average
+        likelihoods = _times(fnp.subtract(1, label_smoothing), likelihoods) + label_smoothing * average
     return classes.reduced(-likelihoods, reduction)
 
 

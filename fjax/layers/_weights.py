@@ -10,7 +10,7 @@ from fjax import random
 from fjax._api.jit import jit
 from fjax._operands import check_choice
 from fjax.compiler.array import Array
-from fjax.compiler.dtypes import DType
+from fjax.compiler.dtypes import FLOAT32, DType, is_inexact
 from fjax.compiler.errors import ArgumentError, ShapeError
 from fjax.nn import initializers
 
@@ -40,7 +40,7 @@ def to_initializer(choice: Initializer) -> Callable[..., Any]:
             'Pass a name such as "he_normal", a function of (key, shape, dtype), or `nn.initializers.constant(value)`.',
         )
     is_maker = any(choice is getattr(initializers, name) for name in _NAMES if name not in ("zeros", "ones"))
-    return choice() if is_maker else choice  # type: ignore[no-any-return]
+    return choice() if is_maker else choice
 
 
 def key_for(key: Any, path: Path) -> Array:
@@ -53,7 +53,9 @@ def replaced(tree: Mapping[str, Any], path: Path, value: Any) -> Tree:
 
 
 def _drawn(key: Array, path: Path, declared: Declared) -> Array:
-    value = fnp.asarray(declared.initializer(key_for(key, path), declared.shape, declared.dtype), declared.dtype)
+    # In 16 bits, a random number has few values to choose from, and there is no QR to make a matrix orthogonal.
+    wide = fnp.promote_types(declared.dtype, FLOAT32) if is_inexact(declared.dtype) else declared.dtype
+    value = fnp.asarray(declared.initializer(key_for(key, path), declared.shape, wide), declared.dtype)
     if value.shape != declared.shape:
         raise ShapeError(
             f"the initialiser of {'/'.join(path)} gave {value.type}, and was asked for the shape {declared.shape}.",

@@ -38,8 +38,11 @@ class Layer:
     `forward(self, scope, x)`, which gets its arrays and runs other layers through the `Scope`.
     """
 
+    _has_written_init = False  # Its own or an inherited one, which a generated one must not hide.
+
     def __init_subclass__(cls) -> None:
-        dataclasses.dataclass(frozen=True, init="__init__" not in vars(cls) and bool(inspect.get_annotations(cls)))(cls)
+        cls._has_written_init |= "__init__" in vars(cls)
+        dataclasses.dataclass(frozen=True, init=not cls._has_written_init)(cls)
 
     def __post_init__(self) -> None:
         for name, value in list(vars(self).items()):
