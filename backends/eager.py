@@ -48,11 +48,15 @@ class _Quiet(threading.local):
         self.run = context.run
 
 
-_quiet = _Quiet()
+quiet = _Quiet()
 
 
 def evaluate_primitive(primitive: Primitive, operands: Sequence[Array]) -> list[Array]:
     if isinstance(primitive, Operation):
+        if len(operands) == 2:  # A comprehension would cost a tenth of the whole operation.
+            return _runner(primitive, operands[0].type, operands[1].type)(operands)
+        if len(operands) == 1:
+            return _runner(primitive, operands[0].type)(operands)
         return _runner(primitive, *[operand.type for operand in operands])(operands)
     with using(EAGER):
         match primitive:
@@ -108,6 +112,11 @@ def _is_heavy(operation: Operation, types: Sequence[ArrayType], result: ArrayTyp
     return (steps > 1 or operation.cost > 4) and estimate(result.size) * steps * operation.cost > _COMPILED_WORK
 
 
+def is_for_rule(operation: Operation, types: Sequence[ArrayType], result: ArrayType) -> bool:
+    """Whether the operation, on bare ndarrays on the host, is its NumPy rule and no more."""
+    return not isinstance(operation, Transfer) and not _is_heavy(operation, types, result)
+
+
 @lru_cache(maxsize=4096)
 def _runner(operation: Operation, *types: ArrayType) -> _Runner:
     result = operation.infer(*types)
@@ -124,13 +133,17 @@ def _runner(operation: Operation, *types: ArrayType) -> _Runner:
     if _is_heavy(operation, types, result):
         return run_in_place
     rule: Any = operation.reference
-    count, ndarray = len(types), np.ndarray
+    ndarray, asarray = np.ndarray, np.asarray
     is_small = all(estimate(type.size) <= SMALL_SIZE for type in (*types, result))
 
-    def run(operands: Sequence[Array]) -> list[Array]:
-        values = [x.data for x in operands if type(x) is Concrete and type(x.data) is ndarray]
-        if len(values) == count and (defaults.is_host or (is_small and defaults.is_home)):
-            return [Concrete(np.asarray(_quiet.run(rule, *values)), result)]
+    def run(operands: Sequence[Any]) -> list[Array]:
+        values = []
+        for x in operands:
+            if type(x) is not Concrete or type(x.data) is not ndarray:
+                return run_in_place(operands)
+            values.append(x.data)
+        if defaults.is_host or (is_small and defaults.is_home):
+            return [Concrete(asarray(quiet.run(rule, *values)), result)]
         return run_in_place(operands)
 
     return run
@@ -141,7 +154,7 @@ def _placed_runner(operation: Operation, types: Sequence[ArrayType], result: Arr
         if _is_heavy(operation, types, result):
             return _compiled(operation, types, place)
         values = lambda operands: [concrete(x).known_value() for x in operands]
-        return lambda operands: [hold(np.asarray(_quiet.run(operation.reference, *values(operands))), result, place)]
+        return lambda operands: [hold(np.asarray(quiet.run(operation.reference, *values(operands))), result, place)]
     if result.size == 0:
         return lambda operands: [hold(np.zeros(static(result.shape), result.dtype), result, place)]
     if isinstance(operation, Reshape) or (isinstance(operation, Convert) and types[0].dtype == result.dtype):

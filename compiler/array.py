@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -218,12 +219,17 @@ def committed_place(x: object) -> Any:
     return None
 
 
+@cache
+def _scalar_type(dtype: DType, weak: bool) -> ArrayType:
+    return ArrayType((), dtype, weak)
+
+
 def scalar(value: Any, dtype: DType, weak: bool = False) -> Concrete:
     """A number as an array with no axes."""
-    if dtype != dtypes.FLOAT64 and isinstance(value, float) and abs(value) > 6e4:  # It may round to infinity.
+    if isinstance(value, float) and abs(value) > 6e4 and dtype != dtypes.FLOAT64:  # It may round to infinity.
         with np.errstate(over="ignore"):
-            return Concrete(np.array(value, dtype), ArrayType((), dtype, weak))
-    return Concrete(np.array(value, dtype), ArrayType((), dtype, weak))
+            return Concrete(np.array(value, dtype), _scalar_type(dtype, weak))
+    return Concrete(np.array(value, dtype), _scalar_type(dtype, weak))
 
 
 def as_array(value: Any) -> Array:

@@ -6,6 +6,7 @@ import inspect
 import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass
+from operator import attrgetter
 from typing import Any, ClassVar, NamedTuple, TypeVar, dataclass_transform
 
 import numpy as np
@@ -185,9 +186,13 @@ _Class = TypeVar("_Class", bound=type[Primitive])
 def primitive(cls: _Class) -> _Class:
     """Makes the class's annotated fields its parameters, and names it in snake case."""
     cls.name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", cls.__name__).lower()
+    cls.__doc__ = cls.__doc__ or cls.name  # Or `dataclass` would take its time to make one up.
     PRIMITIVES.append(cls)
     if is_dataclass(cls) or any("ClassVar" not in str(hint) for hint in inspect.get_annotations(cls).values()):
-        dataclass(frozen=True, repr=False)(cls)
+        # Each method that `dataclass` writes adds a fifth of a millisecond to the import, so it writes only one.
+        parameters = attrgetter(*(x.name for x in fields(dataclass(eq=False, repr=False)(cls)) if x.compare))  # type: ignore[arg-type]
+        cls.__eq__ = lambda a, b: type(a) is type(b) and parameters(a) == parameters(b)  # type: ignore[method-assign]
+        cls.__hash__ = lambda self: hash((cls, parameters(self)))  # type: ignore[method-assign]
     else:  # One instance, equal by identity, is quicker both to define and to look up.
         only = object.__new__(cls)
         cls.__new__ = lambda kind, *_, **__: only if kind is cls else object.__new__(kind)  # type: ignore[method-assign,assignment]

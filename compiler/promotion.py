@@ -76,13 +76,13 @@ def promote_shapes(arrays: Sequence[Array]) -> Sequence[Array]:
 
 
 def _is_strong_float(value: Any) -> bool:
-    return isinstance(value, Array) and not value.type.weak and dtypes.is_inexact(value.type.dtype)
+    return isinstance(value, Array) and not value.type.weak and value.type.dtype in dtypes.INEXACT
 
 
 def promote(*values: Any, inexact: bool = False) -> Sequence[Array]:
     """The values as the operands of one elementwise primitive."""
     first = values[0]
-    if isinstance(first, Array) and (not inexact or dtypes.is_inexact(first.type.dtype)):
+    if isinstance(first, Array) and (not inexact or first.type.dtype in dtypes.INEXACT):
         if len(values) == 1:
             return values
         if len(values) == 2 and isinstance(values[1], Array) and values[1].type is first.type:

@@ -3,7 +3,6 @@
 import sys
 import warnings
 from collections.abc import Sequence
-from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -16,13 +15,16 @@ from fjax.compiler.errors import DTypeError, ShapeError
 
 def _user_depth(values: Sequence[Any]) -> int:
     """How far up the stack a user passed these very values to an operator or a NumPy-style function. 0 if none did."""
-    frame: FrameType = sys._getframe(1)
+    frame = entered = sys._getframe(1)
     depth, module = 1, lambda frame: frame.f_globals.get("__name__", "")
     while frame.f_back is not None and module(frame.f_back).startswith("fjax."):
         frame, depth = frame.f_back, depth + 1
-    if not module(frame).startswith(("fjax.numpy", "fjax.compiler.operators")):
+        entered = entered if module(frame) == "fjax.backends.replays" else frame  # That only passes a call on.
+    if not module(entered).startswith(("fjax.numpy", "fjax.compiler.operators")):
         return 0
-    passed = {id(x) for local in frame.f_locals.values() for x in (local if type(local) in (tuple, list) else [local])}
+    passed = {
+        id(x) for local in entered.f_locals.values() for x in (local if type(local) in (tuple, list) else [local])
+    }
     return depth + 1 if all(id(value) in passed for value in values) else 0
 
 

@@ -84,6 +84,11 @@ class Dot(Bilinear):
         return tuple(types[0].shape[axis] for axis in self.contracted[0])
 
     def reference(self, left: np.ndarray, right: np.ndarray) -> np.ndarray:
+        is_plain = (
+            self.contracted == ((left.ndim - 1,), (0,)) and not self.batched[0] and max(left.ndim, right.ndim) <= 2
+        )
+        if is_plain and left.dtype.itemsize >= 4 and len(right) <= _DEEPEST_NARROW_SUM:
+            return np.asarray(left @ right)
         depth = math.prod(left.shape[axis] for axis in self.contracted[0])
         is_deep = depth > _DEEPEST_NARROW_SUM and dtypes.kind(left.dtype) == "f"
 

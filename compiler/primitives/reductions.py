@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,15 @@ from fjax.compiler.primitive import (
 UFUNCS: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
 
 
+@cache
+def _accumulator(operation: str, dtype: DType) -> tuple[Any, Any]:
+    """The type that NumPy reduces in, and its first value."""
+    # NumPy adds pairwise only along the last axis, so float64 is what keeps the other sums accurate.
+    wide = np.float64 if operation == "add" and dtypes.kind(dtype) == "f" else dtype.type
+    wide = np.complex128 if dtype.kind == "c" else wide
+    return wide, wide(expr.identity(operation, dtype))
+
+
 @primitive
 class Reduce(Operation):
     """Combines elements along sorted axes by "add", "mul", "max" or "min". On booleans these are any and all.
@@ -52,10 +62,7 @@ class Reduce(Operation):
         return tuple(types[0].shape[axis] for axis in self.axes)
 
     def reference(self, x: np.ndarray) -> np.ndarray:
-        # NumPy adds pairwise only along the last axis, so float64 is what keeps the other sums accurate.
-        wide = np.float64 if self.operation == "add" and dtypes.kind(x.dtype) == "f" else x.dtype.type
-        wide = np.complex128 if x.dtype.kind == "c" else wide
-        initial = wide(expr.identity(self.operation, x.dtype))
+        wide, initial = _accumulator(self.operation, x.dtype)
         return np.asarray(UFUNCS[self.operation].reduce(x, self.axes, wide, initial=initial), x.dtype)
 
     def spread(self, reduced: Array, shape: Shape) -> Array:

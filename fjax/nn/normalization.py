@@ -6,6 +6,7 @@ from typing import Any
 
 from fjax import numpy as fnp
 from fjax._operands import ArrayLike, Axes, DTypeLike, check_choice, to_axis, to_dim
+from fjax.backends.replays import replayed
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array
 from fjax.compiler.dims import Dim
@@ -45,6 +46,7 @@ def _log_total(shifted: Array, axis: Axes, keepdims: bool, where: ArrayLike | No
     return fnp.log1p(total(fnp.exp(shifted) - peaks) + (total(peaks) - 1))
 
 
+@replayed
 def softmax(x: ArrayLike, axis: Axes = -1, where: ArrayLike | None = None) -> Array:
     """`exp(x)`, scaled to add up to 1 along an axis. Elements outside `where` are left out, and become 0."""
     (x,) = promote(x, inexact=True)
@@ -52,6 +54,7 @@ def softmax(x: ArrayLike, axis: Axes = -1, where: ArrayLike | None = None) -> Ar
     return convert(_masked(weights / fnp.sum(weights, axis, keepdims=True, where=where), where, 0), x.dtype)
 
 
+@replayed
 def log_softmax(x: ArrayLike, axis: Axes = -1, where: ArrayLike | None = None) -> Array:
     """`log(softmax(x))`, accurate where that is tiny. Elements outside `where` are left out, and become -inf."""
     (x,) = promote(x, inexact=True)
@@ -59,6 +62,7 @@ def log_softmax(x: ArrayLike, axis: Axes = -1, where: ArrayLike | None = None) -
     return convert(_masked(shifted - _log_total(shifted, axis, True, where), where, -math.inf), x.dtype)
 
 
+@replayed
 def logsumexp(
     a: ArrayLike,
     axis: Axes = None,
@@ -94,6 +98,7 @@ def logmeanexp(x: ArrayLike, axis: Axes = None, where: ArrayLike | None = None, 
     return total - convert(fnp.log(count), total.dtype)
 
 
+@replayed
 def standardize(
     x: ArrayLike,
     axis: Axes = -1,

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, overload
 
 from fjax._operands import ArrayLike, named, reject
+from fjax.backends.replays import replayed
 from fjax.compiler import dtypes, operators, promotion
 from fjax.compiler.array import Array
 from fjax.compiler.errors import ArgumentError
@@ -86,6 +87,7 @@ def isfinite(x: ArrayLike, /) -> Array:
 def where(condition: ArrayLike, x: ArrayLike, y: ArrayLike, /) -> Array: ...
 @overload
 def where(condition: ArrayLike, /, *, size: int | None = None, fill_value: Any = None) -> tuple[Array, ...]: ...
+@replayed
 def where(
     condition: ArrayLike,
     x: ArrayLike | None = None,

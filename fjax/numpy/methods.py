@@ -8,6 +8,7 @@ import numpy as np
 from fjax import dlpack, lax
 from fjax._operands import DTypeLike, reject
 from fjax.backends.placement import stays_on_host
+from fjax.backends.replays import replayed
 from fjax.compiler import dtypes, operators
 from fjax.compiler.array import Array, Concrete
 from fjax.compiler.dims import Dim
@@ -208,7 +209,15 @@ _MEMBERS: dict[str, Any] = {
 }
 
 
+_REPLAYED = [
+    *(f"__{side}{name}__" for name in ("add", "sub", "mul", "truediv", "pow", "matmul") for side in ("", "r")),
+    *("__lt__", "__le__", "__gt__", "__ge__", "__eq__", "__ne__", "__floordiv__", "__mod__", "__neg__", "astype"),
+]
+
+
 def attach() -> None:
     for name, member in _MEMBERS.items():
         setattr(Array, name, member)
     operators.attach("matmul", products.matmul)
+    for name in _REPLAYED:
+        setattr(Array, name, replayed(getattr(Array, name)))

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fjax._operands import ArrayLike, DTypeLike, is_sequence, reject, to_axes, to_axis, to_int
+from fjax.backends.replays import replayed
 from fjax.compiler import promotion
 from fjax.compiler.array import Array
 from fjax.compiler.errors import ShapeError
@@ -23,6 +24,7 @@ __all__ = [
 ]  # fmt: skip
 
 
+@replayed
 def matmul(
     a: ArrayLike,
     b: ArrayLike,
@@ -48,6 +50,7 @@ def matmul(
     return as_preferred(contract(terms, (*batch, "row", "column")), dtype)
 
 
+@replayed
 def dot(
     a: ArrayLike,
     b: ArrayLike,
@@ -115,6 +118,7 @@ def vecdot(
     return views.reshape(result, result.shape[:-2])
 
 
+@replayed
 def outer(a: ArrayLike, b: ArrayLike, out: Any = None) -> Array:
     """The matrix of all products of an element of `a` and one of `b`."""
     reject("outer", out=out)

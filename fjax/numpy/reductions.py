@@ -8,6 +8,7 @@ import numpy as np
 
 from fjax._derivatives import with_derivatives
 from fjax._operands import ArrayLike, Axes, DTypeLike, reject, to_axes, to_axis
+from fjax.backends.replays import replayed
 from fjax.compiler import dtypes, expr, promotion
 from fjax.compiler.array import Array, scalar
 from fjax.compiler.dims import Dim, product
@@ -77,6 +78,7 @@ def _accumulate(operation: str, a: ArrayLike, dtype: DTypeLike, promote_integers
     return convert(_reduce(operation, convert(x, _accumulator(dtype)), *options), dtype)
 
 
+@replayed
 def sum(
     a: ArrayLike,
     axis: Axes = None,
@@ -92,6 +94,7 @@ def sum(
     return _accumulate("add", a, dtype, promote_integers, axis, keepdims, initial, where)
 
 
+@replayed
 def prod(
     a: ArrayLike,
     axis: Axes = None,
@@ -116,6 +119,7 @@ def _extreme(name: str, a: ArrayLike, axis: Axes, keepdims: bool, initial: Any, 
     return _reduce(name, x, axis, keepdims, initial, where)
 
 
+@replayed
 def max(
     a: ArrayLike,
     axis: Axes = None,
@@ -129,6 +133,7 @@ def max(
     return _extreme("max", a, axis, keepdims, initial, where)
 
 
+@replayed
 def min(
     a: ArrayLike,
     axis: Axes = None,
@@ -150,6 +155,7 @@ def ptp(a: ArrayLike, axis: Axes = None, out: Any = None, keepdims: bool = False
     return max(a, axis, out, keepdims) - min(a, axis, out, keepdims)
 
 
+@replayed
 def any(
     a: ArrayLike, axis: Axes = None, out: Any = None, keepdims: bool = False, *, where: ArrayLike | None = None
 ) -> Array:
@@ -158,6 +164,7 @@ def any(
     return _reduce("max", logic.truth(a), axis, keepdims, None, where)
 
 
+@replayed
 def all(
     a: ArrayLike, axis: Axes = None, out: Any = None, keepdims: bool = False, *, where: ArrayLike | None = None
 ) -> Array:
@@ -179,12 +186,14 @@ def _position(operation: str, a: ArrayLike, axis: int | None, keepdims: bool | N
     return _keeping(result, x, axes) if keepdims else result
 
 
+@replayed
 def argmax(a: ArrayLike, axis: int | None = None, out: Any = None, keepdims: bool | None = None) -> Array:
     """The position of the first maximum or NaN, along an axis or in the flattened array."""
     reject("argmax", out=out)
     return _position("max", a, axis, keepdims)
 
 
+@replayed
 def argmin(a: ArrayLike, axis: int | None = None, out: Any = None, keepdims: bool | None = None) -> Array:
     """The position of the first minimum or NaN, along an axis or in the flattened array."""
     reject("argmin", out=out)
@@ -202,6 +211,7 @@ def _mean(x: Array, axis: Axes, keepdims: bool, where: ArrayLike | None) -> Arra
     return _reduce("add", x, axis, keepdims, None, where) / _count(x, axis, keepdims, where)
 
 
+@replayed
 def mean(
     a: ArrayLike,
     axis: Axes = None,
@@ -249,6 +259,7 @@ def _spread_options(name: str, x: Array, dtype: DTypeLike, out: Any, ddof: int, 
     return dtype, ddof if correction is None else correction
 
 
+@replayed
 def var(
     a: ArrayLike,
     axis: Axes = None,
@@ -267,6 +278,7 @@ def var(
     return convert(_variance(x, axis, dtype, lost, keepdims, where, mean), dtype)
 
 
+@replayed
 def std(
     a: ArrayLike,
     axis: Axes = None,
