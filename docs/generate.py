@@ -119,7 +119,8 @@ def files() -> dict[Path, str]:
     lacking = {path: names for path, _, names in found}
     modules = {f"f{path}": ours for path, ours, _ in found}
     modules |= {
-        name: importlib.import_module(name) for name in ("fjax.checkpoint_policies", "fjax.alias", "fjax.data.mnist")
+        name: importlib.import_module(name)
+        for name in ("fjax.checkpoint_policies", "fjax.alias", "fjax.data", "fjax.data.mnist")
     }
     modules["fjax.train"] = fjax.train
     modules |= {name: importlib.import_module(name) for name in ("fjax.layers", "fjax.losses", "fjax.metrics")}

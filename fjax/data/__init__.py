@@ -1,6 +1,7 @@
-"""Data sets, as NumPy arrays."""
+"""Data sets as NumPy arrays, and pipelines that shuffle, batch and prefetch them."""
 
 from fjax.data import mnist
 from fjax.data.idx import DataError
+from fjax.data.pipeline import Pipeline, Reader, from_arrays, from_generator
 
-__all__ = ["DataError", "mnist"]
+__all__ = ["DataError", "Pipeline", "Reader", "from_arrays", "from_generator", "mnist"]

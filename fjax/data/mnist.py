@@ -6,11 +6,20 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fjax._extras import require
+from fjax.backends import cache
 from fjax.data.idx import DataError, read_idx
 
-__all__ = ["Digits", "load"]
+__all__ = ["Digits", "download", "load", "read_picture"]
 
 _SAMPLE = Path(__file__).with_name("mnist_sample")
+_MIRROR = "https://ossci-datasets.s3.amazonaws.com/mnist/"
+_FILES = {  # The size and SHA-256 of each, unpacked.
+    "train-images-idx3-ubyte": (47_040_016, "ba891046e6505d7aadcbbe25680a0738ad16aec93bde7f9b65e87a2fc25776db"),
+    "train-labels-idx1-ubyte": (60_008, "65a50cbbf4e906d70832878ad85ccda5333a97f0f4c3dd2ef09a8a9eef7101c5"),
+    "t10k-images-idx3-ubyte": (7_840_016, "0fa7898d509279e482958e8ce81c8e77db3f2f8254e26661ceb7762c4d494ce7"),
+    "t10k-labels-idx1-ubyte": (10_008, "ff7bcfd416de33731a308c3f266cc351222c34898ecbeaf847f06e48f7ec33f2"),
+}
 
 
 class Digits(NamedTuple):
@@ -51,9 +60,41 @@ def load(folder: str | os.PathLike[str] | None = None) -> tuple[Digits, Digits]:
     """The training and the test digits, from a folder of the four IDX files, gzipped or not.
 
     By default they are the sample that ships with fjax: MNIST's first 8,000 training and 2,000 test digits.
-    A missing, damaged or wrong file raises `DataError`.
+    `load(download())` gives all of MNIST. A missing, damaged or wrong file raises `DataError`.
     """
     path = _SAMPLE if folder is None else Path(folder)
     if not os.path.isdir(path):
         raise DataError(f"{path} is not a folder.", "Name the one that holds the four MNIST files.")
     return _read(path, "train"), _read(path, "t10k")
+
+
+def download(*, mirror: str | None = None, timeout: float = 30.0, progress: bool = True) -> Path:
+    """A folder with all of MNIST, for `load`. It fetches the files that the cache lacks, or whose checksums are wrong.
+
+    The folder is `data/mnist` under `FJAX_CACHE_DIR`, or else in the user's cache. `mirror`, or `FJAX_MNIST_MIRROR`,
+    is the address of a folder with the four .gz files. A failure, or `timeout` seconds of silence, raises `DataError`.
+    """
+    from fjax.data.downloads import Contents, fetch
+
+    folder = Path(cache.root(), "data", "mnist")
+    mirror = (mirror or os.environ.get("FJAX_MNIST_MIRROR") or _MIRROR).rstrip("/")
+    advice = (
+        "Check the connection, or set FJAX_MNIST_MIRROR to another address. "
+        "Offline, put the four MNIST files in a folder and give that instead, as in `mnist.load(folder)`."
+    )
+    for name, wanted in _FILES.items():
+        url = f"{mirror}/{name}.gz"
+        fetch(url, folder / name, Contents(*wanted), timeout=timeout, progress=progress, advice=advice)
+    return folder
+
+
+def read_picture(path: str | os.PathLike[str]) -> np.ndarray:
+    """The one digit in a drawing, scan or photo, as MNIST has them: 28x28 uint8, bright ink, 20 pixels high or wide.
+
+    It takes any picture that Pillow opens (the extra `fjax[images]`), in any colours, turned as a viewer shows it.
+    A file that is missing, damaged, blank or no picture raises `DataError`.
+    """
+    require("images", "read_picture", "PIL")
+    from fjax.data.pictures import read_digit
+
+    return read_digit(Path(path))

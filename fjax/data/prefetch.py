@@ -1,0 +1,64 @@
+"""Reads ahead on a thread of its own."""
+
+import threading
+import weakref
+from contextlib import closing
+from dataclasses import dataclass
+from queue import SimpleQueue
+from typing import Any, NamedTuple
+
+from fjax.data.stages import Step, Stream
+
+# Seconds to wait for the element in hand. Native code that runs on while Python shuts down can crash the process,
+# and a source that is stuck must not hold it up.
+_PATIENCE = 1.0
+
+
+class _End(NamedTuple):
+    error: BaseException | None
+
+
+class _Worker(threading.Thread):
+    """Makes one element for each permit. A SimpleQueue is safe to use from the garbage collector, and a lock is not."""
+
+    def __init__(self, elements: Stream) -> None:
+        super().__init__(name="fjax-prefetch", daemon=True)
+        self.elements, self.is_stopped = elements, False
+        self.permits: SimpleQueue[bool] = SimpleQueue()
+        self.results: SimpleQueue[Any] = SimpleQueue()
+
+    def run(self) -> None:
+        try:
+            with closing(self.elements):
+                while self.permits.get() and not self.is_stopped:
+                    self.results.put(next(self.elements))
+        except BaseException as error:
+            self.results.put(_End(None if isinstance(error, StopIteration) else error))
+        else:
+            self.results.put(_End(None))
+
+    def stop(self) -> None:
+        self.is_stopped = True
+        self.permits.put(False)
+        if self is not threading.current_thread():
+            self.join(_PATIENCE)
+
+
+@dataclass(frozen=True, eq=False)
+class Prefetch(Step):
+    count: int
+
+    def stream(self, epoch: int, start: int) -> Stream:
+        worker = _Worker(self.source.elements(epoch, start))
+        for _ in range(self.count):
+            worker.permits.put(True)
+        worker.start()
+        stop = weakref.finalize(self, worker.stop)  # Runs once: below, or at exit.
+        try:
+            while not isinstance(result := worker.results.get(), _End):
+                worker.permits.put(True)
+                yield result
+        finally:
+            stop()
+        if result.error is not None:
+            raise result.error

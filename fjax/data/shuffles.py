@@ -1,0 +1,90 @@
+"""Shuffles whose order depends on the seed and the epoch alone, and is the same for arrays and for generators."""
+
+import itertools
+from contextlib import closing
+from dataclasses import dataclass
+
+import numpy as np
+
+from fjax.data.stages import Rows, Selection, Stream, in_groups
+
+_BLOCK = 4096  # Slots are drawn this many at a time. It is part of the order, on which saved positions rely.
+
+
+def _random(seed: int, *key: int) -> np.random.RandomState:
+    # NumPy keeps RandomState's draws the same from release to release, and may change Generator's.
+    return np.random.RandomState(np.random.PCG64(np.random.SeedSequence(seed, spawn_key=key)))
+
+
+@dataclass(frozen=True, eq=False)
+class Shuffle(Selection):
+    seed: int
+
+    def rows(self, epoch: int, start: int) -> Rows:
+        rows = np.concatenate([np.arange(0), *self.source.rows(epoch, 0)])
+        yield rows[_random(self.seed, epoch).permutation(len(rows))[start:]]
+
+    def stream(self, epoch: int, start: int) -> Stream:
+        elements = list(self.source.elements(epoch, 0))
+        for index in _random(self.seed, epoch).permutation(len(elements))[start:]:
+            yield elements[index]
+
+
+@dataclass(frozen=True, eq=False)
+class BufferedShuffle(Selection):
+    """Each new element takes a random slot of a full buffer, whose last holder goes out. Then the buffer drains."""
+
+    seed: int
+    size: int
+
+    def _slots(self, epoch: int, block: int) -> np.ndarray:
+        return _random(self.seed, epoch, block).randint(self.size, size=_BLOCK, dtype=np.int64)
+
+    def _first_block(self, epoch: int, start: int) -> int:
+        """The last block from which every slot is refilled before `start`, so that nothing earlier matters."""
+        if self.source.length is None:
+            return 0
+        block = int(max(min(start, self.source.length - self.size), 0)) // _BLOCK
+        refilled = np.zeros(self.size if block else 0, bool)
+        while block and not refilled.all():
+            block -= 1
+            refilled[self._slots(epoch, block)] = True
+        return block
+
+    def rows(self, epoch: int, start: int) -> Rows:
+        first = self._first_block(epoch, start)
+        unwanted = start - first * _BLOCK
+        for piece in self._rows_from(epoch, first):
+            yield piece[unwanted:]
+            unwanted = max(unwanted - len(piece), 0)
+
+    def _rows_from(self, epoch: int, first: int) -> Rows:
+        pieces, head = self.source.rows(epoch, first * _BLOCK), np.arange(0)
+        while len(head) < self.size and (piece := next(pieces, None)) is not None:
+            head = np.concatenate([head, piece])
+        buffer = head[: self.size]
+        for block, new in enumerate(in_groups(itertools.chain([head[self.size :]], pieces), _BLOCK), first):
+            slots = self._slots(epoch, block)[: len(new)]
+            turns = np.argsort(slots, kind="stable")  # The turns of each slot, together and in order.
+            again = slots[turns[1:]] == slots[turns[:-1]]
+            leaving = buffer[slots]
+            leaving[turns[1:][again]] = new[turns[:-1][again]]
+            last = turns[np.append(~again, True)]
+            buffer[slots[last]] = new[last]
+            yield leaving
+        yield buffer[_random(self.seed, epoch).permutation(len(buffer))]
+
+    def stream(self, epoch: int, start: int) -> Stream:
+        first = self._first_block(epoch, start)
+        with closing(self._stream_from(epoch, first)) as elements:
+            yield from itertools.islice(elements, start - first * _BLOCK, None)
+
+    def _stream_from(self, epoch: int, first: int) -> Stream:
+        with closing(self.source.elements(epoch, first * _BLOCK)) as elements:
+            buffer = list(itertools.islice(elements, self.size))
+            slots = (slot for block in itertools.count(first) for slot in self._slots(epoch, block).tolist())
+            for element, slot in zip(elements, slots):
+                leaving, buffer[slot] = buffer[slot], element
+                yield leaving
+        for slot in _random(self.seed, epoch).permutation(len(buffer)):
+            yield buffer[slot]
