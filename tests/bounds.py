@@ -18,7 +18,7 @@ def checking_bounds():
         for step in all_steps(plan.steps):
             if isinstance(step, Kernel):
                 for spans, accesses in _accesses(step.tasks, step.body):
-                    _check(spans, accesses)
+                    _check(spans, accesses, dict(zip((step.original or step).buffers, step.shifts)))
         return plan
 
     return mock.patch.object(compilation, "schedule", checked)
@@ -54,7 +54,7 @@ def _value(node, point):
     return divmod(_value(node.dividend, point), node.divisor)[0 if isinstance(node, Quotient) else 1]
 
 
-def _check(spans, accesses):
+def _check(spans, accesses, shifts):
     rng = random.Random(0)
     for corner in range(_CORNERS):
         is_far = lambda corner=corner: corner == 1 or (corner > 1 and rng.random() < 0.7)
@@ -65,4 +65,4 @@ def _check(spans, accesses):
             point[axis] = (_value(count, point) - 1) * is_far()
             assert point[axis] < axis.extent
         else:
-            assert all(0 <= _value(access.offset, point) < access.buffer.size for access in accesses)
+            assert all(0 <= _value(x.offset, point) + shifts.get(x.buffer, 0) < x.buffer.size for x in accesses)

@@ -212,3 +212,17 @@ def test_an_absurd_temporary_is_refused_with_advice():
     with pytest.raises(MemoryError, match="smaller"):
         fjax.jit(lambda x: jnp.sort(x[:, None, None] * x[:, None] * x).sum())(jnp.ones(100_000))
     assert fjax.jit(jnp.sum)(jnp.ones(3)) == 3
+
+
+def test_the_steps_of_an_unrolled_loop_share_their_code():
+    def unrolled(m, w, xs):
+        h, ys = xs[0], xs * 0
+        for step in range(len(xs)):
+            h = m.numpy.tanh(h @ w / 8 + xs[step])
+            ys = ys.at[len(xs) - 1 - step].set(h - xs[step, ::-1])
+        return ys
+
+    functions = lambda steps: text(partial(unrolled, fjax), (32, 32), (steps, 3, 32), stage="llvm").count("define ")
+    assert functions(30) == functions(10)
+    rng = np.random.default_rng(0)
+    assert_agree(unrolled, rng.standard_normal((32, 32), np.float32), rng.standard_normal((10, 3, 32), np.float32))

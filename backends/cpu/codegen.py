@@ -109,12 +109,16 @@ class _Main:
         self.scratch_bytes: Dim = 0
         loops = [step for step in all_steps(plan.steps) if isinstance(step, Repeat)]
         self.repeated = {id(step) for step in all_steps([*loops])}
+        self.functions: dict[tuple[int, bool], str] = {}  # By the id of a kernel, and whether it is in a loop.
         self.first_entry: dict[int, int] = {}  # By the id of a step: where its buffers start in the table.
         entries: list[Place | None] = []
         for step in all_steps(plan.steps):
             self.first_entry[id(step)] = len(entries)
             if isinstance(step, Kernel):
-                entries += [plan.places[buffer] for buffer in step.buffers] + [None] * bool(plan.symbols)
+                for buffer, shift in step.shifted_buffers():
+                    argument, offset = plan.places[buffer]
+                    entries.append(Place(argument, offset + shift * buffer.dtype.itemsize))
+                entries += [None] * bool(plan.symbols)
                 self.scratch_bytes = upper_bound(
                     self.scratch_bytes, sum((aligned(b.bytes) for b in step.scratch), start=0)
                 )
@@ -133,23 +137,26 @@ class _Main:
         """Resolves every kernel's buffers once, by a loop over data, so that neither code nor loops grow with them."""
         if not entries:
             return
-        # A code is an offset into the arena, or the complement of an argument's number.
+        # Each entry is an argument's number, or -1 for the arena, and an offset.
         is_fixed = lambda place: place is not None and isinstance(place.offset, int)
-        codes = [0 if not (p and is_fixed(p)) else p.offset if p.argument is None else ~p.argument for p in entries]
-        self.module.globals["places"] = (
-            f"internal constant [{len(codes)} x i64] [{', '.join(f'i64 {c}' for c in codes)}]"
-        )
+        fixed = [place if place and is_fixed(place) else Place(None) for place in entries]
+        codes = [code for argument, offset in fixed for code in (-1 if argument is None else argument, offset)]
+        listed = ", ".join(f"i64 {code}" for code in codes)
+        self.module.globals["places"] = f"internal constant [{len(codes)} x i64] [{listed}]"
         function, arguments = self.function, self.function.parameters[0]
-        with function.loop(0, len(codes)) as number:
-            code = function.symbol("places").offset(number, I64).load(I64)
-            self.table.offset(number, POINTER).store(self.arena.offset(code))
-            with function.when(code < 0):
-                self.table.offset(number, POINTER).store(arguments.offset(~code, POINTER).load(POINTER))
-        for position, place in enumerate(entries):
-            if not is_fixed(place):
-                self.table.offset(position, POINTER).store(
-                    self.arena.offset(self.dim(place.offset)) if place else self.sizes
+        with function.loop(0, len(entries)) as number:
+            argument, offset = (function.symbol("places").offset(number * 2 + n, I64).load(I64) for n in (0, 1))
+            self.table.offset(number, POINTER).store(self.arena.offset(offset))
+            with function.when(argument >= 0):
+                self.table.offset(number, POINTER).store(
+                    arguments.offset(argument, POINTER).load(POINTER).offset(offset)
                 )
+        for position, place in enumerate(entries):
+            if place is None:
+                self.table.offset(position, POINTER).store(self.sizes)
+            elif not is_fixed(place):
+                base = self.arena if place.argument is None else arguments.offset(place.argument, POINTER).load(POINTER)
+                self.table.offset(position, POINTER).store(base.offset(self.dim(place.offset)))
 
     def steps(self, steps: Sequence[Step]) -> None:
         for step in steps:
@@ -163,10 +170,10 @@ class _Main:
                 self._choose(step, entries.load(POINTER).load(I32))
 
     def _launch(self, kernel: Kernel, entries: Value) -> None:
-        function, name = (
-            self.function,
-            _kernel(self.module, kernel, self.plan, self.target, id(kernel) in self.repeated),
-        )
+        original, is_repeated = kernel.original or kernel, id(kernel) in self.repeated
+        if (key := (id(original), is_repeated)) not in self.functions:
+            self.functions[key] = _kernel(self.module, original, self.plan, self.target, is_repeated)
+        function, name = self.function, self.functions[key]
         emitter, tasks = Emitter(function, self.target, {}, self.symbols), self.dim(1)
         is_static = all(isinstance(span.axis.extent, int) for span in kernel.tasks)
         for span in () if is_static else kernel.tasks:

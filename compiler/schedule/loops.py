@@ -175,6 +175,12 @@ class Kernel:
     status: Buffer | None = None  # An int32 among `buffers`. Unless the kernel leaves it 0, the program ends.
     threads: int = 1
     stages: tuple[Stage, ...] = field(default=(), compare=False)  # What it computes, from which its work is counted.
+    # A kernel that repeats another has that one's body. Its own buffers, so many elements on, stand in for that one's.
+    original: Kernel | None = field(default=None, compare=False)
+    shifts: tuple[Dim, ...] = ()
+
+    def shifted_buffers(self) -> Iterator[tuple[Buffer, Dim]]:
+        return zip(self.buffers, self.shifts or [0] * len(self.buffers))
 
 
 @dataclass(frozen=True)

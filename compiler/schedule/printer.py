@@ -54,7 +54,9 @@ def _steps(steps: Sequence[Step], names: dict[Buffer, str]) -> Iterator[str]:
 class _KernelPrinter:
     def __init__(self, kernel: Kernel, names: dict[Buffer, str]) -> None:
         self.kernel, self.names = kernel, names
-        self.buffers = {b: names[b] for b in kernel.buffers} | {b: f"s{n}" for n, b in enumerate(kernel.scratch)}
+        own = [f"({names[b]} + {n})" if n != 0 else names[b] for b, n in kernel.shifted_buffers()]
+        self.buffers = dict(zip((kernel.original or kernel).buffers, own))
+        self.buffers |= {buffer: f"s{number}" for number, buffer in enumerate(kernel.scratch)}
         self.axes: dict[Axis, str] = {}
 
     def lines(self) -> Iterator[str]:

@@ -45,6 +45,7 @@ def _kind(stage: Stage) -> str:
 
 def work(kernel: Kernel) -> Work:
     """A loop inside the kernel counts once."""
+    kernel = kernel.original or kernel
     if isinstance(call := kernel.body[0], Invocation):
         return Work(
             f"{call.routine.name} {', '.join(map(str, call.types))}", 0, sum(estimate(x.bytes) for x in kernel.buffers)

@@ -23,6 +23,7 @@ from fjax.compiler.schedule.cpu.vectorize import (
 )
 from fjax.compiler.schedule.loops import Kernel
 from fjax.compiler.schedule.machine import Machine
+from fjax.compiler.schedule.repeats import Repeats
 from fjax.compiler.schedule.rows import by_rows, joined_rows, row_bytes, stored_order
 from fjax.compiler.schedule.splitting import LONGEST_CHAIN, SHORTEST_CHAIN
 from fjax.compiler.schedule.stage import Stage, coalesce_axes, make_kernel, unit_axis, volume
@@ -41,7 +42,7 @@ class Cpu(Machine):
     fewest_row_iterations = 32_768  # Less work than this stays in the cache anyway.
 
     def __init__(self, core: Core) -> None:
-        self.core = core
+        self.core, self._repeats = core, Repeats()
 
     def is_contraction(self, stage: Stage) -> bool:
         return factors(stage) is not None
@@ -95,6 +96,9 @@ class Cpu(Machine):
         return tasks if work * (estimate(rows) // estimate(tasks)) >= _SMALLEST_ROW else None
 
     def kernels(self, stages: Sequence[Stage], rows: Dim, private: Collection[Buffer]) -> list[Kernel]:
+        return self._repeats.kernels(stages, rows, private, lambda: self._kernels(stages, rows, private))
+
+    def _kernels(self, stages: Sequence[Stage], rows: Dim, private: Collection[Buffer]) -> list[Kernel]:
         if len(stages) == 1:
             return [make_kernel([part], *self._schedule(part, parallel=True)) for part in peel_borders(stages[0])]
         row, own, scratch = by_rows(stages, self.task_rows(stages, rows) or rows, private)
