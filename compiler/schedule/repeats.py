@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fjax.compiler.dims import Dim
 from fjax.compiler.expr import Apply, Buffer, Const, Load, Reduce, Span, walk
@@ -22,7 +22,8 @@ class _Form(NamedTuple):
 
 
 def _form(stages: Sequence[Stage], private: Collection[Buffer]) -> _Form:
-    accesses: list[Load | Store] = [access for stage in stages for access in (*stage.loads, *stage.stores)]
+    accesses: list[Load | Store] = [x for stage in stages for x in stage.loads]
+    accesses += [x for stage in stages for x in stage.stores]
     # A checked read is tested against its buffer's own start, and rows are counted from there.
     fixed = {x.buffer for x in accesses if (x.checked if isinstance(x, Load) else len(stages) > 1)}
     starts: dict[Buffer, Dim] = {}
@@ -30,7 +31,7 @@ def _form(stages: Sequence[Stage], private: Collection[Buffer]) -> _Form:
         starts.setdefault(access.buffer, 0 if access.buffer in fixed else access.offset.constant)
     buffers = {buffer: number for number, buffer in enumerate(starts)}
     numbers: dict[Expr, int] = {}
-    entries: list[Hashable] = [(buffer.dtype, buffer.size, buffer in private) for buffer in starts]
+    entries: list[Any] = [(buffer.dtype, buffer.size, buffer in private) for buffer in starts]
 
     def spell(node: Expr, start: Dim = 0) -> Hashable:
         if isinstance(node, Index):
