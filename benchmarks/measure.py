@@ -10,6 +10,8 @@ import pickle
 import statistics
 import sys
 from collections.abc import Callable
+from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -31,7 +33,13 @@ class Harness(NamedTuple):
 def start(framework: str, device: str) -> Harness:
     """Pins the framework to the device. Products keep float32's precision, so that all do the same work."""
     os.environ["JAX_PLATFORMS"] = os.environ["FJAX_PLATFORM"] = device
-    if framework == "torch":
+    if framework == "numpy":
+        if device != "cpu":
+            raise RuntimeError("it runs on CPUs only")
+        return Harness("cpu", lambda result: None, np.asarray)
+    if framework == "torch.compile":
+        suites.torch_wrapper = importlib.import_module("torch").compile
+    if FRAMEWORKS[framework].package == "torch":
         return start_torch(device)
     if framework == "fjax":
         importlib.import_module("fjax.alias").install()
@@ -75,10 +83,26 @@ def time_steps(step: Callable[[], Any], harness: Harness, seconds: float) -> Tim
     return Timing(statistics.median(durations), first_call, result)
 
 
-def measure(framework: str, harness: Harness, workload: suites.Workload, seconds: float) -> Outcome:
+def find_workload(framework: str, workload: suites.Workload) -> Callable[..., Callable[[], Any]] | None:
+    """What sets it up, if it is written for this framework."""
+    name = f"suites.{workload.suite}.{FRAMEWORKS[framework].module}"
+    return getattr(importlib.import_module(name), workload.name, None) if find_spec(name) else None
+
+
+def share_of_limit(step: Callable[[], Any], seconds: float) -> float:
+    """Of the processor's multiply-adds, for one of fjax's steps that takes this long."""
+    with importlib.import_module("fjax.profiler").profile(quiet=True) as profile:
+        step()
+    return sum(kernel.flops * kernel.runs for kernel in profile.kernels) / seconds / profile.limits["flops"]
+
+
+def measure(framework: str, harness: Harness, workload: suites.Workload, seconds: float) -> Outcome | None:
     try:
-        module = importlib.import_module(f"suites.{workload.suite}.{FRAMEWORKS[framework].module}")
-        return time_steps(getattr(module, workload.name)(), harness, seconds)
+        if (set_up := find_workload(framework, workload)) is None:
+            return None
+        timing = time_steps(step := set_up(), harness, seconds)
+        has_limit = framework == "fjax" and workload.is_dense and harness.device_name == "cpu"
+        return replace(timing, limit_share=share_of_limit(step, timing.step)) if has_limit else timing
     except Exception as error:  # One broken workload must not hide the other rows.
         return Failure(f"{type(error).__name__}: {error}".splitlines()[0])
 

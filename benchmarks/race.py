@@ -1,4 +1,4 @@
-"""Race fjax against JAX and PyTorch on the same work, and check that their results agree.
+"""Race fjax against JAX, PyTorch, torch.compile and NumPy on the same work, and check that their results agree.
 
 Each framework runs in its own process, because thread pools disturb each other, and the frameworks take turns,
 round after round, so that a slow spell of the machine does not land on only one. Every step is waited for.
@@ -8,6 +8,7 @@ All of them run on the chosen device, with float32 products in full precision. A
 
 import argparse
 import json
+import os
 import pickle
 import subprocess
 import sys
@@ -27,17 +28,16 @@ MEASURE = Path(__file__).with_name("measure.py")
 
 def run_round(framework: str, device: str, workloads: Sequence[Workload], seconds: float) -> dict[Workload, Outcome]:
     """Measures, in one new process, each of the workloads that is written for this framework."""
-    workloads = [workload for workload in workloads if framework not in workload.absent_from]
-    if not workloads:
-        return {}
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as empty_cache:
         command = [sys.executable, MEASURE, framework, device, str(seconds), folder]
         command += [workload.name for workload in workloads]
-        process = subprocess.run(command, capture_output=True, text=True)
+        process = subprocess.run(
+            command, capture_output=True, text=True, env=os.environ | {"FJAX_CACHE_DIR": empty_cache}
+        )
         finished = {path.name: pickle.loads(path.read_bytes()) for path in Path(folder).iterdir()}
     last_words = process.stderr.strip().rpartition("\n")[2]
     crash = Failure(f"its process ended with status {process.returncode}. {last_words}".strip())
-    return {workload: finished.get(workload.name, crash) for workload in workloads}
+    return {workload: outcome for workload in workloads if (outcome := finished.get(workload.name, crash))}
 
 
 def race(frameworks: Sequence[str], device: str, workloads: Sequence[Workload], rounds: int, seconds: float) -> Table:
@@ -58,7 +58,7 @@ def find_device(framework: str, device: str) -> str | Failure:
     """The name of the device as a framework sees it, or why it sees none."""
     entry = FRAMEWORKS[framework]
     install = entry.install if device == "cpu" else entry.install_for_gpu
-    if find_spec(framework) is None:
+    if find_spec(entry.package) is None:
         return Failure(f"it is not installed: {install}")
     if device == "cpu":
         return device
@@ -79,6 +79,7 @@ def parse_arguments() -> argparse.Namespace:
         "--seconds", type=float, default=0.5, metavar="S", help="per workload and round (default: %(default)s)"
     )
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures to this file")
+    parser.add_argument("--chart", type=Path, metavar="FILE", help="also draw the speed-ups, with matplotlib")
     arguments = parser.parse_args()
 
     arguments.peers = list(dict.fromkeys(filter(None, arguments.against.split(","))))
@@ -87,8 +88,11 @@ def parse_arguments() -> argparse.Namespace:
             parser.error(f"no peer is called {peer!r}; choose from {', '.join(PEERS)}")
     if arguments.rounds < 1:
         parser.error("--rounds must be at least 1")
-    if arguments.json and not arguments.json.parent.is_dir():
-        parser.error(f"cannot write {arguments.json}: its folder does not exist")
+    for path in filter(None, (arguments.json, arguments.chart)):
+        if not path.parent.is_dir():
+            parser.error(f"cannot write {path}: its folder does not exist")
+    if arguments.chart and not find_spec("matplotlib"):
+        parser.error('--chart needs matplotlib: pip install -e ".[plot]"')
     try:
         arguments.workloads = suites.select(arguments.names)
     except LookupError as error:
@@ -110,7 +114,9 @@ def main() -> int:
     table = race(frameworks, arguments.device, arguments.workloads, arguments.rounds, arguments.seconds)
     print(report.as_markdown(table, frameworks, conditions))
     if arguments.json:
-        arguments.json.write_text(json.dumps(report.as_json(table, frameworks, conditions), indent=2) + "\n")
+        arguments.json.write_text(json.dumps(report.as_json(table, conditions), indent=2) + "\n")
+    if arguments.chart:
+        report.save_chart(table, arguments.chart)
     return int(any(isinstance(outcome, Failure) for row in table.values() for outcome in row.values()))
 
 

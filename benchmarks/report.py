@@ -1,46 +1,82 @@
 """Presents a race, and the conditions it ran under, as Markdown or JSON."""
 
 import platform
+import statistics
 from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from frameworks import FRAMEWORKS
-from results import Failure, Outcome, Table, Timing, mean_speedup, speedup
+from results import Failure, Outcome, Table, Timing, by_suite, speedups, summary
 
 
 def conditions(frameworks: Sequence[str], rounds: int, seconds: float) -> dict[str, Any]:
     from fjax.backends.cpu.runtime.cores import thread_count  # Here, so that `--help` works without fjax.
+    from fjax.backends.cpu.target import default_target
 
-    versions = {FRAMEWORKS[name].title: version(name) for name in frameworks}
+    versions = {FRAMEWORKS[name].title: version(name) for name in frameworks if name == FRAMEWORKS[name].package}
     versions |= {"NumPy": version("numpy"), "llvmlite": version("llvmlite"), "Python": platform.python_version()}
-    return {"cpu": _cpu_model(), "threads": thread_count(), "versions": versions, "rounds": rounds, "seconds": seconds}
+    return {
+        "cpu": f"{_cpu_model()}, {default_target().name}",
+        "threads": thread_count(),
+        "versions": versions,
+        "rounds": rounds,
+        "seconds": seconds,
+    }
 
 
 def as_markdown(table: Table, frameworks: Sequence[str], conditions: dict[str, Any]) -> str:
-    peers = frameworks[1:]
-    titles = [FRAMEWORKS[name].title for name in frameworks]
-    header = ["Workload", *(f"{title} step" for title in titles), *(f"× {title}" for title in titles[1:])]
-    rows = [header + [f"{title} first call" for title in titles]]
+    tables = [line for suite, part in by_suite(table).items() for line in (*aligned(_rows(suite, part)), "")]
+    return "\n".join([*tables, *(f"- {note}" for note in _notes(table, frameworks, conditions))])
+
+
+def _rows(suite: str, table: Table) -> list[list[str]]:
+    names = [name for name in FRAMEWORKS if any(name in row for row in table.values())]
+    ratios = {"jax": "× JAX"} | ({"fastest": "× fastest"} if set(names) - {"fjax", "jax"} else {})
+    titles = [FRAMEWORKS[name].title for name in names]
+    rows = [[f"Suite `{suite}`", *titles, *ratios.values(), "Of limit", "First call", "× JAX's"]]
     for workload, row in table.items():
-        steps = [_time_cell(row.get(name), "step") for name in frameworks]
-        first_calls = [_time_cell(row.get(name), "first_call") for name in frameworks]
-        rows.append([workload.name, *steps, *(_ratio_cell(speedup(row, peer)) for peer in peers), *first_calls])
-    if peers:
-        blanks = [""] * len(frameworks)
-        rows.append(["Geometric mean", *blanks, *(_ratio_cell(mean_speedup(table, peer)) for peer in peers), *blanks])
-    return "\n".join([*_aligned(rows), "", *(f"- {note}" for note in _notes(table, frameworks, conditions))])
+        found, share = speedups(row), getattr(row["fjax"], "limit_share", None)
+        cells = [*(_time_cell(row.get(name), "step") for name in names), *(_ratio_cell(found[x]) for x in ratios)]
+        first = _time_cell(row["fjax"], "first_call"), _ratio_cell(found["first_call"])
+        rows.append([workload.name, *cells, f"{share:.0%}" if share else "", *first])
+    for title, average in (("Geometric mean", statistics.geometric_mean), ("Median", statistics.median)):
+        found = summary(table, average)
+        cells = [*[""] * len(names), *(_ratio_cell(found[x]) for x in ratios)]
+        rows.append([title, *cells, "", "", _ratio_cell(found["first_call"])])
+    return rows
 
 
-def as_json(table: Table, frameworks: Sequence[str], conditions: dict[str, Any]) -> dict[str, Any]:
+def save_chart(table: Table, path: Path) -> None:
+    """A bar for each workload: fjax's speed over the fastest peer's."""
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    parts = by_suite(table)
+    figure = Figure(figsize=(5 * len(parts), 0.8 + 0.27 * max(map(len, parts.values()))), layout="constrained")
+    for axes, (suite, part) in zip(figure.subplots(1, len(parts), squeeze=False)[0], parts.items()):
+        ratios = {workload.name: ratio for workload, row in part.items() if (ratio := speedups(row)["fastest"])}
+        colours = ["tab:blue" if ratio >= 1 else "tab:red" for ratio in ratios.values()]
+        bars = axes.barh(list(ratios), [ratio - 1 for ratio in ratios.values()], left=1, color=colours)
+        axes.bar_label(bars, [f"{ratio:.3g}" for ratio in ratios.values()], padding=3)
+        axes.axvline(1, color="black", linewidth=0.8)
+        limits = min([1, *ratios.values()]) / 2, max([1, *ratios.values()]) * 2
+        axes.set(xscale="log", xlim=limits, title=f"{suite}: times the fastest peer's speed")
+        axes.xaxis.set_major_formatter("{x:g}")
+        axes.invert_yaxis()
+    with rc_context({"svg.fonttype": "none"}):
+        figure.savefig(path)
+
+
+def as_json(table: Table, conditions: dict[str, Any]) -> dict[str, Any]:
     def entry(outcome: Outcome) -> dict[str, Any]:
         if isinstance(outcome, Failure):
             return {"error": outcome.reason}
-        return {"step_seconds": outcome.step, "first_call_seconds": outcome.first_call}
+        return {"step_seconds": outcome.step, "first_call_seconds": outcome.first_call, "of_limit": outcome.limit_share}
 
     workloads = {workload.name: {name: entry(row[name]) for name in row} for workload, row in table.items()}
-    means = {peer: mean_speedup(table, peer) for peer in frameworks[1:]}
+    means = {suite: summary(part, statistics.geometric_mean) for suite, part in by_suite(table).items()}
     return {**conditions, "workloads": workloads, "mean_speedup": means}
 
 
@@ -78,7 +114,7 @@ def _ratio_cell(ratio: float | None) -> str:
     return "–" if ratio is None else f"{ratio:.2f}"
 
 
-def _aligned(rows: list[list[str]]) -> list[str]:
+def aligned(rows: list[list[str]]) -> list[str]:
     """A Markdown table that also reads well in a terminal: names to the left, numbers to the right."""
     name_width, *widths = (max(map(len, column)) for column in zip(*rows))
     rule = ["-" * name_width, *("-" * (width - 1) + ":" for width in widths)]

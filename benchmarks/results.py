@@ -1,6 +1,6 @@
 """What a race measures, and how its outcomes are checked, merged and compared."""
 
-import statistics
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -14,6 +14,7 @@ class Timing:
     step: float  # Seconds, like `first_call`, which includes tracing and compiling.
     first_call: float
     result: np.ndarray
+    limit_share: float | None = None
 
 
 @dataclass(frozen=True)
@@ -51,16 +52,29 @@ def keep_best(earlier: Outcome, later: Outcome) -> Outcome:
         return earlier
     if isinstance(later, Failure):
         return later
-    return replace(earlier, step=min(earlier.step, later.step), first_call=min(earlier.first_call, later.first_call))
+    return replace(
+        min(earlier, later, key=lambda timing: timing.step), first_call=min(earlier.first_call, later.first_call)
+    )
 
 
-def speedup(row: Row, peer: str) -> float | None:
-    """How many times as fast as the peer's fjax's step is, if both ran."""
-    ours, theirs = row["fjax"], row.get(peer)
-    return theirs.step / ours.step if isinstance(ours, Timing) and isinstance(theirs, Timing) else None
+def speedups(row: Row) -> dict[str, float | None]:
+    """How many times as fast fjax is: as JAX, as the fastest peer, and in its first call as JAX."""
+    timings = {name: outcome for name, outcome in row.items() if isinstance(outcome, Timing)}
+    ours, jax = timings.pop("fjax", None), timings.get("jax")
+    return {
+        "jax": jax.step / ours.step if ours and jax else None,
+        "fastest": min(timing.step for timing in timings.values()) / ours.step if ours and timings else None,
+        "first_call": jax.first_call / ours.first_call if ours and jax else None,
+    }
 
 
-def mean_speedup(table: Table, peer: str) -> float | None:
-    """The geometric mean over the compiled workloads that both have. None if any failed, as it would flatter."""
-    ratios = [speedup(row, peer) for workload, row in table.items() if workload.compiled and peer in row]
-    return statistics.geometric_mean(ratios) if ratios and None not in ratios else None
+def summary(table: Table, average: Callable[[list[float]], float]) -> dict[str, float | None]:
+    """Of each speed-up, over the compiled workloads. None if any is missing, as that would flatter."""
+    rows = [speedups(row) for workload, row in table.items() if workload.compiled]
+    columns = {name: [row[name] for row in rows] for name in speedups({})}
+    return {name: average(ratios) if ratios and None not in ratios else None for name, ratios in columns.items()}
+
+
+def by_suite(table: Table) -> dict[str, Table]:
+    names = dict.fromkeys(workload.suite for workload in table)
+    return {name: {workload: row for workload, row in table.items() if workload.suite == name} for name in names}

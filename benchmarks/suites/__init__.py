@@ -2,7 +2,8 @@
 
 - `__init__.py` lists its `WORKLOADS`, and imports no framework.
 - `in_jax.py` has a function for each, written in JAX's API. JAX and fjax both run this text.
-- `in_torch.py` has the same functions for PyTorch, with every tensor on `torch_device`.
+- `in_torch.py` has the same functions for PyTorch, with every tensor on `torch_device`, and the model passed
+  through `torch_wrapper`. `in_numpy.py` has them for NumPy. A peer races the functions that are there.
 
 Each function sets its workload up and returns a step: a callable without arguments that does the work once and
 returns an array that shows the result.
@@ -14,13 +15,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 torch_device = "cpu"  # Set before any workload is. PyTorch's own default device would slow down each of its calls.
+torch_wrapper = lambda function: function  # Or `torch.compile`.
 
 
 @dataclass(frozen=True)
 class Workload:
     name: str  # Unique among all suites.
     compiled: bool = True  # Only compiled workloads count towards the means.
-    absent_from: tuple[str, ...] = ()  # Peers that it is not written for.
+    is_dense: bool = False  # Whether contractions are most of it, so that the limit of multiply-adds bounds it.
     unchecked_on: tuple[str, ...] = ()  # Peers whose result cannot be JAX's.
     suite: str = ""  # Filled in when it is found.
 

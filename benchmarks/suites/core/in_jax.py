@@ -98,8 +98,8 @@ def mlp_train():
     return training_step(mlp, inputs.mlp(), sgd(0.01))
 
 
-def lenet_train():
-    return training_step(lenet, inputs.lenet(), sgd(0.01))
+def lenet_train(batch=100):
+    return training_step(lenet, inputs.lenet(batch), sgd(0.01))
 
 
 def lenet_predict_one():
@@ -111,8 +111,8 @@ def bn_cnn_train():
     return training_step(batch_norm_cnn, inputs.batch_norm_cnn(), momentum(0.001))
 
 
-def transformer_train():
-    return training_step(transformer, inputs.transformer(), adam(1e-4))
+def transformer_train(batch=8):
+    return training_step(transformer, inputs.transformer(batch), adam(1e-4))
 
 
 def lstm_train():

@@ -1,4 +1,4 @@
-"""The core workloads in eager PyTorch, written for speed: channels last, fused optimisers, its own fused layers."""
+"""The core workloads in PyTorch, written for speed: channels last, fused optimisers, its own fused layers."""
 
 from functools import partial
 
@@ -20,17 +20,18 @@ def to_tensor(array):
 
 
 def eager_step(function, *arguments):
-    return partial(function, *tree_map(to_tensor, arguments))
+    return partial(suites.torch_wrapper(function), *tree_map(to_tensor, arguments))
 
 
 def training_step(model, data, optimizer_class, **options):
     parameters, examples, labels = tree_map(to_tensor, data)
     optimizer = optimizer_class([leaf.requires_grad_() for leaf in tree_leaves(parameters)], fused=True, **options)
     labels = labels.flatten()
+    loss_of = suites.torch_wrapper(lambda *inputs: functional.cross_entropy(model(*inputs).flatten(0, -2), labels))
 
     def step():
         optimizer.zero_grad()
-        loss = functional.cross_entropy(model(parameters, examples).flatten(0, -2), labels)
+        loss = loss_of(parameters, examples)
         loss.backward()
         optimizer.step()
         return loss.detach()
@@ -112,8 +113,8 @@ def mlp_train():
     return training_step(mlp, inputs.mlp(), SGD, lr=0.01)
 
 
-def lenet_train():
-    return training_step(partial(lenet, training=True), inputs.lenet(), SGD, lr=0.01)
+def lenet_train(batch=100):
+    return training_step(partial(lenet, training=True), inputs.lenet(batch), SGD, lr=0.01)
 
 
 def lenet_predict_one():
@@ -125,8 +126,8 @@ def bn_cnn_train():
     return training_step(batch_norm_cnn, inputs.batch_norm_cnn(), SGD, lr=0.001, momentum=0.9)
 
 
-def transformer_train():
-    return training_step(transformer, inputs.transformer(), Adam, lr=1e-4)
+def transformer_train(batch=8):
+    return training_step(transformer, inputs.transformer(batch), Adam, lr=1e-4)
 
 
 def lstm_train():
