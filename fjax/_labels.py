@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fjax import numpy as fnp
+from fjax._conventions import widened
 from fjax._operands import ArrayLike, check_choice, to_int
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array, Concrete
@@ -14,15 +15,18 @@ from fjax.compiler.errors import ArgumentError, DTypeError, ShapeError
 _TOTAL_TOLERANCE = 0.01  # Probabilities that were rounded to bfloat16 add up to within 2 ** -8 of 1.
 
 
-def widened(x: ArrayLike) -> Array:
-    """In float32 or wider, where sums neither overflow nor wrap around."""
-    array = fnp.asarray(x)
-    return fnp.asarray(array, fnp.promote_types(array.dtype, dtypes.FLOAT32))
+def _output(function: str, value: ArrayLike) -> ArrayLike:
+    if isinstance(value, tuple) and len(value) == 2 and isinstance(value[1], dict):
+        raise DTypeError(
+            f"{function} was given a layer's output together with its state.",
+            "Write `y, state = layer.apply(params, state, x)`, and pass `y`.",
+        )
+    return value
 
 
 def paired(function: str, predictions: ArrayLike, targets: ArrayLike) -> tuple[Array, Array]:
     """Both as floats in the predictions' shape. Either may be a column where the other is not."""
-    x, y = widened(predictions), widened(targets)
+    x, y = widened(_output(function, predictions)), widened(targets)
     if y.shape not in (x.shape, (*x.shape, 1)) and x.shape != (*y.shape, 1):
         raise ShapeError(
             f"{function} cannot compare the shapes {x.shape} and {y.shape}.",
@@ -78,7 +82,7 @@ class Weighting(NamedTuple):
         if reduction != "mean":
             return fnp.sum(values) if reduction == "sum" else values
         if self.weights is None:
-            return fnp.mean(values)
+            return fnp.sum(values) if 0 in values.shape else fnp.mean(values)
         total = fnp.sum(self.weights)
         return fnp.sum(values) / fnp.where(total == 0, 1, total)
 
@@ -92,7 +96,7 @@ class Classes(NamedTuple):
 
     @classmethod
     def of(cls, function: str, logits: ArrayLike, labels: ArrayLike, weights: ArrayLike | None) -> "Classes":
-        x, y = fnp.asarray(logits), fnp.asarray(labels)
+        x, y = fnp.asarray(_output(function, logits)), fnp.asarray(labels)
         if dtypes.kind(x.dtype) != "f":
             raise DTypeError(f"{function} cannot take {x.type} as logits.", "Pass the model's scores, then the labels.")
         if x.ndim == 0 or to_int(x.shape[-1], "the number of classes") < 2:

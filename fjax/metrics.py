@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from fjax import numpy as fnp
-from fjax._labels import Classes, Weighting, paired, reduced_binary, widened
+from fjax._conventions import widened
+from fjax._labels import Classes, Weighting, paired, reduced_binary
 from fjax._namespaces import explain_missing_names
 from fjax._operands import ArrayLike, to_int
 from fjax.compiler.array import Array
@@ -52,7 +53,7 @@ def _added(pair: Array, term: Array) -> Array:
 
 
 @register_dataclass
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Mean:
     """A running mean, as an immutable pytree that works in and out of `jit` and loses no accuracy over many batches.
 
@@ -68,17 +69,20 @@ class Mean:
         x = widened(values)
         weighting = Weighting.of("Mean.update", weights, x.shape)
         weight = fnp.asarray(x.size, self.weight.dtype) if weighting.weights is None else fnp.sum(weighting.weights)
-        return Mean(_added(self.total, weighting.reduced(x, "sum")), _added(self.weight, weight))
+        return Mean(total=_added(self.total, weighting.reduced(x, "sum")), weight=_added(self.weight, weight))
 
     def merge(self, other: Mean) -> Mean:
         joined = lambda ours, theirs: _added(_added(ours, theirs[..., 0]), theirs[..., 1])
-        return Mean(joined(self.total, other.total), joined(self.weight, other.weight))
+        return Mean(total=joined(self.total, other.total), weight=joined(self.weight, other.weight))
 
     def result(self) -> Array:
         return fnp.sum(self.total, -1) / fnp.sum(self.weight, -1)
 
     def __float__(self) -> float:
         return float(self.result())
+
+    def __format__(self, specification: str) -> str:
+        return format(float(self), specification) if specification else str(self)
 
 
 explain_missing_names(__name__)

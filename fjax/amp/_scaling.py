@@ -12,10 +12,11 @@ import fjax.numpy as jnp
 from fjax import tree
 from fjax._api.arguments import Function, check_callable
 from fjax._api.autodiff import value_and_grad
+from fjax._conventions import to_count, widened
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array
 from fjax.compiler.errors import ArgumentError
-from fjax.optim._protocol import Transformation, apply_updates, check_range, check_steps, choose, incremented, widened
+from fjax.optim._protocol import Transformation, apply_updates, check_range, choose, incremented, update_of
 from fjax.tree_util import register_dataclass
 
 _STATIC = {"static": True}
@@ -86,8 +87,8 @@ class LossScale:
         self, optimizer: Transformation, gradients: Any, state: Any, params: Any, **extra: Any
     ) -> tuple[Any, Any, LossScale]:
         """The next parameters, optimiser state and scale. If an unscaled gradient is not finite, the first two stay."""
+        updates, following = update_of(optimizer, "LossScale.step")(gradients, state, params, **extra)
         is_finite = all_finite(gradients)
-        updates, following = optimizer.update(gradients, state, params, **extra)
         params, state = choose(is_finite, (apply_updates(params, updates), following), (params, state))
         return params, state, self.adjusted(is_finite)
 
@@ -111,7 +112,7 @@ def loss_scale(
     check_range("loss_scale", 1 / _WIDEST, _WIDEST, min_scale=min_scale, max_scale=max_scale)
     check_range("loss_scale", min_scale, max_scale, "Change it, or `min_scale` and `max_scale`.", initial=initial)
     check_range("loss_scale", 1, _WIDEST, factor=factor)
-    check_steps("loss_scale", 1, growth_interval=growth_interval)
+    growth_interval = to_count(growth_interval, "`growth_interval` of loss_scale", 1)
     counts = [jnp.zeros((), jnp.int32) for _ in range(2)]  # Two arrays, since a step may be given both to overwrite.
     bounds = float(min_scale), float(max_scale)
     return LossScale(jnp.array(initial, jnp.float32), counts[0], counts[1], growth_interval, float(factor), *bounds)

@@ -29,6 +29,17 @@ def _frozen(value: Any) -> Any:
     return tuple(map(_frozen, value)) if type(value) in (list, tuple) else value
 
 
+def _refuse_assignment(layer: Layer, name: str, value: Any) -> NoReturn:
+    raise dataclasses.FrozenInstanceError(
+        f"{type(layer).__name__} is immutable, so `{name}` cannot be assigned. Annotate each setting in the class, as "
+        "in `features: int`, and make inner layers in `forward`. For a changed copy, use `dataclasses.replace`."
+    )
+
+
+def _described(value: Any) -> str:
+    return "an array" if hasattr(value, "shape") else f"a {type(value).__name__}"
+
+
 @dataclass_transform(frozen_default=True)
 class Layer:
     """An immutable, hashable description of a computation. `init(key, *inputs)` gives `(params, state)`, and
@@ -43,6 +54,12 @@ class Layer:
     def __init_subclass__(cls) -> None:
         cls._has_written_init |= "__init__" in vars(cls)
         dataclasses.dataclass(frozen=True, init=not cls._has_written_init)(cls)
+        cls.__setattr__ = _refuse_assignment  # type: ignore[method-assign, assignment]
+        if "training" in inspect.signature(cls.forward).parameters:  # It would keep its default in either mode.
+            raise ArgumentError(
+                f"{cls.__name__}.forward has a parameter `training`, which `apply` does not pass on.",
+                "Remove it, and read `scope.training`.",
+            )
 
     def __post_init__(self) -> None:
         for name, value in list(vars(self).items()):
@@ -79,8 +96,8 @@ class Layer:
         """The output and the next state. Layers that train differently need `training`, and random ones a `key`."""
         if not (inputs and isinstance(params, Mapping) and isinstance(state, Mapping)):
             raise ArgumentError(
-                f"{type(self).__name__}.apply needs a dict of parameters, a dict of state and an input, and got a "
-                f"{type(params).__name__}, a {type(state).__name__} and {len(inputs)} more.",
+                f"{type(self).__name__}.apply needs a dict of parameters, a dict of state and an input, and got "
+                f"{_described(params)}, {_described(state)} and {len(inputs)} more.",
                 "Write `params, state = layer.init(key, x)`, and then `y, state = layer.apply(params, state, x)`.",
             )
         if not (training is None or isinstance(training, bool | np.bool_)):
@@ -125,6 +142,8 @@ def rehearse(layer: Layer, inputs: tuple[Any, ...], options: dict[str, Any]) -> 
             "Pass a batch, or `fjax.ShapeDtypeStruct(shape, dtype)` with the batch axis in its shape.",
         )
     run = Run({}, training=True, key=None, initializing=True)
+    # These two are for `apply` itself and never reach `forward`, so the same keywords serve both calls.
+    options = {name: value for name, value in options.items() if name not in ("training", "key")}
     leaves, structure = tree_flatten((inputs, options))
 
     def forward(arrays: dict[int, Array]) -> None:
@@ -254,7 +273,7 @@ class Scope:
         node: Any = self._run.trees[collection]
         for depth, name in enumerate(path):
             if not isinstance(node, Mapping) or name not in node:
-                held = ", ".join(map(str, node)) if isinstance(node, Mapping) else f"a {type(node).__name__}"
+                held = ", ".join(map(str, node)) if isinstance(node, Mapping) else _described(node)
                 raise StructureError(
                     f"{'/'.join((collection, *path))} is missing: "
                     f"{'/'.join((collection, *path[:depth]))} holds {held or 'nothing'}.",

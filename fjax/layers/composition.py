@@ -56,7 +56,7 @@ class Sequential(Layer):
         self._gather(layers, named)
 
     def _gather(self, layers: Sequence[Any], named: dict[str, _Part], reserved: Sequence[str] = ()) -> None:
-        parts = layers[0] if len(layers) == 1 and isinstance(layers[0], list) else layers
+        parts = layers[0] if len(layers) == 1 and isinstance(layers[0], list | Iterator) else layers
         object.__setattr__(self, "layers", tuple(_named([*parts, *named.items()], reserved)))
         self.__post_init__()
 

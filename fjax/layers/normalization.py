@@ -2,23 +2,21 @@
 
 from collections.abc import Hashable
 from dataclasses import KW_ONLY
+from numbers import Real
 
 from fjax import lax
 from fjax import numpy as fnp
+from fjax._conventions import widened
 from fjax._operands import ArrayLike, DTypeLike, to_axes, to_axis
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array
 from fjax.compiler.dims import at_most, product
 from fjax.compiler.errors import ShapeError
-from fjax.layers._checks import check_share, with_axes
+from fjax.layers._checks import check_share, refuse, with_axes
 from fjax.layers._weights import Initializer
 from fjax.layers.base import Layer, Scope
 
 __all__ = ["BatchNorm", "LayerNorm"]
-
-
-def _widened(x: Array) -> Array:
-    return fnp.asarray(x, fnp.promote_types(x.dtype, dtypes.FLOAT32))
 
 
 class _Normalization(Layer):
@@ -29,6 +27,11 @@ class _Normalization(Layer):
     scale_init: Initializer = "ones"
     bias_init: Initializer = "zeros"
     param_dtype: DTypeLike = "float32"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not (isinstance(self.epsilon, Real) and self.epsilon >= 0):
+            raise refuse(self, "epsilon", "Pass a small number that is not negative.")
 
     def _finish(self, scope: Scope, x: Array, centred: Array, variance: Array, axes: tuple[int, ...]) -> Array:
         """Standardises, then scales and shifts by parameters that run along `axes`."""
@@ -63,7 +66,7 @@ class BatchNorm(_Normalization):
 
     def forward(self, scope: Scope, x: ArrayLike) -> Array:
         x = with_axes(x, "channels")
-        axis, wide = to_axis(self.axis, x.ndim), _widened(x)
+        axis, wide = to_axis(self.axis, x.ndim), widened(x)
         others = tuple(each for each in range(x.ndim) if each != axis)
         dtype = fnp.promote_types(self.param_dtype, dtypes.FLOAT32)
         old_mean = scope.state("mean", x.shape[axis], "zeros", dtype)
@@ -100,6 +103,6 @@ class LayerNorm(_Normalization):
 
     def forward(self, scope: Scope, x: ArrayLike) -> Array:
         x = with_axes(x, "features")
-        axes, wide = tuple(sorted(to_axes(self.axis, x.ndim))), _widened(x)
+        axes, wide = tuple(sorted(to_axes(self.axis, x.ndim))), widened(x)
         centred = wide - fnp.mean(wide, axes, keepdims=True)
         return self._finish(scope, x, centred, fnp.mean(centred * centred, axes, keepdims=True), axes)

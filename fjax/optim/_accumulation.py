@@ -5,13 +5,14 @@ from typing import Any, NamedTuple
 
 import fjax.numpy as jnp
 from fjax import tree
+from fjax._conventions import to_count
 from fjax._operands import DTypeLike
 from fjax.compiler.array import Array
 from fjax.optim._protocol import (
     GradientTransformation,
     Transformation,
     advanced,
-    check_steps,
+    check_state,
     choose,
     first_count,
     incremented,
@@ -47,7 +48,7 @@ class MultiSteps:
         accumulator_dtype: DTypeLike = None,
     ) -> None:
         if not callable(every_k_schedule):
-            check_steps("MultiSteps", 1, every_k_schedule=every_k_schedule)
+            to_count(every_k_schedule, "`every_k_schedule` of MultiSteps", 1)
         self._update, self._init = update_of(opt, "MultiSteps"), opt.init
         self._length = every_k_schedule if callable(every_k_schedule) else lambda count: every_k_schedule
         self._averages, self._skips, self._dtype = use_grad_mean, should_skip_update_fn, accumulator_dtype
@@ -62,6 +63,7 @@ class MultiSteps:
         self, updates: Any, state: MultiStepsState, params: Any = None, **extra: Any
     ) -> tuple[Any, MultiStepsState]:
         """The inner update is always computed and then chosen, so that it fuses and a GPU never waits for a branch."""
+        check_state(state, MultiStepsState)
         gathered = state.mini_step + 1
         is_due = gathered >= self._length(state.gradient_step)
         totals = advanced(state.acc_grads, updates, jnp.add)

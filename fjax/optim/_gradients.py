@@ -1,11 +1,12 @@
 """Clipping and weight decay. Each gradient keeps its dtype."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import fjax.numpy as jnp
 from fjax import tree
+from fjax._conventions import widened
 from fjax.compiler.array import Array
 from fjax.compiler.errors import ArgumentError
 from fjax.optim._protocol import (
@@ -16,9 +17,9 @@ from fjax.optim._protocol import (
     incremented,
     is_none,
     squared_magnitude,
-    widened,
 )
 from fjax.optim._schedules import Rate
+from fjax.optim._selection import matching
 from fjax.tree_util._mapping import repeat_prefix
 
 
@@ -55,11 +56,24 @@ def clip_by_global_norm(max_norm: Scalar) -> GradientTransformation:
     return _stateless(shrunk)
 
 
+def _flags(mask: Any, params: Any) -> Any:
+    """Whether each parameter decays."""
+    if any(isinstance(leaf, str) for leaf in tree.leaves(mask)):
+        mask = matching(mask)
+    flags = True if mask is None else mask(params) if callable(mask) else mask
+    if callable(mask) and isinstance(flags, bool) and isinstance(params, Mapping):  # As `"bias" not in params` does.
+        raise ArgumentError(
+            f"`mask` was called with all the parameters, and gave just {flags}.",
+            "Return a pytree of booleans. For a function of one parameter's path, pass `matching(function)`.",
+        )
+    return tree.structure(params).unflatten(repeat_prefix(flags, params, "`mask`", "the parameters", is_none))
+
+
 def add_decayed_weights(weight_decay: Rate = 0.0, mask: Any = None) -> GradientTransformation:
     """Adds each parameter, times a number or a schedule, to its gradient. Before an optimiser, that is an L2 penalty.
 
-    `mask` says which parameters decay. It is a pytree of booleans that is a prefix of theirs, or a function from them
-    to one, such as `matching("*/kernel")`.
+    `mask` says which parameters decay. It is a pytree of booleans that is a prefix of theirs, a function from them
+    to one, or patterns of paths such as "*/kernel", as in `matching`.
     """
     if not callable(weight_decay):
         check_range("add_decayed_weights", -math.inf, weight_decay=weight_decay)
@@ -75,9 +89,7 @@ def add_decayed_weights(weight_decay: Rate = 0.0, mask: Any = None) -> GradientT
             total = widened(gradient) + strength * widened(parameter)
             return (total if decays is True else jnp.where(decays, total, gradient)).astype(jnp.result_type(gradient))
 
-        flags = True if mask is None else mask(params) if callable(mask) else mask
-        flags = tree.structure(params).unflatten(repeat_prefix(flags, params, "`mask`", "the parameters", is_none))
         following = DecayState(incremented(state.count)) if callable(weight_decay) else state
-        return tree.map(decayed, updates, params, flags, is_leaf=is_none), following
+        return tree.map(decayed, updates, params, _flags(mask, params), is_leaf=is_none), following
 
     return GradientTransformation(lambda params: DecayState(first_count()) if callable(weight_decay) else (), update)

@@ -5,8 +5,10 @@ from typing import Any, NamedTuple
 
 import fjax.numpy as jnp
 from fjax import lax, tree
+from fjax._conventions import widened
 from fjax._operands import DTypeLike
 from fjax.compiler.array import Array
+from fjax.compiler.errors import ArgumentError
 from fjax.optim._gradients import add_decayed_weights
 from fjax.optim._protocol import (
     GradientTransformation,
@@ -14,12 +16,12 @@ from fjax.optim._protocol import (
     advanced,
     chain,
     check_range,
+    check_state,
     first_count,
     incremented,
     moments_for,
     squared_magnitude,
     stored,
-    widened,
 )
 from fjax.optim._rates import scale_by_learning_rate
 from fjax.optim._schedules import Rate
@@ -42,11 +44,14 @@ class AveragesState(NamedTuple):
 
 def _momentum(decay: Scalar | None, nesterov: bool, dtype: DTypeLike, where: str) -> list[GradientTransformation]:
     if decay is None:
+        if nesterov:
+            raise ArgumentError(f"`nesterov` of {where} does nothing without momentum.", "Add `momentum=0.9`.")
         return []
     check_range(where, 0, 1, momentum=decay)
     pushed = lambda velocity, gradient: decay * velocity + gradient
 
     def update(updates: Any, state: MomentumState, params: Any = None, **extra: Any) -> tuple[Any, MomentumState]:
+        check_state(state, MomentumState)
         trace = advanced(state.trace, updates, pushed)
         return advanced(trace, updates, pushed) if nesterov else trace, MomentumState(stored(trace, state.trace))
 
@@ -66,6 +71,7 @@ def adagrad(learning_rate: Rate, initial_accumulator_value: Scalar = 0.1, eps: S
     check_range("adagrad", 0, initial_accumulator_value=initial_accumulator_value, eps=eps)
 
     def update(updates: Any, state: AdagradState, params: Any = None, **extra: Any) -> tuple[Any, AdagradState]:
+        check_state(state, AdagradState)
         sums = advanced(state.sum_of_squares, updates, lambda total, gradient: total + squared_magnitude(gradient))
         scaled = advanced(sums, updates, lambda total, x: x * jnp.where(total > 0, lax.rsqrt(total + eps), 0))
         return scaled, AdagradState(stored(sums, state.sum_of_squares))
@@ -113,6 +119,7 @@ def rmsprop(
         return AveragesState(first_count(), means, moments_for(params, initial_scale, real=True))
 
     def update(updates: Any, state: AveragesState, params: Any = None, **extra: Any) -> tuple[Any, AveragesState]:
+        check_state(state, AveragesState)
         count, squares = incremented(state.count), _mean_squares(state.nu, updates, decay)
         means = _means(state.mu, updates, decay) if centered else None
         centres, spreads = _unbiased((means, squares), decay, count) if bias_correction else (means, squares)
@@ -130,12 +137,15 @@ def _adam_direction(
     b1: Scalar, b2: Scalar, eps: Scalar, eps_root: Scalar, mu_dtype: DTypeLike, nesterov: bool, where: str
 ) -> GradientTransformation:
     check_range(where, 0, 1, b1=b1, b2=b2)
+    if any(isinstance(decay, int | float) and decay == 1 for decay in (b1, b2)):
+        raise ArgumentError(f"`b1` and `b2` of {where} must be below 1, where a mean never leaves zero.")
     check_range(where, 0, eps=eps, eps_root=eps_root)
 
     def init(params: Any) -> AveragesState:
         return AveragesState(first_count(), moments_for(params, dtype=mu_dtype), moments_for(params, real=True))
 
     def update(updates: Any, state: AveragesState, params: Any = None, **extra: Any) -> tuple[Any, AveragesState]:
+        check_state(state, AveragesState)
         count = incremented(state.count)
         means, squares = _means(state.mu, updates, b1), _mean_squares(state.nu, updates, b2)
         heading = _unbiased(means, b1, incremented(count) if nesterov else count)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -10,12 +10,12 @@ import numpy as np
 import fjax.numpy as jnp
 from fjax import tree
 from fjax._api.arguments import signature_of
+from fjax._conventions import path_text, widened
 from fjax._operands import DTypeLike
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array
 from fjax.compiler.errors import ArgumentError, DTypeError, ShapeError, StructureError
 from fjax.compiler.primitives.elementwise import convert
-from fjax.tree_util import keystr
 
 Scalar = float | Array  # An array may be traced, as when `vmap` sweeps over rates.
 Update = Callable[..., tuple[Any, Any]]
@@ -46,10 +46,7 @@ def chain(*args: Transformation) -> GradientTransformation:
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         if not isinstance(state, tuple | list) or len(state) != len(steps):
-            raise StructureError(
-                f"an optimiser of {len(steps)} parts cannot continue from the state {state!r:.60}.",
-                "Call `update(gradients, state, params)` with a state from this optimiser's own `init`.",
-            )
+            raise _foreign(state, f"an optimiser of {len(steps)} parts")
         following = []
         for step, own in zip(steps, state):
             updates, own = step(updates, own, params, **extra)
@@ -57,6 +54,19 @@ def chain(*args: Transformation) -> GradientTransformation:
         return updates, tuple(following)
 
     return GradientTransformation(lambda params: tuple(each.init(params) for each in args), update)
+
+
+def check_state(state: Any, kind: type) -> None:
+    if not isinstance(state, kind):
+        raise _foreign(state, f"an optimiser that keeps a {kind.__name__}")
+
+
+def _foreign(state: Any, optimizer: str) -> StructureError:
+    return StructureError(
+        f"{optimizer} cannot continue from the state {state!r:.60}.",
+        "Call `update(gradients, state, params)` with a state from this optimiser's own `init`. "
+        "To restore one from a checkpoint, pass such a state in `like`.",
+    )
 
 
 def update_of(transformation: Transformation, where: str) -> Update:
@@ -106,16 +116,6 @@ def choose(condition: Array, new: Any, old: Any) -> Any:
 
 def is_none(value: Any) -> bool:
     return value is None
-
-
-def path_text(path: Any) -> str:
-    return keystr(path, simple=True, separator="/")
-
-
-def widened(value: Any) -> Array:
-    """In 16 bits, squares underflow, and a slow average stops moving because each change rounds to nothing."""
-    x = jnp.asarray(value)
-    return x if dtypes.is_inexact(x.dtype) and x.dtype.itemsize >= 4 else x.astype(jnp.float32)
 
 
 def squared_magnitude(x: Array) -> Array:
@@ -174,9 +174,3 @@ def check_range(where: str, low: float, high: float = math.inf, advice: str = ""
         if not is_scalar_array and not (isinstance(value, Real) and low <= float(value) <= high):
             bounds = f" from {low:g} to {high:g}" if high < math.inf else f" of at least {low:g}" * (low > -math.inf)
             raise ArgumentError(f"`{name}` of {where} must be a number{bounds}, and is {value!r:.60}.", advice)
-
-
-def check_steps(where: str, least: int, **settings: Any) -> None:
-    for name, value in settings.items():
-        if not isinstance(value, Integral) or int(value) < least:
-            raise ArgumentError(f"`{name}` of {where} must be an integer of at least {least}, and is {value!r:.60}.")

@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 import fjax.numpy as jnp
 from fjax import tree
+from fjax._conventions import path_text, widened
 from fjax.compiler.array import Array
 from fjax.compiler.errors import ArgumentError
-from fjax.optim._protocol import GradientTransformation, check_range, first_count, incremented, path_text, widened
+from fjax.optim._protocol import GradientTransformation, check_range, check_state, first_count, incremented
 from fjax.optim._schedules import Rate
 
 
@@ -27,6 +28,7 @@ def scale_by_learning_rate(learning_rate: Rate, *, flip_sign: bool = True) -> Gr
         return RateState(count, jnp.array(schedule(count), jnp.float32))
 
     def update(updates: Any, state: RateState, params: Any = None, **extra: Any) -> tuple[Any, RateState]:
+        check_state(state, RateState)
         rate = -schedule(state.count) if flip_sign else schedule(state.count)
         scaled = lambda x: x * jnp.asarray(rate, x.dtype)
         return tree.map(lambda x: scaled(widened(x)), updates), state_at(incremented(state.count))

@@ -6,6 +6,7 @@ from typing import Any
 
 import fjax.numpy as jnp
 from fjax.compiler.array import Array
+from fjax.compiler.errors import ArgumentError
 from fjax.optim._protocol import Scalar, check_range
 
 Schedule = Callable[[Any], Scalar]
@@ -27,6 +28,11 @@ def piecewise_constant_schedule(
     init_value: Scalar, boundaries_and_scales: Mapping[int, float] | None = None
 ) -> Schedule:
     """Starts at `init_value`, and is multiplied by each scale from the step of its boundary on, as in `{1000: 0.1}`."""
+    if not isinstance(boundaries_and_scales, Mapping | None):
+        raise ArgumentError(
+            f"`boundaries_and_scales` must be a dict, and is {boundaries_and_scales!r:.60}.",
+            "For 0.1 until step 1000 and then 0.01, write `piecewise_constant_schedule(0.1, {1000: 0.1})`.",
+        )
     changes = sorted((boundaries_and_scales or {}).items())
     for boundary, scale in changes:
         check_range("piecewise_constant_schedule", 0, boundary=boundary, scale=scale)

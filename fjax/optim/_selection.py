@@ -7,9 +7,10 @@ from typing import Any
 
 import fjax.numpy as jnp
 from fjax import tree
+from fjax._conventions import path_text
 from fjax.compiler import dtypes
 from fjax.compiler.errors import ArgumentError, StructureError
-from fjax.optim._protocol import GradientTransformation, Transformation, is_none, no_change, path_text, update_of
+from fjax.optim._protocol import GradientTransformation, Transformation, is_none, no_change, update_of
 
 Patterns = str | Iterable[str] | Callable[[str], bool]
 _MOST_LISTED = 40
@@ -81,7 +82,8 @@ def train_only(optimizer: Transformation, patterns: Patterns) -> GradientTransfo
     """An optimiser of the whole tree that trains only the parameters that match, as in `matching`.
 
     `optimizer` never sees the others, so they have no state, do not decay, and keep their bits. Put clipping and
-    accumulation inside it. Under `jit` their gradients are never computed; outside it, `partition` saves that work.
+    accumulation inside it. Under `jit` their gradients are never computed, unless something else reads them, as
+    `LossScale.step` does. `partition` saves that work everywhere.
     """
     inner, mask = update_of(optimizer, "train_only"), matching(patterns)
 

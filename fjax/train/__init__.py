@@ -1,5 +1,6 @@
 """What goes around a training loop: checkpoints, summaries and curves."""
 
+from fjax._namespaces import explain_missing_names
 from fjax.train._directory import checkpoint_steps, latest_step
 from fjax.train._errors import CheckpointError, CheckpointMismatchError, CheckpointNotFoundError, DamagedCheckpointError
 from fjax.train._restoring import RestoreReport, restore_checkpoint, restore_partial
@@ -21,3 +22,5 @@ __all__ = [
     "restore_partial",
     "save_checkpoint",
 ]
+
+explain_missing_names(__name__)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from fjax._conventions import to_step
 from fjax.compiler.array import Array
 from fjax.compiler.errors import ArgumentError
 from fjax.train import _directory, _leaves, _renaming
@@ -15,7 +16,6 @@ from fjax.train._errors import CheckpointMismatchError
 from fjax.train._format import Leaf, Reader
 from fjax.train._leaves import shown, type_text
 from fjax.train._renaming import Rename
-from fjax.train._saving import to_count
 from fjax.tree_util import tree_flatten_with_path
 
 Convert = Callable[[str, np.ndarray], Any] | None
@@ -131,7 +131,7 @@ def _into(
 
 
 def _step(step: int | Array | None) -> int | None:
-    return None if step is None else to_count(step, "step", 0)
+    return None if step is None else to_step(step)
 
 
 def restore_checkpoint(

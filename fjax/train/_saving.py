@@ -1,12 +1,12 @@
 """Saves a tree as a checkpoint."""
 
-import operator
 from pathlib import Path
 from typing import Any
 
 from fjax._api.shapes import ShapeDtypeStruct
+from fjax._conventions import to_count, to_step
 from fjax.compiler.array import Array, Concrete
-from fjax.compiler.errors import ArgumentError, DeletedArrayError
+from fjax.compiler.errors import DeletedArrayError
 from fjax.train import _directory, _format, _leaves
 from fjax.train._directory import PathLike
 from fjax.train._errors import CheckpointError
@@ -14,16 +14,6 @@ from fjax.train._format import Hollow, Leaf
 from fjax.train._safetensors import METADATA
 from fjax.tree_util import tree_leaves_with_path
 from fjax.tree_util._registry import container_of
-
-
-def to_count(value: Any, name: str, least: int) -> int:
-    try:
-        number = None if isinstance(value, bool) else operator.index(value)
-    except TypeError:
-        number = None
-    if number is None or not least <= number < 2**64:
-        raise ArgumentError(f"`{name}` cannot be {value!r:.60}.", f"Pass a whole number, {least} or more, or None.")
-    return number
 
 
 def _is_hollow(node: Any) -> bool:
@@ -55,8 +45,8 @@ def save_checkpoint(directory: PathLike, tree: Any, step: int | Array | None = N
     this one.
     """
     directory = _directory.to_path(directory)
-    number = None if step is None else to_count(step, "step", 0)
-    keep = None if keep is None else to_count(keep, "keep", 1)
+    number = None if step is None else to_step(step)
+    keep = None if keep is None else to_count(keep, "`keep`", 1)
     if directory.exists() and not directory.is_dir():
         raise CheckpointError(f"{directory} is a file.", "Pass a directory, in which each step gets a file of its own.")
     leaves: dict[str, Leaf] = {}
