@@ -30,8 +30,8 @@ def to_count(value: Any, role: str, least: int = 0) -> int:
 
 def to_step(value: Any) -> int:
     """Checkpoints, summaries and curves take the same steps, which fit an int64."""
-    if (step := to_count(value, "`step`")) >= 2**63:
-        raise ArgumentError(f"`step` must be an integer below 2**63, and is {step}.")
+    if (step := to_count(value, "the step")) >= 2**63:
+        raise ArgumentError(f"the step must be an integer below 2**63, and is {step}.")
     return step
 
 

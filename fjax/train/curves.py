@@ -18,12 +18,12 @@ from typing import Any, Self
 
 import numpy as np
 
+from fjax._conventions import to_step
 from fjax._extras import require
 from fjax._files import replace_file
 from fjax.backends.placement import OnGpu
 from fjax.compiler.array import Array, Concrete
 from fjax.compiler.errors import ArgumentError, DTypeError, ShapeError
-from fjax.train.summaries import checked_step
 
 _FORMATS = ("png", "svg", "pdf", "jpg", "jpeg")
 _MOST_POINTS = 1024  # Twice a panel's width in pixels.
@@ -195,7 +195,7 @@ class Curves:
             raise ArgumentError("these Curves are closed.")
         if not isinstance(values, Mapping | None):
             raise ArgumentError("each value of a curve needs a name.", "Write `curves.record(step, loss=loss)`.")
-        step, named = checked_step(step), {**values, **named} if values else named
+        step, named = to_step(step), {**values, **named} if values else named
         self._painter.queue.extend([(str(name), step, _held(name, value)) for name, value in named.items()])
 
     def close(self) -> None:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import io
 import math
-import operator
 import os
 import struct
 import time
@@ -19,24 +18,15 @@ from typing import Any, Self
 
 import numpy as np
 
+from fjax._conventions import path_text, to_step
 from fjax._extras import require
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array
 from fjax.compiler.errors import ArgumentError, DTypeError, ShapeError
-from fjax.tree_util import keystr, tree_leaves_with_path
+from fjax.tree_util import tree_leaves_with_path
 
 _BUCKETS = 64
 _LARGEST = 1e150  # Sums of squares of values up to this stay finite.
-
-
-def checked_step(step: Any) -> int:
-    """A step as a Python integer."""
-    try:
-        if 0 <= (number := operator.index(step)) < 2**63:
-            return number
-    except TypeError:
-        pass
-    raise ArgumentError(f"the step must be an integer of 0 or more, and is {step!r:.60}.")
 
 
 def _checked_tag(tag: Any) -> str:
@@ -54,7 +44,7 @@ def _numbers(tag: str, value: Any) -> np.ndarray:
 
 def _named_leaves(tag: str, tree: Any) -> Iterator[tuple[str, Any]]:
     for path, leaf in tree_leaves_with_path(tree):
-        yield _checked_tag("/".join(filter(None, [tag, keystr(path, simple=True, separator="/")]))), leaf
+        yield _checked_tag("/".join(filter(None, [tag, path_text(path)]))), leaf
 
 
 def _scalar(tag: str, value: Any) -> list[dict[str, Any]]:
@@ -126,7 +116,7 @@ class SummaryWriter:
 
     def __init__(self, directory: str | os.PathLike[str], *, first_step: int | None = None) -> None:
         require("tensorboard", "SummaryWriter", "tensorboardX", "PIL")
-        first_step = None if first_step is None else checked_step(first_step)
+        first_step = None if first_step is None else to_step(first_step)
         self.directory = Path(directory)
         self.directory.mkdir(parents=True, exist_ok=True)
         seconds, nanoseconds = divmod(time.time_ns(), 10**9)  # TensorBoard reads files in the order of their names.
@@ -152,7 +142,7 @@ class SummaryWriter:
         self._has_started = True
 
     def _write(self, values: list[dict[str, Any]], step: Any) -> None:
-        step = checked_step(step)
+        step = to_step(step)
         if self._file.closed:
             raise ArgumentError(f"the SummaryWriter of {self.directory} is closed.")
         if values:
