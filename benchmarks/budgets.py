@@ -73,9 +73,8 @@ def main() -> None:
         cold, warm = start_up("fjax", cache), min(start_up("fjax", cache) for _ in rounds)
         print(f"From a new process to the end of LeNet's first step: {cold:.2f} s, or {warm:.2f} s with a warm cache")
         if "jax" in peers:
-            print(
-                f"  JAX: {(theirs := min(start_up('jax', cache) for _ in rounds)):.2f} s, {theirs / warm:.1f} times that"
-            )
+            theirs = min(start_up("jax", cache) for _ in rounds)
+            print(f"  JAX: {theirs:.2f} s, {theirs / warm:.1f} times that")
 
     for name, batch in BATCHES.items():
         best = partial(min, key=itemgetter("step"))
