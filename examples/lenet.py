@@ -1,108 +1,173 @@
 """Trains LeNet to read handwritten digits. By default it uses the MNIST sample that ships with fjax."""
 
 import argparse
+import signal
 import sys
+import threading
+import zlib
+from contextlib import contextmanager
 
-import numpy as np
 from tqdm import tqdm
 
 import fjax
 import fjax.numpy as fnp
-from fjax import lax, nn, random
-from fjax.data import DataError, mnist
+from fjax import data, layers, losses, metrics, nn, optim, random, train
 
 BATCH_SIZE = 100
-LEARNING_RATE = 0.1
-DROPOUT_RATE = 0.5
-WEIGHT_DEVIATION = 0.1
-LAYERS = {"conv1": (5, 5, 1, 32), "conv2": (5, 5, 32, 64), "hidden": (7 * 7 * 64, 512), "output": (512, 10)}
+SAVE_EVERY = 50  # Steps, which is the most that a kill can lose.
+IMAGES = fjax.ShapeDtypeStruct((BATCH_SIZE, 28, 28), fnp.uint8)
+
+weights = nn.initializers.truncated_normal(0.1)
+model = layers.Sequential(
+    lambda images: (images[..., None].astype(fnp.float32) - 128) / 255,
+    layers.Conv(32, 5, kernel_init=weights),
+    nn.relu,
+    layers.MaxPool(2),
+    layers.Conv(64, 5, kernel_init=weights),
+    nn.relu,
+    layers.MaxPool(2),
+    layers.Flatten(),
+    ("hidden", layers.Dense(512, kernel_init=weights)),
+    nn.relu,
+    layers.Dropout(0.5),
+    ("output", layers.Dense(10, kernel_init=weights)),
+)
+optimizer = optim.sgd(0.1)
 
 
-@fjax.jit
-def initialize(key):
-    """The (weights, biases) of each layer."""
-    return {
-        name: (WEIGHT_DEVIATION * random.truncated_normal(layer_key, -2, 2, shape), fnp.zeros(shape[-1]))
-        for (name, shape), layer_key in zip(LAYERS.items(), random.split(key, len(LAYERS)))
-    }
-
-
-def convolve_and_pool(layer, x):
-    weights, biases = layer
-    x = lax.conv_general_dilated(x, weights, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"))
-    return lax.reduce_window(nn.relu(x + biases), -fnp.inf, lax.max, (1, 2, 2, 1), (1, 2, 2, 1), "SAME")
-
-
-def dense(layer, x):
-    weights, biases = layer
-    return x @ weights + biases
-
-
-def predict(params, images, dropout_key=None):
-    """The logits of each digit, for images of bytes."""
-    x = (images[..., None].astype(fnp.float32) - 128) / 255
-    x = convolve_and_pool(params["conv1"], x)
-    x = convolve_and_pool(params["conv2"], x)
-    x = nn.relu(dense(params["hidden"], x.reshape(len(x), -1)))
-    if dropout_key is not None:
-        x = fnp.where(random.bernoulli(dropout_key, 1 - DROPOUT_RATE, x.shape), x / (1 - DROPOUT_RATE), 0)
-    return dense(params["output"], x)
-
-
-def cross_entropy(params, images, labels, dropout_key):
-    log_probabilities = nn.log_softmax(predict(params, images, dropout_key))
-    return -fnp.take_along_axis(log_probabilities, labels[:, None], axis=1).mean()
-
-
-def train_step(params, key, images, labels):
-    key, dropout_key = random.split(key)
-    loss, gradients = fjax.value_and_grad(cross_entropy)(params, images, labels, dropout_key)
-    return fjax.tree.map(lambda value, gradient: value - LEARNING_RATE * gradient, params, gradients), key, loss
-
-
-def train(digits, epochs):
+def initialize():
     weights_key, key = random.split(random.key(0))
-    params, shuffler = initialize(weights_key), np.random.default_rng(0)
-    step = fjax.jit(train_step, donate_argnums=0)  # Donated parameters are updated in place.
-    # A short batch would give a noisy step, so the digits that are left over wait for the next shuffle.
-    batch_count = max(len(digits.labels) // BATCH_SIZE, 1)
-    with tqdm(total=epochs * batch_count, unit="batch") as progress:
-        for epoch in range(1, epochs + 1):
-            progress.set_description(f"epoch {epoch}/{epochs}")
-            order = shuffler.permutation(len(digits.labels))[: batch_count * BATCH_SIZE]
-            for batch in np.split(order, batch_count):
-                params, key, loss = step(params, key, digits.images[batch], digits.labels[batch])
-                progress.set_postfix(loss=f"{loss:.3f}", refresh=False)
-                progress.update()
-    return params
+    params, _ = model.init(weights_key, IMAGES)
+    return {"params": params, "optimizer": optimizer.init(params), "key": key}
+
+
+@fjax.jit(donate_argnums=0)  # A donated state is updated in place.
+def train_step(state, batch):
+    key, dropout_key = random.split(state["key"])
+
+    def loss_of(params):
+        logits, _ = model.apply(params, {}, batch.images, training=True, key=dropout_key)
+        return losses.softmax_cross_entropy(logits, batch.labels)
+
+    loss, gradients = fjax.value_and_grad(loss_of)(state["params"])
+    updates, optimizer_state = optimizer.update(gradients, state["optimizer"], state["params"])
+    return {"params": optim.apply_updates(state["params"], updates), "optimizer": optimizer_state, "key": key}, loss
 
 
 @fjax.jit
-def count_correct(params, images, labels):
-    return fnp.sum(predict(params, images).argmax(axis=1) == labels)
+def predict(params, images):
+    """The logits of each digit, for images of bytes."""
+    return model.apply(params, {}, images, training=False)[0]
 
 
 def accuracy(params, digits):
     """The share of digits that are read correctly. Batches keep the memory that it needs small."""
-    batches = [slice(start, start + BATCH_SIZE) for start in range(0, len(digits.labels), BATCH_SIZE)]
-    correct = sum(int(count_correct(params, digits.images[batch], digits.labels[batch])) for batch in batches)
-    return correct / len(digits.labels)
+    mean = metrics.Mean()
+    for images, labels in data.from_arrays(digits).batch(BATCH_SIZE):
+        mean = mean.update(metrics.accuracy(predict(params, images), labels), len(labels))
+    return float(mean)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--epochs", type=int, default=6, metavar="N", help="passes over the data (default: 6)")
-    parser.add_argument("--data", metavar="DIR", help="a folder with the four MNIST IDX files, gzipped or not")
+@contextmanager
+def interruption():
+    """An event that Ctrl-C sets in place of raising, so that a step can end and be saved."""
+    pressed = threading.Event()
+    usual = signal.signal(signal.SIGINT, lambda *_: pressed.set())
+    try:
+        yield pressed
+    finally:
+        signal.signal(signal.SIGINT, usual)
+
+
+def fit(digits, epochs, directory):
+    """The parameters after `epochs`. With a directory, it goes on from the checkpoint there, and saves new ones."""
+    # A short batch would give a noisy step, so the digits that are left over wait for the next shuffle.
+    epoch = data.from_arrays(digits).shuffle(seed=0).batch(min(BATCH_SIZE, len(digits.labels)), drop_remainder=True)
+    batches, checksum = epoch.repeat(epochs), zlib.crc32(digits.images, zlib.crc32(digits.labels))
+    state, reader = initialize(), batches.read()
+    # All that the next step depends on, so a resumed run has the same bits as one that never stopped.
+    snapshot = lambda: {**state, "position": reader.position, "data_checksum": checksum}
+
+    def save():
+        if directory is not None and train.latest_step(directory) != reader.position["taken"]:
+            train.save_checkpoint(directory, snapshot(), step=reader.position["taken"], keep=2)
+
+    if directory is not None and train.latest_step(directory) is not None:
+        state = train.restore_checkpoint(directory, like=snapshot())
+        if state.pop("data_checksum") != checksum:
+            sys.exit(f"error: {directory} was trained on other data. Give that data, or another --checkpoint.")
+        reader = batches.read(state.pop("position"))
+        if reader.position["taken"] >= len(batches):
+            print(f"{directory} is at step {reader.position['taken']}, so no training is left to do.", file=sys.stderr)
+            return state["params"]
+        print(f"Resuming from step {reader.position['taken']} in {directory}.", file=sys.stderr)
+
+    start = reader.position["taken"]
+    with interruption() as pressed, tqdm(initial=start, total=len(batches), unit="batch") as progress:
+        for step, batch in enumerate(reader, start):
+            if step % len(epoch) == 0 or step == start:
+                progress.set_description(f"epoch {step // len(epoch) + 1}/{epochs}")
+            state, loss = train_step(state, batch)
+            progress.set_postfix(loss=f"{loss:.3f}", refresh=False)
+            progress.update()
+            if pressed.is_set():
+                break
+            if (step + 1) % SAVE_EVERY == 0:
+                save()
+        save()
+    if pressed.is_set():
+        if directory is not None:
+            print(f"Saved step {reader.position['taken']}. The same command goes on from there.", file=sys.stderr)
+        raise KeyboardInterrupt
+    return state["params"]
+
+
+def restore_params(checkpoint):
+    """The parameters alone, from a directory's newest checkpoint or from one file."""
+    like = fjax.eval_shape(initialize)["params"]
+    return train.restore_checkpoint(checkpoint, like=like, rename={"params": "", "": None})
+
+
+def add_data_options(parser):
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("--data", metavar="DIR", help="a folder with the four MNIST IDX files, gzipped or not")
+    source.add_argument("--full", action="store_true", help="use all of MNIST, which is downloaded once (12 MB)")
+
+
+def load_digits(options):
+    return data.mnist.load(data.mnist.download() if options.full else options.data)
+
+
+def run(parser, main):
+    """Calls `main(options)` on the chosen device, and reports in one line what the user can mend."""
+    parser.add_argument("--device", choices=["cpu", "cuda", "gpu"], help="default: a GPU if there is one")
     options = parser.parse_args()
+    try:
+        if options.device:
+            fjax.config.update("jax_platforms", options.device)
+        main(options)
+    except train.CheckpointNotFoundError as error:
+        sys.exit(f"error: {error.problem} `lenet.py --checkpoint DIR` saves one.")
+    except train.CheckpointMismatchError:
+        sys.exit(f"error: {options.checkpoint} was not saved by lenet.py. `fjax inspect` lists what it holds.")
+    except fjax.errors.FjaxError as error:
+        sys.exit(f"error: {error.problem} {error.advice}")
+    except (OSError, ModuleNotFoundError) as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def main(options):
     if options.epochs < 0:
         sys.exit(f"error: --epochs must be 0 or more, and is {options.epochs}.")
-    try:
-        training_digits, test_digits = mnist.load(options.data)
-    except DataError as error:
-        sys.exit(f"error: {error}")
-    params = train(training_digits, options.epochs)
-    print(f"test accuracy: {accuracy(params, test_digits):.1%}")
+    training, test = load_digits(options)
+    print(f"test accuracy: {accuracy(fit(training, options.epochs, options.checkpoint), test):.1%}")
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--epochs", type=int, default=6, metavar="N", help="passes over the data, in all (default: 6)")
+    parser.add_argument("--checkpoint", metavar="DIR", help="a folder to save in as it goes, and to resume from")
+    add_data_options(parser)
+    run(parser, main)

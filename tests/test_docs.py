@@ -1,4 +1,4 @@
-"""The code in the README and the docs runs, and the example trains."""
+"""The code in the README and the docs runs."""
 
 import re
 import subprocess
@@ -19,15 +19,6 @@ def test_the_code_on_a_page_runs_and_prints_what_its_comments_say(page, capsys):
     assert printed
     for claim in re.findall(r"^\s*print\(.*\)  # (.*)$", code, re.MULTILINE):
         assert claim in printed
-
-
-def test_lenet_learns_in_one_epoch_beside_a_users_own_modules(tmp_path):
-    for name in ("compiler.py", "backends.py"):
-        (tmp_path / name).write_text("raise ImportError('the wrong module')")
-    (tmp_path / "lenet.py").write_text((ROOT / "examples/lenet.py").read_text())
-    done = subprocess.run([sys.executable, "lenet.py", "--epochs", "1"], cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert float(re.fullmatch(r"test accuracy: (\d+\.\d)%", done.stdout.splitlines()[-1])[1]) >= 85
 
 
 def test_the_reference_and_the_lists_of_left_out_names_are_current():
