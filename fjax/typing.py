@@ -1,13 +1,47 @@
-"""Names for annotations: `ArrayLike` is anything that converts to an array, and `DTypeLike` to a dtype."""
+"""Names for annotations: `ArrayLike` is anything that converts to an array, and `DTypeLike` to a dtype.
 
-from typing import Any, Protocol, TypeAlias, runtime_checkable
+The others declare a dtype and a shape, as in `x: Float[Array, "batch 784"]`, and `jit` refuses a call that differs.
+"""
+
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
 
+from fjax._api.declarations import Family
 from fjax._namespaces import explain_missing_names
 from fjax._operands import ArrayLike
+from fjax.compiler.array import Array
 
-__all__ = ["ArrayLike", "DTypeLike"]
+__all__ = [
+    "Array",
+    "ArrayLike",
+    "BFloat16",
+    "Bool",
+    "Complex",
+    "Complex64",
+    "Complex128",
+    "DTypeLike",
+    "Float",
+    "Float16",
+    "Float32",
+    "Float64",
+    "Inexact",
+    "Int",
+    "Int8",
+    "Int16",
+    "Int32",
+    "Int64",
+    "Integer",
+    "Key",
+    "Num",
+    "Real",
+    "Shaped",
+    "UInt",
+    "UInt8",
+    "UInt16",
+    "UInt32",
+    "UInt64",
+]
 
 
 @runtime_checkable
@@ -17,5 +51,48 @@ class _HasDType(Protocol):
 
 
 DTypeLike: TypeAlias = str | type[Any] | np.dtype | _HasDType
+
+if TYPE_CHECKING:  # A type checker then sees the class alone.
+    from typing import Annotated as BFloat16
+    from typing import Annotated as Bool
+    from typing import Annotated as Complex
+    from typing import Annotated as Complex64
+    from typing import Annotated as Complex128
+    from typing import Annotated as Float
+    from typing import Annotated as Float16
+    from typing import Annotated as Float32
+    from typing import Annotated as Float64
+    from typing import Annotated as Inexact
+    from typing import Annotated as Int
+    from typing import Annotated as Int8
+    from typing import Annotated as Int16
+    from typing import Annotated as Int32
+    from typing import Annotated as Int64
+    from typing import Annotated as Integer
+    from typing import Annotated as Key
+    from typing import Annotated as Num
+    from typing import Annotated as Real
+    from typing import Annotated as Shaped
+    from typing import Annotated as UInt
+    from typing import Annotated as UInt8
+    from typing import Annotated as UInt16
+    from typing import Annotated as UInt32
+    from typing import Annotated as UInt64
+else:
+    Shaped = Family("Shaped", "biufck")
+    Num = Family("Num", "iufc")
+    Real = Family("Real", "iuf")
+    Inexact = Family("Inexact", "fc")
+    Float = Family("Float", "f")
+    Complex = Family("Complex", "c")
+    Integer = Family("Integer", "iu")
+    Int = Family("Int", "i")
+    UInt = Family("UInt", "u")
+    Bool = Family("Bool", "b")
+    Key = Family("Key", "k")
+    BFloat16, Float16, Float32, Float64 = map(Family, ["BFloat16", "Float16", "Float32", "Float64"])
+    Complex64, Complex128 = Family("Complex64"), Family("Complex128")
+    Int8, Int16, Int32, Int64 = (Family(f"Int{bits}") for bits in (8, 16, 32, 64))
+    UInt8, UInt16, UInt32, UInt64 = (Family(f"UInt{bits}") for bits in (8, 16, 32, 64))
 
 explain_missing_names(__name__)

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from contextlib import nullcontext
@@ -52,6 +53,15 @@ def _traces_of(function: Function) -> dict[Hashable, Traced]:
         return _traces.setdefault(function, {})
     except TypeError:  # It has no hash or no weak references.
         return {}
+
+
+def _checked(function: Function) -> Function:
+    """Until `fjax.typing` has been imported, no function can declare a signature."""
+    if "fjax.typing" not in sys.modules:
+        return function
+    from fjax._api.signatures import checked
+
+    return checked(function)
 
 
 def _remember(cache: dict[Hashable, Any], key: Hashable, value: Any) -> None:
@@ -121,7 +131,7 @@ class Dispatcher:
         traced = self.traces.get(key)
         if traced is not None:
             return traced
-        flat = Flattened(self.function, structure, self.where)
+        flat = Flattened(_checked(self.function), structure, self.where)
         names: Names = lambda: argument_names(self.function, *arguments)
         with timed("trace") if state.trace is EAGER else nullcontext():
             traced = Traced(*stage(flat, types, self.where, input_names=names), flat.result_structure)
@@ -145,7 +155,7 @@ class Dispatcher:
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if settings.modes.disable_jit:
-            return self.function(*args, **kwargs)
+            return _checked(self.function)(*args, **kwargs)
         arguments = self.mark_statics(args, kwargs)
         leaves, structure = tree_flatten(arguments)
         names: Names = lambda: argument_names(self.function, *arguments)
@@ -216,6 +226,7 @@ def jit(
     committed to, or else on the default one. A `device`, a sharding, or the `backend` "cpu" or "cuda" overrides that:
     the arguments are copied there, and the results are committed. The `backend` "reference" computes with NumPy.
     Inside another `jit` the function becomes part of the outer computation, which decides on donation and placement.
+    Annotations from `fjax.typing`, such as `Float[Array, "batch 784"]`, are checked.
     `inline`, `keep_unused` and `compiler_options` are hints. Without `fun`, this returns a decorator.
     """
     device = one_device((in_shardings, out_shardings, device), "jit")
