@@ -66,6 +66,7 @@ CASES = {
     "half sums": (r"float total", lambda m, x: x.sum(1), Draw((5, 40_000), 0.0, 1.0, HALF)),
     "softmax": (r"fused_0<<<.*\n$", lambda m, x: m.nn.softmax(x), floats(600, 100)),
     "softmax of prime rows": (r"fused_0<<<1009, 32>>>", lambda m, x: m.nn.log_softmax(x), floats(1009, 10)),
+    "softmax of many prime rows": (r"(?s)\A(?!.*fused_)", lambda m, x: m.nn.softmax(x), floats(10_007, 4)),
     "softmax past shared memory": (r"fused_0<<<128, 512>>>", lambda m, x: m.nn.softmax(x), floats(128, 16_400)),
     "softmax of few long rows": (r"reduction_", lambda m, x: m.nn.softmax(x), floats(2, 50_000)),
     "softmax down columns": (r"combine_team", lambda m, x: m.nn.softmax(x, axis=1), floats(20, 50, 40)),
@@ -86,6 +87,14 @@ CASES = {
         floats(300, 1000),
         floats(1000),
         floats(300),
+    ),
+    "stack of small products": (r"(?s)\A(?!.*Panel)", lambda m, x, y: x @ y, floats(500, 4, 8), floats(500, 8, 6)),
+    "products in one kernel": (
+        r"(?s)steps_0.*Panel.*Panel.*Panel",
+        lambda m, x, y, z: m.numpy.tanh(x @ y) @ (x @ z),
+        floats(16, 64),
+        floats(64, 16),
+        floats(64, 16),
     ),
     "attention": (
         r"multiply_panels",

@@ -271,6 +271,23 @@ def test_a_plan_beyond_the_device_is_refused_with_its_kernel_and_line(limits, me
         launches.verify(plan, launches.Limits(**limits))
 
 
+@pytest.mark.parametrize("length", [4000, 4800, 5100])
+def test_a_row_leaves_shared_memory_for_the_partial_results_of_every_dtype(length):
+    def rows(x):
+        e = jnp.exp(x.max(-1))
+        return e / e.sum(-1, keepdims=True) + e.argmax(-1, keepdims=True) + (e > 2).sum(-1, np.int32, keepdims=True)
+
+    with x64():
+        plan = launch_plan(rows, (256, length, 9), dtype=np.float64)
+    assert [command.threads for command in plan.commands] == [512]
+    launches.verify(plan, launches.Limits())
+
+
+def test_partial_results_of_16_bits_are_counted_as_the_floats_that_hold_them():
+    plan = launch_plan(lambda x: x.max(1), (70, 8192), dtype=np.float16)
+    assert "float partial_float[256]" in plan.source and plan.commands[0].shared_bytes == 4 * 256
+
+
 @no_gpu
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="nvcc is not installed")
 @pytest.mark.parametrize(

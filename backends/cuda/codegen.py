@@ -12,7 +12,7 @@ from fjax.backends.cuda.launches import ALIGNMENT, Branch, Call, Command, Launch
 from fjax.backends.cuda.routines import Site, plan_routine
 from fjax.backends.cuda.statements import emit_statements, reductions, spans_warps
 from fjax.backends.cuda.unit import Unit, memory_type, register_type
-from fjax.compiler import dims
+from fjax.compiler import dims, dtypes
 from fjax.compiler.dims import Dim
 from fjax.compiler.expr import Buffer, Span
 from fjax.compiler.index import Axis, Expr, Index, Quotient, constant
@@ -63,6 +63,12 @@ def _index_bits(kernel: Kernel, work: Sequence[Spread | Contraction]) -> int:
     roots: list[Expr] = [root for each in work for store in each.stores for root in store.roots]
     roots += map(constant, [*map(positions, counted), *(buffer.size for buffer in kernel.buffers)])
     return 32 if fits_32_bits([*roots, *(span.count for spans in counted for span in spans)]) else 64
+
+
+def _widened(buffer: Buffer) -> tuple[str, Buffer]:
+    """The type of a shared array that holds a buffer's elements as registers do, and a buffer of its size."""
+    type = register_type(buffer.dtype)
+    return type, Buffer(dtypes.FLOAT32, buffer.size) if type == "float" else buffer
 
 
 class _Planner:
@@ -155,9 +161,9 @@ class _Planner:
         buffers = {buffer: names[self.plan.places[buffer]] for buffer in kernel.buffers}
         buffers |= {buffer: f"shared{number}" for number, buffer in enumerate(scratch)}
         panels = {panel.shared for each in work if isinstance(each, Contraction) for panel in (each.left, each.right)}
-        arrays = {buffers[b]: ((register_type if b in panels else memory_type)(b.dtype), b) for b in scratch}
+        arrays = {buffers[b]: _widened(b) if b in panels else (memory_type(b.dtype), b) for b in scratch}
         for total in (x for each in work if isinstance(each, Spread) and spans_warps(each) for x in reductions(each)):
-            arrays[f"partial_{register_type(total.dtype)}"] = register_type(total.dtype), Buffer(total.dtype, threads)
+            arrays[f"partial_{register_type(total.dtype)}"] = _widened(Buffer(total.dtype, threads))
 
         bits = _index_bits(kernel, work)
         out = Emitter(self.unit, buffers, symbols, bits)

@@ -28,12 +28,12 @@ def emit_statements(out: Emitter, statements: Sequence[Statement], threads: int,
     for number, statement in enumerate(statements, 1):
         match statement:
             case Kernel():
-                emit_statements(out, statement.body, threads)
+                with out.scope(""):  # A contraction's variables have the same names in every kernel.
+                    emit_statements(out, statement.body, threads)
             case Spread():
                 _spread(out, statement, threads)
             case Contraction():
-                with out.scope("" if len(statements) > 1 or ends_in_barrier else None):
-                    _contraction(out, statement, threads)
+                _contraction(out, statement, threads)
             case Repeat():
                 _repeat(out, statement, threads)
             case _:

@@ -12,7 +12,7 @@ from fjax.compiler.ir import Equation
 from fjax.compiler.primitives.elementwise import Convert
 from fjax.compiler.primitives.views import Pad
 from fjax.compiler.schedule.gpu import spreading, staging, tiling
-from fjax.compiler.schedule.gpu.merging import SHARED_BYTES, merge_small
+from fjax.compiler.schedule.gpu.merging import merge_small
 from fjax.compiler.schedule.gpu.spreading import PROCESSORS, THREADS, WARP, power_above, spread
 from fjax.compiler.schedule.loops import Kernel, Step
 from fjax.compiler.schedule.machine import Machine
@@ -24,6 +24,7 @@ _BLOCK_ITERATIONS = 4096
 _BLOCK_INSTRUCTIONS = 200_000
 _ROW_ITERATIONS = 2048  # Short rows are joined up to this, so that each has a warp or less.
 _LONG_ROW = 16_384  # Longer rows are fused only if there are enough of them to fill the GPU.
+_MOST_IDLE_BLOCKS = 64 * PROCESSORS  # Starting more blocks that have next to no work costs more than fusion saves.
 
 
 class Gpu(Machine):
@@ -63,7 +64,9 @@ class Gpu(Machine):
         work = max(stage.iterations for stage in stages) // estimate(rows)
         if rows == 1 or (work > _LONG_ROW and estimate(rows) < PROCESSORS):
             return None
-        return joined_rows(rows, min(_ROW_ITERATIONS // work, max(estimate(rows) // PROCESSORS, THREADS // work)))
+        blocks = joined_rows(rows, min(_ROW_ITERATIONS // work, max(estimate(rows) // PROCESSORS, THREADS // work)))
+        is_idle = work * estimate(rows) < estimate(blocks) * THREADS // 2  # A prime number of rows cannot be joined.
+        return None if is_idle and estimate(blocks) > _MOST_IDLE_BLOCKS else blocks
 
     def kernels(self, stages: Sequence[Stage], rows: Dim, private: Collection[Buffer]) -> list[Kernel]:
         if len(stages) > 1:
@@ -113,11 +116,11 @@ def _block_kernel(
 
 def _row_kernel(chain: Sequence[Stage], rows: Dim, private: Collection[Buffer]) -> Kernel:
     """What passes between the stages lies in shared memory, as far as it fits."""
-    kept, room = [], SHARED_BYTES
+    work = max(stage.iterations for stage in chain) // estimate(rows)
+    threads = 2 * THREADS if work > _LONG_ROW else min(max(power_above(work // 2), WARP), THREADS)
+    kept, room = [], spreading.scratch_room(chain, threads)
     for buffer in sorted(private, key=lambda buffer: estimate(buffer.bytes)):
         room -= estimate(buffer.bytes) // estimate(rows) + spreading.WIDEST_ACCESS
         kept += [buffer] if room >= 0 else []
     row, stages, scratch = by_rows(chain, rows, kept)
-    work = max(stage.iterations for stage in stages)
-    threads = 2 * THREADS if work > _LONG_ROW else min(max(power_above(work // 2), WARP), THREADS)
     return _block_kernel([whole(row)], list(map(coalesce_axes, stages)), scratch, threads, chain)

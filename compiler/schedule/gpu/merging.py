@@ -10,10 +10,9 @@ from dataclasses import replace
 
 from fjax.compiler.dims import estimate
 from fjax.compiler.expr import Buffer
-from fjax.compiler.schedule.gpu.spreading import THREADS
+from fjax.compiler.schedule.gpu.spreading import THREADS, scratch_room
 from fjax.compiler.schedule.loops import Choose, Kernel, Repeat, Step, all_steps
 
-SHARED_BYTES = 40 * 1024  # For scratch. Of a block's 48 KiB, the rest is left for teams' partial results.
 _MOST_KERNELS = 16  # In a straight run. Equal kernels compile once only while they are apart.
 _MOST_IN_LOOP = 64
 _MOST_BUFFERS = 256
@@ -33,7 +32,8 @@ def _fit_one_block(steps: Sequence[Step], most: int) -> bool:
     if len(kernels) > most or not all(kernel.threads == THREADS and not kernel.tasks for kernel in kernels):
         return False
     shared = sum(estimate(buffer.bytes) for kernel in kernels for buffer in kernel.scratch)
-    return shared <= SHARED_BYTES and len(_buffers(steps)) <= _MOST_BUFFERS
+    stages = (stage for kernel in kernels for stage in kernel.stages)
+    return shared <= scratch_room(stages, THREADS) and len(_buffers(steps)) <= _MOST_BUFFERS
 
 
 def _joined(steps: Sequence[Step]) -> Kernel:

@@ -18,6 +18,8 @@ WARP = 32
 THREADS = 256  # Of nearly every block.
 PROCESSORS = 128  # Of a large GPU. Schedules assume it whatever the device, so that results depend on shapes alone.
 WIDEST_ACCESS = 16  # Bytes.
+_SHARED_BYTES = 48 * 1024  # The most that a kernel may declare.
+_SCRATCH_BYTES = 40 * 1024  # With more, fewer blocks fit on a multiprocessor.
 _BUSY_THREADS = PROCESSORS * 1024  # Enough to hide the latency of memory.
 _MOST_LANES = 8
 _FEWEST_TURNS = 4  # A team grows only while each member keeps this many loads, since combining costs as much.
@@ -152,6 +154,12 @@ def partial_terms(stage: Stage) -> int | None:
     to_fill = min(_BUSY_THREADS // (packs(dealt.spans) * dealt.team), dealt.turns // (2 * _FEWEST_TURNS))
     parts = max(to_fill if to_fill >= 4 else 1, -(-dealt.turns // LONGEST_CHAIN))  # A second kernel must be worth it.
     return volume(stage.reduced) // parts if parts > 1 else None
+
+
+def scratch_room(stages: Iterable[Stage], threads: int) -> int:
+    """The bytes of shared memory left for scratch, once each thread has room for a partial result of each dtype."""
+    combined = {total.dtype for stage in stages for total in stage.reductions}
+    return min(_SCRATCH_BYTES, _SHARED_BYTES - threads * sum(max(dtype.itemsize, 4) for dtype in combined))
 
 
 def spread(stage: Stage, threads: int, is_one_block: bool) -> tuple[tuple[Span, ...], Spread]:

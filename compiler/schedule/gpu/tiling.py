@@ -24,6 +24,7 @@ from fjax.compiler.schedule.stage import Stage, coalesce_axes, row_major, spacin
 _NARROWEST = 4  # With fewer rows or columns, memory bounds a product however it is tiled, and teams read it best.
 _SHALLOWEST = 8
 _FEWEST_PRODUCTS = 16_384
+_FEWEST_IN_MATRIX = 4096  # Products in each of a stack. With fewer, most of even the smallest tile is padding.
 _DEEPEST = 8192  # Terms in one float32 total, as in the reference back end.
 _WIDTHS = (8, 16, 32, 64, 128, 256)
 # Costs are in cycles of one multiprocessor. They follow from its published rates, and are not measured.
@@ -75,7 +76,9 @@ def matrices(stage: Stage) -> Matrices | None:
     rows, columns = own(left, right), own(right, left)
     if min(volume(rows), volume(columns)) < _NARROWEST or volume(stage.reduced) < _SHALLOWEST:
         return None
-    if stage.iterations < _FEWEST_PRODUCTS or not all(span.is_whole for span in rows + columns):
+    if stage.iterations < _FEWEST_PRODUCTS or volume([*rows, *columns, *stage.reduced]) < _FEWEST_IN_MATRIX:
+        return None
+    if not all(span.is_whole for span in rows + columns):
         return None
     batch = [span for span in stage.spans if span not in rows and span not in columns]
     return Matrices(left, right, *(tuple(by_spacing(spans, stored)) for spans in (batch, rows, columns)))
