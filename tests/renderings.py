@@ -36,13 +36,15 @@ def cropped(ink):
 
 
 def centre_line(digit, side):
-    """The ridge of the strokes, a few pixels wide."""
-    smooth = ndimage.gaussian_filter(enlarged(digit, side).astype(float), side / 35)
-    down, across = np.gradient(smooth)
-    (yy, xy), xx = np.gradient(down), np.gradient(across, axis=1)
-    turn, bend = np.arctan2(2 * xy, xx - yy) / 2, (xx + yy) / 2 - np.hypot((xx - yy) / 2, xy)
-    slope = down * np.cos(turn) - across * np.sin(turn)
-    return ((np.abs(slope) < -bend) & (smooth > 0.3) & (bend < 0.3 * bend.min())).astype(np.float32)
+    """The strokes, worn down from alternate sides by Zhang and Suen's rule until they are two pixels wide."""
+    ink = np.pad(ndimage.gaussian_filter(enlarged(digit, side // 2), side / 112) > 0.35, 1)
+    around = [(1, 0), (1, -1), (0, -1), (-1, -1), (-1, 0), (-1, 1), (0, 1), (1, 1)]
+    for turn in range(side // 10):
+        ring = np.stack([np.roll(ink, shift, (0, 1)) for shift in around])
+        north, east, south, west = np.roll(ring[::2], 2 * turn, 0)
+        is_spare = ((ring < np.roll(ring, 1, 0)).sum(0) == 1) & (ring.sum(0) >= 3) & (ring.sum(0) <= 6)
+        ink &= ~(is_spare & ~(east & south & (north | west)))
+    return np.kron(ink[1:-1, 1:-1], np.ones((2, 2), np.float32))
 
 
 def photographed(ink, rng, shadow=False):
@@ -143,7 +145,7 @@ def animation(digit, rng, path):
 
 @rendering
 def thin_pen(digit, rng, path):
-    return save(painted(placed(centre_line(digit, 400), 700, 900, rng))[..., 0], path, ".bmp")
+    return save(painted(placed(centre_line(digit, 300), 700, 900, rng))[..., 0], path, ".bmp")
 
 
 @rendering
@@ -154,8 +156,15 @@ def photo(digit, rng, path):
 
 @rendering
 def photo_of_a_pen_in_shadow(digit, rng, path):
-    ink = ndimage.grey_dilation(placed(centre_line(digit, 260), 400, 300, rng), 3)
+    ink = ndimage.grey_dilation(placed(centre_line(digit, 260), 400, 300, rng), 2)
     return save(photographed(ink, rng, shadow=True), path, ".jpg", quality=70)
+
+
+@rendering
+def squared_paper(digit, rng, path):
+    lines = np.arange(240) % 32 < 2
+    ink = np.maximum(placed(enlarged(digit, 160), 240, 240, rng), 0.3 * (lines | lines[:, None]))
+    return save(photographed(ink, rng), path, ".jpg")
 
 
 @rendering

@@ -59,6 +59,19 @@ def test_print_reads_the_same_with_any_margin(weight, tmp_path):
         assert (others @ first).min() > 0.95, character
 
 
+@pytest.mark.parametrize(("scale", "blot"), [(1, 0), (4, 0), (4, 4), (12, 0)])
+def test_a_hairline_reads_like_a_marker_along_the_same_path(scale, blot, tmp_path):
+    def drawn(width, scale, blot):
+        page = Image.new("L", (160 * scale, 130 * scale), 255)
+        points = [(x * scale, y * scale) for x, y in [(60, 30), (95, 30), (75, 55), (98, 72), (85, 95), (58, 92)]]
+        ImageDraw.Draw(page).line(points, 0, width, joint="curve")
+        ImageDraw.Draw(page).ellipse([at + sign * blot for sign in (-1, 1) for at in points[0]], 0)
+        return mnist.read_picture(save(page, tmp_path / "three", ".bmp"))
+
+    hairline, marker = drawn(1, scale, blot), drawn(8, 1, 0)
+    assert features([hairline])[0] @ features([marker])[0] > 0.93 and 0.7 < hairline.sum() / marker.sum() < 1.4
+
+
 def blank_pictures():
     rng, speck = np.random.default_rng(0), np.full((300, 300), 255, np.uint8)
     speck[70:72, 90:92] = 0

@@ -48,7 +48,8 @@ def test_histograms_of_a_pytree_go_by_path(writer):
     writer.histogram("params", {"dense": [fnp.asarray(weights), 7], "key": fjax.random.key(0), **odd}, 3)
     writer.histogram("listed", [1, 2, 2.5], 3)
     events = read(writer.directory)
-    found = {tag.removeprefix("params/"): events.Histograms(tag)[0][2] for tag in events.Tags()["histograms"]}
+    tags = events.Tags()["histograms"]
+    found = {tag.removeprefix("params/"): events.Histograms(tag)[0].histogram_value for tag in tags}
     counts = {"dense/0": 600, "dense/1": 1, "flat": 5, "close": 2, "huge": 2, "mixed": 2, "listed": 3}
     assert {tag: sum(each.bucket) for tag, each in found.items()} == counts
     dense = found["dense/0"]

@@ -26,6 +26,10 @@ def _reduced(plane: np.ndarray, side: int) -> np.ndarray:
     return resized(plane, tuple(max(round(length * scale), 1) for length in plane.shape), Image.Resampling.BOX)
 
 
+def _edges(mask: np.ndarray, depth: int) -> list[np.ndarray]:
+    return [mask[:depth], mask[-depth:], mask[:, :depth], mask[:, -depth:]]
+
+
 def _rim(plane: np.ndarray) -> np.ndarray:
     return np.concatenate([plane[0], plane[-1], plane[:, 0], plane[:, -1]])
 
@@ -43,15 +47,17 @@ def _between(mask: np.ndarray, axis: int) -> np.ndarray:
     return np.asarray(after & np.flip(before, axis))
 
 
+def _pieces(mask: np.ndarray, least: float) -> list[np.ndarray]:
+    """The connected parts that have more than `least` pixels."""
+    labels = ndimage.label(mask)[0]
+    return [labels == label + 1 for label in np.flatnonzero(np.bincount(labels.ravel())[1:] > least)]
+
+
 def _sheet(grey: np.ndarray) -> np.ndarray | None:
     """Where a rectangle lies that holds the character and is not the whole picture: paper on a desk, or a plot."""
     light = grey > np.mean(np.percentile(grey, [1, 99]))
-    for tone in (light, ~light):
-        labels, count = ndimage.label(tone)
-        if not count:
-            continue
-        paper = labels == np.bincount(labels.ravel())[1:].argmax() + 1
-        if sum(edge.any() for edge in _edges(paper, 1)) > 1 or paper.mean() < 0.1:
+    for tone, paper in ((each, piece) for each in (light, ~light) for piece in _pieces(each, 0.1 * each.size)):
+        if sum(edge.any() for edge in _edges(paper, 1)) > 1:
             continue
         sheet = _between(paper, 0) | _between(paper, 1)
         rows, columns = np.nonzero(sheet & ~ndimage.binary_erosion(sheet))
@@ -69,22 +75,26 @@ def _sheet(grey: np.ndarray) -> np.ndarray | None:
     return None
 
 
-def _is_tight(light: np.ndarray) -> bool:
-    """Whether both tones cross the middle and reach the edges, so that the edges do not show which one is paper."""
+def _is_light_in_tight_crop(light: np.ndarray) -> bool | None:
+    """Whether ink that reaches all four edges is the light tone. None if the picture is not cropped so tightly."""
     height, width = light.shape
+    depth = max(round(max(light.shape) * 0.08), 1)  # The outermost pixels of a stroke are often faint.
+    if width < 0.5 * height and 0.15 < _rim(light).mean() < 0.85:  # A narrow 1 may fill a whole side.
+        in_every_row = [tone.any(axis=1).mean() > 0.9 for tone in (light, ~light)]
+        reaches = [all(edge.any() for edge in _edges(tone, max(width // 8, 1))) for tone in (light, ~light)]
+        for cue in (in_every_row, reaches):
+            if cue[0] != cue[1]:
+                return bool(cue[0])
     middle = light[height // 4 : height - height // 4, width // 4 : width - width // 4]
-    # The outermost pixels of a stroke are often faint.
-    near = max(round(max(light.shape) * 0.08), 1)
-    reaches = all(edge.any() for tone in (light, ~light) for edge in _edges(tone, near))
-    return reaches and (0.04 < middle.mean() < 0.96 or min(light.shape) < 0.5 * max(light.shape))
-
-
-def _edges(mask: np.ndarray, depth: int) -> list[np.ndarray]:
-    return [mask[:depth], mask[-depth:], mask[:, :depth], mask[:, -depth:]]
-
-
-def _is_light_in_tight_crop(light: np.ndarray) -> bool:
-    """Paper has the corners and most of the rim. Ink is in one piece, and cuts the paper into several."""
+    is_mixed = 0.04 < middle.mean() < 0.96 or width < 0.5 * height
+    reaches = [all(edge.any() for edge in _edges(tone, depth)) for tone in (light, ~light)]
+    if not is_mixed or not any(reaches):
+        return None
+    if not all(reaches):  # The bar of a 2, 5 or 7 may fill a whole side, and so does any margin.
+        tone = light if reaches[0] else ~light
+        is_ink = _rim(tone).mean() < 0.6 and tone.mean() < 0.6 and _pieces(tone, 0.98 * tone.sum())
+        return reaches[0] if is_ink else None
+    # Paper has the corners and most of the rim. Ink is in one piece, and cuts the paper into several.
     corners = light[[0, 0, -1, -1], [0, -1, 0, -1]].mean()
     pieces = ndimage.label(~light)[1] - ndimage.label(light)[1]
     return bool((0.5 - _rim(light).mean()) * 2 + (0.5 - corners) + 0.25 * np.clip(pieces, -2, 2) > 0)
@@ -97,15 +107,22 @@ def _is_light_on_paper(grey: np.ndarray) -> bool:
         return bool(high - paper > paper - low)
     small = _reduced(grey, 56)
     departure = small - ndimage.median_filter(small, max(small.shape) // 4 * 2 + 1, mode="nearest")
-    return bool((departure**3).sum() > 0)
+    # Near the edges, the median has only half its neighbours, and misplaces a shadow's outline.
+    rows, columns = (np.hanning(length + 2)[1:-1] for length in small.shape)
+    return bool(rows @ departure**3 @ columns > 0)
 
 
 def _above_paper(grey: np.ndarray) -> np.ndarray:
     """How far light ink rises above its paper. An opening takes away what is narrow, and follows light and shadow."""
     reach = max(grey.shape) // 5 + 1
     paper = ndimage.grey_opening(np.pad(grey, reach, "edge"), size=(2 * reach + 1,) * 2)
-    ink = grey - paper[reach:-reach, reach:-reach]
-    return np.asarray(ink - np.percentile(ink, 40))
+    return np.asarray(grey - paper[reach:-reach, reach:-reach])
+
+
+def _levelled(ink: np.ndarray) -> tuple[np.ndarray, float]:
+    """The ink with its paper at 0, and the deviation of the noise. The lowest quarter is taken to be all paper."""
+    low, quartile = np.percentile(ink, [5, 25])  # In normal noise these lie 1.64 and 0.67 deviations below the mean.
+    return ink - (quartile + 0.6 * (quartile - low)), float(quartile - low)
 
 
 def _gap(one: Box, other: Box) -> int:
@@ -140,34 +157,47 @@ def _character(ink: np.ndarray, floor: float, is_tight: bool) -> np.ndarray:
         others -= set(near)
 
 
-def _strokes(colours: np.ndarray) -> tuple[np.ndarray, float] | None:
+def _strokes(grey: np.ndarray) -> tuple[np.ndarray, float] | None:
     """The character's ink, from 0 to 1, and its contrast."""
-    grey = _grey(colours)
-    if (sheet := _sheet(grey)) is not None:
-        nearest = ndimage.distance_transform_edt(~sheet, return_distances=False, return_indices=True)
-        grey = ndimage.median_filter(grey, 3)[tuple(nearest)] * ~sheet + grey * sheet
     low, high = grey.min(), grey.max()
     light = grey > (low + high) / 2
     is_two_tone = np.mean(np.abs(grey - (low + high) / 2) > 0.38 * (high - low)) > 0.4
-    if is_tight := bool(is_two_tone and _is_tight(light)):
-        grey = grey if _is_light_in_tight_crop(light) else -grey
-        ink = grey - np.percentile(grey, 10)
+    is_light = _is_light_in_tight_crop(light) if is_two_tone else None
+    if is_tight := is_light is not None:
+        grey = grey if is_light else -grey
+        ink, noise = grey - np.percentile(grey, 10), 0.0
     else:
-        ink = _above_paper(grey if _is_light_on_paper(grey) else -grey)
-    # Most neighbours differ by noise alone. Below the paper's level there is only noise too, coarse as well as fine.
-    noise = 0.0 if is_tight else max(np.median(np.abs(np.diff(ink))), -np.percentile(ink, 10))
+        ink, noise = _levelled(_above_paper(grey if _is_light_on_paper(grey) else -grey))
+        noise = max(noise, float(np.median(np.abs(np.diff(ink)))))  # Most neighbours differ by noise alone.
     if noise > 0.08 * ink.max():
-        ink = ndimage.gaussian_filter(ink, max(max(ink.shape) / 250, 0.5))
-        ink -= np.percentile(ink, 45)
-        noise = -np.percentile(ink, 10) / 1.15
+        ink, noise = _levelled(ndimage.gaussian_filter(ink, max(max(ink.shape) / 250, 0.5)))
     if ink.max() <= max(6 * noise, 1e-3):
         return None
     contrast = float(np.median(ink[ink > max(0.4 * ink.max(), 5 * noise)]))
-    mask = _character(ink, max(0.25 * contrast, 3.5 * noise), is_tight)
+    # Without noise, even faint pixels are ink: averaging leaves a thin line far paler than a blot on it.
+    mask = _character(ink, max((0.25 if noise else 0.1) * contrast, 3.5 * noise), is_tight)
+    extent = mask[bounds(mask)].shape
+    if not is_tight and (_rim(mask).any() or np.divide(extent, mask.shape).max() > 0.6):
+        # The pale lines of ruled paper cross the character, and run far beyond it.
+        strong = _character(ink, max(0.6 * contrast, 3.5 * noise), is_tight)
+        is_ruled = (mask & ~ndimage.binary_dilation(strong, iterations=2)).sum() > 0.2 * strong.sum()
+        if is_ruled and max(strong[bounds(strong)].shape) < (0.75 if _rim(mask).any() else 0.55) * max(extent):
+            mask = strong
     contrast = float(np.percentile(ink[mask], 70))
     mask = ndimage.binary_dilation(mask, _NEIGHBOURS)
     floor = min(max(2 * noise, 0.05 * contrast), 0.5 * contrast)
     return np.clip((ink - floor) / (contrast - floor), 0, 1) * mask, contrast
+
+
+def _strokes_on_any_sheet(grey: np.ndarray) -> tuple[np.ndarray, float] | None:
+    if (sheet := _sheet(grey)) is None:
+        return _strokes(grey)
+    box, ink = bounds(sheet), np.zeros_like(grey)
+    nearest = ndimage.distance_transform_edt(~sheet[box], return_distances=False, return_indices=True)
+    if (found := _strokes(grey[box][tuple(nearest)])) is None:  # The corners that a tilt leaves become paper.
+        return None
+    ink[box], contrast = found
+    return ink, contrast
 
 
 def find_ink(colours: np.ndarray) -> np.ndarray | None:
@@ -175,7 +205,7 @@ def find_ink(colours: np.ndarray) -> np.ndarray | None:
     if min(colours.shape[:2]) < 2:
         return None
     small = np.stack([_reduced(colours[..., channel], _WORKING_SIDE) for channel in range(3)], axis=-1) / 255
-    if min(small.shape[:2]) < 2 or (found := _strokes(small)) is None:
+    if min(small.shape[:2]) < 2 or (found := _strokes_on_any_sheet(_grey(small))) is None:
         return None
     ink, contrast = found
     box, scale = bounds(ink > 0.15), max(colours.shape[:2]) / max(ink.shape)

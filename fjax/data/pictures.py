@@ -86,7 +86,8 @@ def _fitted(ink: np.ndarray) -> np.ndarray:
     """Strokes of a pen's usual width, in the box, and centred."""
     ink = ink[bounds(ink > 0.15)]
     # A stroke's area is its width times its length, and its two edges are twice its length.
-    edges = np.hypot(*np.gradient(np.pad(ink, 2))).sum()
+    padded = np.pad(ink, 1)
+    edges = np.hypot(np.diff(padded, axis=0)[:, 1:], np.diff(padded, axis=1)[1:]).sum()
     width = 2 * ink.sum() / edges * _BOX / max(ink.shape)
     if width < _THINNEST:
         radius = round((_USUAL_WIDTH - width) * _DETAIL / 2)

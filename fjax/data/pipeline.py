@@ -30,9 +30,10 @@ def _whole(value: Any, name: str, least: int) -> int:
 class Pipeline:
     """An immutable recipe for a stream of examples or batches, from `from_arrays` or `from_generator`.
 
-    `shuffle`, `shard`, `batch`, `map`, `repeat`, `epoch`, `take` and `prefetch` each return a new pipeline, and apply
-    in the order that they are chained. Every loop over one gives the same stream, and `read` resumes it.
-    Over arrays, `len` counts its elements.
+    These return a new pipeline, and apply in the order that they are chained: `shuffle(seed, buffer_size=None)`,
+    `shard(index, count, equal=False)`, `batch(size, drop_remainder=False)`, `map(function, seed=None)`,
+    `repeat(epochs=None)`, `epoch(number)`, `take(count)` and `prefetch(count=2)`. Every loop over a pipeline gives
+    the same stream, and `read(position)` resumes it. Over arrays, `len` counts its elements.
     """
 
     _stage: stages.Stage

@@ -46,16 +46,19 @@ def draw(curves: dict[str, tuple[np.ndarray, float]]) -> Figure:
                 (crosses,) = axes.plot(lost, np.full(len(lost), 0.97), "rx", transform=axes.get_xaxis_transform())
                 legend[crosses] = f"{name} is not finite"
         if legend:
-            corner = "lower right" if panel == "accuracy" else "upper right"
-            for text in axes.legend(legend.keys(), legend.values(), loc=corner).get_texts():
+            box = axes.legend(legend, legend.values(), loc="lower right" if panel == "accuracy" else "upper right")
+            for text in box.get_texts():
                 text.set_parse_math(False)
     return figure
 
 
 def main() -> None:
     replies, sys.stdout = sys.stdout.buffer, sys.stderr
-    while sys.stdin.buffer.peek(1):  # type: ignore[attr-defined]
-        curves, formats = pickle.load(sys.stdin.buffer)
+    while True:
+        try:
+            curves, formats = pickle.load(sys.stdin.buffer)
+        except EOFError:
+            return
         started, figure = time.process_time(), draw(curves)
         pictures = {name: io.BytesIO() for name in formats}
         for name, picture in pictures.items():
