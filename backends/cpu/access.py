@@ -42,8 +42,40 @@ def load_strided(pointer: Value, stride: int, type: Type, mask: Value | None) ->
         return _reversed(
             load_contiguous(pointer.offset(1 - lanes, type.of(1)), type, None if mask is None else _reversed(mask))
         )
+    if mask is None and lanes >= stride:  # The last vector is moved back, so that it ends with the last lane.
+        starts = [*range(0, (stride - 1) * lanes, lanes), (stride - 1) * (lanes - 1)]
+        run = _joined([pointer.offset(start, type.of(1)).load(type) for start in starts])
+        return run.shuffle(
+            [at + (stride - 1) * (at >= (stride - 1) * lanes) for at in range(0, lanes * stride, stride)]
+        )
     wanted = _spread(_or_all(mask, pointer.function.constant(type, 0)), stride)
     return load_contiguous(pointer, type.of(wanted.type.lanes), wanted).shuffle(range(0, lanes * stride, stride))
+
+
+def _joined(vectors: list[Value]) -> Value:
+    """One after another, and then anything, up to a power of two."""
+    while len(vectors) > 1:
+        pairs = zip(vectors[::2], [*vectors[1::2], vectors[-1]])
+        vectors = [a.shuffle(range(2 * a.type.lanes), b) for a, b in pairs]
+    return vectors[0]
+
+
+def store_interleaved(pointer: Value, values: list[Value]) -> None:
+    """The first lane of each value, then the second lane of each, and so on."""
+    run, count, type = _joined(values), len(values), values[0].type
+    for start in range(0, count * type.lanes, type.lanes):
+        picks = [at % count * type.lanes + at // count for at in range(start, start + type.lanes)]
+        pointer.offset(start, type.of(1)).store(run.shuffle(picks))
+
+
+def store_first(pointer: Value, value: Value, count: int) -> None:
+    """The first lanes, in pieces. Without AVX-512, one masked store takes longer than all of them."""
+    start = 0
+    while start < count:
+        size = 1 << (count - start).bit_length() - 1
+        piece = value.shuffle(range(start, start + size)) if size > 1 else value.lane(start)
+        pointer.offset(start, value.type.of(1)).store(piece)
+        start += size
 
 
 def _spread(vector: Value, stride: int) -> Value:

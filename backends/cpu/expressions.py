@@ -14,7 +14,7 @@ from fjax.compiler.dims import Dim, at_most, estimate, terms
 from fjax.compiler.dtypes import DType
 from fjax.compiler.expr import Apply, Buffer, Const, Load, Lookup, NotNegative, Position, Reduce, Span
 from fjax.compiler.index import Axis, Capped, Expr, Index, Quotient, Remainder, Term
-from fjax.compiler.schedule.cpu.vectorize import LARGEST_SHUFFLED_STRIDE
+from fjax.compiler.schedule.cpu.vectorize import LARGEST_SHUFFLED_STRIDE, interleaved
 from fjax.compiler.schedule.loops import Store
 from fjax.compiler.schedule.stage import instruction_costs
 
@@ -30,6 +30,7 @@ class _Vector(NamedTuple):
     lanes: int
     first: Value
     mask: Value | None
+    used: int | None = None  # How many lanes that is, if it is known.
 
 
 def dim_value(function: Function, dim: Dim, symbols: Mapping[str, Value]) -> Value:
@@ -131,7 +132,7 @@ class Emitter:
                     if known is None
                     else self._mask(known % lanes, lanes)
                 )
-                with self.scope(axis, vector=_Vector(axis, lanes, first, mask)):
+                with self.scope(axis, vector=_Vector(axis, lanes, first, mask, known and known % lanes)):
                     inner()
         return None
 
@@ -335,8 +336,18 @@ class Emitter:
                 self.value(term)
             for each, distance in ahead:
                 access.prefetch(self.address(each.buffer, each.offset).offset(distance))
-            for store, (value, guard) in zip(stores, values):
-                self._store(store, value, guard)
+            vector, computed = self._vector, dict(zip(stores, values))
+            for group in interleaved(stores, vector.axis) if vector and vector.mask is None else ():
+                assert vector is not None
+                buffer, parts = group[0].buffer, [computed.pop(store)[0].splat(vector.lanes) for store in group]
+                stored = [elementwise.to_memory(part, buffer.dtype, self.target) for part in parts]
+                access.store_interleaved(self.address(buffer, group[0].offset), stored)
+            for store, (value, guard) in computed.items():
+                if vector and guard is not None and guard.type.lanes == 1:  # A branch is cheaper than a mask.
+                    with self.function.when(guard), self.scope():
+                        self._store(store, value, None)
+                else:
+                    self._store(store, value, guard)
 
         with self.scope():
             self.loops(spans, roots, assign)
@@ -349,6 +360,8 @@ class Emitter:
         if vector is None:
             pointer = self.address(buffer, offset)
             pointer.store(value if guard is None else guard.select(value, pointer.load(value.type)))
+        elif vector.used and guard is None and offset.stride(vector.axis) == 1 and not self.target.has("avx512f"):
+            access.store_first(self.address(buffer, offset), value, vector.used)
         elif isinstance(stride := offset.stride(vector.axis), int) and 1 <= stride <= LARGEST_SHUFFLED_STRIDE:
             access.store_strided(self.address(buffer, offset), stride, value, self._active(guard))
         else:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 
-from fjax.compiler.expr import Buffer, Load
+from fjax.compiler.expr import Buffer
 from fjax.compiler.schedule.graph import Graph, Node
-from fjax.compiler.schedule.stage import dense_digits, is_copy
+from fjax.compiler.schedule.stage import copied_buffer
 
 
 class Aliases:
@@ -57,14 +57,7 @@ class Aliases:
 
 def _copied_buffer(node: Node) -> Buffer | None:
     """The buffer of which the node makes an exact copy."""
-    if len(node.stages) != 1 or node.overwrites or not is_copy(node.stages[0]):
-        return None
-    (stage,), store, read = node.stages, node.stages[0].stores[0], node.stages[0].stores[0].value
-    assert isinstance(read, Load)
-    is_whole = (
-        read.buffer.size == store.buffer.size == stage.size and dense_digits(store.offset, stage.axes) is not None
-    )
-    return read.buffer if is_whole and read.offset is store.offset else None
+    return copied_buffer(node.stages[0]) if len(node.stages) == 1 and not node.overwrites else None
 
 
 def elide_copies(graph: Graph, aliases: Aliases, protected: Collection[Buffer]) -> None:

@@ -172,7 +172,7 @@ class Block:
         """Gives each output that is not `unchanged` a row-major buffer of its own, fuses, and returns the outputs."""
         fixed = self._given | {constant.buffer for constant in self.shared.constants.values()}
         results, taken = [], set(fixed)
-        for value, stays in zip(self.outputs, unchanged):
+        for value, stays in zip(map(self.lowering.unreshaped, self.outputs), unchanged):
             if not (isinstance(value, Stored) and (stays or (value.is_row_major and value.buffer not in taken))):
                 value = self.lowering.store(value, row_major=True)
             results.append(value)

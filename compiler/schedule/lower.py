@@ -14,13 +14,13 @@ from fjax.compiler.ir import ArrayType
 from fjax.compiler.primitive import Operation, replaced
 from fjax.compiler.primitives.complex_parts import is_complex
 from fjax.compiler.primitives.indexing import Scatter
-from fjax.compiler.primitives.views import Concatenate
+from fjax.compiler.primitives.views import Concatenate, Reshape
 from fjax.compiler.schedule.graph import Graph, Node
 from fjax.compiler.schedule.layout import Rearranger, memory_order
 from fjax.compiler.schedule.loops import Store
 from fjax.compiler.schedule.machine import Machine
 from fjax.compiler.schedule.splitting import split_reduction
-from fjax.compiler.schedule.stage import Stage, split_axes
+from fjax.compiler.schedule.stage import Stage, copied_buffer, split_axes
 
 _FEW_PARTS = 8
 
@@ -132,7 +132,14 @@ class Lowering:
 
     def dense(self, value: Operand) -> Stored:
         """The value in row-major order, copied only if need be."""
+        value = self.unreshaped(value)
         return value if isinstance(value, Stored) and value.is_row_major else self.store(value, row_major=True)
+
+    def unreshaped(self, value: Operand) -> Operand:
+        """A reshape that moves no element of a stored value, as that value's buffer. Any other value as it is."""
+        is_reshape = isinstance(value, Computed) and isinstance(value.operation, Reshape) and value.type.size != 0
+        buffer = copied_buffer(self._trial(value)) if is_reshape else None
+        return replace(allocate(value.type), buffer=buffer) if buffer else value
 
     def contraction(self, product: Computed, natural: Sequence[int] | None) -> Stored:
         """Copies any operand whose views leave no constant strides, as after reshaping a slice."""

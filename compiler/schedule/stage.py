@@ -152,6 +152,15 @@ def is_copy(stage: Stage) -> bool:
     return is_plain and isinstance(value, Load) and stage.has_strides(value.offset) and not value.checked
 
 
+def copied_buffer(stage: Stage) -> Buffer | None:
+    """The buffer of which the stage makes an exact copy."""
+    store, read = stage.stores[0], stage.stores[0].value
+    if not is_copy(stage) or not isinstance(read, Load) or read.offset is not store.offset:
+        return None
+    is_whole = read.buffer.size == store.buffer.size == stage.size
+    return read.buffer if is_whole and dense_digits(store.offset, stage.axes) is not None else None
+
+
 def row_major(axes: Iterable[Axis]) -> Index:
     """The offset that counts through nested axes, outermost first."""
     nested = list(axes)

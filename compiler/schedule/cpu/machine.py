@@ -19,6 +19,7 @@ from fjax.compiler.schedule.cpu.vectorize import (
     register_lanes,
     schedule_loops,
     transposed_axes,
+    unrolled,
     vector_axis,
 )
 from fjax.compiler.schedule.loops import Kernel
@@ -32,6 +33,7 @@ _REORDERED_ELEMENT = 1.5  # Cycles that someone may later pay to bring a result 
 _WANTED_TASKS = 16
 _SHORTEST_DEPTH = 256  # Of a contraction's block: below it, adding up the partial results costs over 2%.
 _FEWEST_ROWS = 8  # Rows are the kernel's tasks.
+_TRANSPOSED_ROWS = 16
 _SMALLEST_ROW = 128
 _ROW_BYTES = 16 * 1024  # Rows are joined up to this size, which spreads the latency of their reductions.
 _HUGE_BYTES = 16 << 20  # Passing this much through memory, as long attention would, costs more than packing again.
@@ -61,6 +63,8 @@ class Cpu(Machine):
         if all(_is_contiguous(stage, x) for x in stage.loads) or choose_tiling(stage, self.core):
             return stage, None, []
         joined = coalesce_axes(stage)
+        if unrolled(joined, self.core) is not joined and not vector_axis(unrolled(joined, self.core), self.core)[2]:
+            return stage, None, []
         axis, _, reads = vector_axis(joined, self.core)
         return joined, axis, reads
 
@@ -122,6 +126,12 @@ def _is_contiguous(stage: Stage, read: Load) -> bool:
 @memoized
 def _most_rows(stage: Stage, core: Core) -> Dim:
     axes = stored_order(stage)
+    if axes and (transposed := transposed_axes(stage, core)):  # A row must leave it whole cache lines to read.
+        extent = transposed[0].extent
+        parts = estimate(extent) // _TRANSPOSED_ROWS if isinstance(extent, int) else 1
+        return product(axis.extent for axis in axes[: axes.index(transposed[0])]) * next(
+            n for n in range(max(parts, 1), 0, -1) if estimate(extent) % n == 0
+        )
     if not (axes and (operands := factors(stage)) and (tiling := choose_tiling(coalesce_axes(stage), core))):
         vector = vector_axis(stage, core)[0]
         is_needed = vector in axes[:-1] and estimate(axes[-1].extent) < _SMALLEST_ROW

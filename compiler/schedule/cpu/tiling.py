@@ -18,9 +18,25 @@ from fjax.compiler.expr import Apply, Buffer, Load, Span, Substitution, load, wh
 from fjax.compiler.index import ZERO, Axis, Index, constant, weighted_sum
 from fjax.compiler.ir import memoized
 from fjax.compiler.schedule.cpu.cores import Core
-from fjax.compiler.schedule.cpu.vectorize import Schedule, is_parallel, schedule_loops, vector_axis
+from fjax.compiler.schedule.cpu.vectorize import (
+    STREAMS,
+    Schedule,
+    is_parallel,
+    is_streamed,
+    schedule_loops,
+    vector_axis,
+)
 from fjax.compiler.schedule.loops import Loop, Statement, Store, Tile
-from fjax.compiler.schedule.stage import Stage, coalesce_axes, partition, row_major, spacing, unit_axis, volume
+from fjax.compiler.schedule.stage import (
+    Partition,
+    Stage,
+    coalesce_axes,
+    partition,
+    row_major,
+    spacing,
+    unit_axis,
+    volume,
+)
 
 _MOST_ROWS = 14  # More would gain nothing, and rows 4 KiB apart compete for one set of the first cache.
 _MOST_VECTORS = 8
@@ -30,6 +46,8 @@ _DEPTH = 256  # Terms summed before moving on to the next tile, so that the pane
 _UNSHARED_DEPTH = 4096  # Where only one tile reads the panel, blocks serve accuracy alone.
 _ACCUMULATOR_BYTES = 128 * 1024
 _PACKED_FROM_TILES = 4  # A strided panel is copied to scratch if at least this many tiles read it.
+_STREAMING_ROWS = 16
+_BAND_SUMS = 8192
 _WANTED_TASKS = 16
 _SMALLEST_TASK_CYCLES = 4000
 
@@ -68,6 +86,11 @@ def _tile_cycles(height: int, registers: int, lanes: int, depth: int) -> float:
     return height and depth * (term + 0.03 * height + 0.2) + height * (2 * registers + _ROW_CYCLES) + 20
 
 
+def _is_streaming(stage: Stage, vectors: Load, rows: Sequence[Span], core: Core) -> bool:
+    is_static = all(isinstance(axis.extent, int) for axis in stage.axes)
+    return is_static and volume(rows) <= _STREAMING_ROWS and is_streamed(vectors, stage.reduced, core)
+
+
 def tilings(stage: Stage, column: Axis, core: Core) -> Iterator[Tiling]:
     """The ways to tile a stage with `column` in the vectors."""
     operands = factors(stage)
@@ -92,7 +115,8 @@ def tilings(stage: Stage, column: Axis, core: Core) -> Iterator[Tiling]:
             panel *= 1.01  # Neighbouring rows share cache lines.
         if row and height > 8 and spacing(scalars.offset, row) * scalars.dtype.itemsize % 2048 == 0:
             panel *= 1.2  # These rows compete for the ways of a cache set.
-        packs = not is_contiguous or (nearest > 2 * width and volume(rows) >= _PACKED_FROM_TILES * height)
+        is_reread = volume(rows) >= _PACKED_FROM_TILES * height and not _is_streaming(stage, vectors, rows, core)
+        packs = not is_contiguous or (nearest > 2 * width and is_reread)
         if packs:
             panel += -(-volume(rows) * width * 4 // _ACCUMULATOR_BYTES) * depth * registers * packing
         yield Tiling(panel * -(-needed // registers) * batches, scalars, vectors, column, row, width, height, packs)
@@ -115,6 +139,12 @@ def _shared_task_rows(tiling: Tiling, rows: int, other_tasks: int) -> int:
     """Rows for a task, so that threads have enough tasks. Each packs its panel again, so those that do are taller."""
     blocks = min(_WANTED_TASKS, tiling.cycles / _SMALLEST_TASK_CYCLES) / other_tasks / (2 if tiling.packs else 1)
     return min(task_rows(tiling), max(int(rows / max(blocks, 1)), (8 if tiling.packs else 1) * tiling.height))
+
+
+def _band_panels(tiling: Tiling, batches: int, rows: int) -> int:
+    """Enough for runs of a page or more, if their sums fit the first cache and threads have tasks left."""
+    columns = min(max(estimate(tiling.column.extent) * batches // 4, 256), 2048, _BAND_SUMS // rows)
+    return max(columns // tiling.width, 1)
 
 
 def _dense(dtype: DType, spans: Sequence[Span]) -> Load:
@@ -145,18 +175,28 @@ def schedule_tiles(stage: Stage, tiling: Tiling, core: Core, parallel: bool) -> 
     panel, lane = Axis(-(-extent // width) if isinstance(extent, int) else extent), Axis(width)
     panels = [Span(panel, constant(extent + width - 1) // width)] if panel.extent != 1 else []
     first = panel.index * width if panels else ZERO
-    columns = Span(lane, (extent - first).capped(width))
 
     parallel = parallel and is_parallel(stage, tiling.cycles)
+    # A large matrix that few rows read is bound by memory. A task then takes many panels, a few terms at a time.
+    is_streaming = not tiling.packs and _is_streaming(stage, tiling.vectors, rows, core)
+    band = Partition(tuple(panels), (), {})
+    if is_streaming:
+        band = partition(panels, _band_panels(tiling, volume(batch), volume(rows)))
+    first = Substitution(band.mapping)(first)
+    columns = Span(lane, (extent - first).capped(width))
     most_rows = _shared_task_rows(tiling, volume(rows), volume(batch + panels)) if parallel else task_rows(tiling)
-    row_cut = partition(rows, most_rows, {tiling.row: tiling.height} if tiling.row else {})
+    row_cut = partition(
+        rows, _STREAMING_ROWS if is_streaming else most_rows, {tiling.row: tiling.height} if tiling.row else {}
+    )
     order = lambda span: tuple(-spacing(read.offset, span.axis) for read in (tiling.vectors, tiling.scalars))
     is_reused = tiling.packs or volume(row_cut.inner) > tiling.height
-    depth_cut = partition(sorted(stage.reduced, key=order), _DEPTH if is_reused else _UNSHARED_DEPTH)
+    depth_cut = partition(
+        sorted(stage.reduced, key=order), STREAMS if is_streaming else _DEPTH if is_reused else _UNSHARED_DEPTH
+    )
     mapping = {tiling.column: first + lane.index, **row_cut.mapping, **depth_cut.mapping}
     scalars, vectors = map(Substitution(mapping), (tiling.scalars, tiling.vectors))
 
-    sums = _dense(dtype, [*row_cut.inner, columns])
+    sums = _dense(dtype, [*band.inner, *row_cut.inner, columns])
     scratch, block, read = [sums.buffer], list[Statement](), columns._replace(lanes=width)
     if tiling.packs:
         copied = (*(span for span in depth_cut.inner if span.axis in vectors.axes), columns)
@@ -168,13 +208,13 @@ def schedule_tiles(stage: Stage, tiling: Tiling, core: Core, parallel: bool) -> 
     is_later = expr.not_negative(weighted_sum((span.axis.index, 1) for span in depth_cut.outer) - 1)
     *other_rows, tiled = row_cut.inner or [whole(Axis(1))]
     tile = Tile(sums, scalars, vectors, tiled.axis, read, depth_cut.inner, is_later)
-    block.append(Loop(tuple(other_rows), _cover_rows(tile, tiled, tiling)))
+    block.append(Loop((*band.inner, *other_rows), _cover_rows(tile, tiled, tiling)))
 
-    epilogue = stage.substitute({stage.reductions[0]: sums, **mapping}, [*row_cut.inner, columns])
+    epilogue = stage.substitute({stage.reductions[0]: sums, **mapping}, [*band.inner, *row_cut.inner, columns])
     finish = schedule_loops(coalesce_axes(epilogue), core, parallel=False)
     body = (Loop(depth_cut.outer, tuple(block)), *finish.body)
     # Consecutive tasks share the rows that they read, unless each packs a panel, whose source is then the larger.
-    outer = (*batch, *panels, *row_cut.outer) if tiling.packs else (*batch, *row_cut.outer, *panels)
+    outer = (*batch, *band.outer, *row_cut.outer) if tiling.packs else (*batch, *row_cut.outer, *band.outer)
     cycles = tiling.cycles + finish.cycles * volume(outer)
     return (
         Schedule(outer, body, tuple(scratch), cycles)

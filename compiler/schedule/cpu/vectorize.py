@@ -4,17 +4,28 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
-from fjax.compiler import dtypes
-from fjax.compiler.dims import estimate
+from fjax.compiler import dtypes, expr
+from fjax.compiler.dims import estimate, product
 from fjax.compiler.expr import Apply, Buffer, Load, Span, load
-from fjax.compiler.index import Axis, Index
+from fjax.compiler.index import Axis, Expr, Index
 from fjax.compiler.ir import memoized
 from fjax.compiler.lists import chosen, others
 from fjax.compiler.schedule.cpu.cores import Core
-from fjax.compiler.schedule.loops import Loop, Nest, Statement, Transposition
-from fjax.compiler.schedule.stage import Stage, instruction_costs, is_copy, partition, spacing, unit_axis, volume
+from fjax.compiler.schedule.loops import Loop, Nest, Statement, Store, Transposition
+from fjax.compiler.schedule.stage import (
+    Stage,
+    coalesce_axes,
+    instruction_costs,
+    is_copy,
+    partition,
+    row_major,
+    spacing,
+    unit_axis,
+    volume,
+)
 
 # Costs are in cycles, and need only rank the choices.
 _INSTRUCTION = 0.4
@@ -29,6 +40,11 @@ LARGEST_SHUFFLED_STRIDE = 4  # Up to this stride, a wide load and a shuffle beat
 TASK_CYCLES = 2000  # Claiming a task and finding its position takes about 50.
 PARALLEL_CYCLES = 12_000  # Below this, fetching operands from another core's cache costs what a second thread gains.
 _ACCUMULATORS = 4  # Independent sums hide the latency of an addition.
+_SHORTEST_UNROLLED = 32
+_MOST_UNROLLED_NODES = 150
+_MASKED_PENALTY = 2  # What the model leaves out of a loop whose every store is partial.
+STREAMS = 16  # Rows that are read side by side. Prefetchers follow about this many.
+_STREAMED_COLUMNS = 2048
 _STRIP = 256
 _LIGHT_BODY = 24  # A loop with more instructions than this is not bound by that latency.
 
@@ -57,6 +73,37 @@ def _store_cycles(offset: Index, axis: Axis, lanes: int) -> float:
     if isinstance(stride, int) and 1 <= stride <= LARGEST_SHUFFLED_STRIDE:
         return 1 if stride == 1 else 2 * stride
     return lanes * _SCATTERED_LANE
+
+
+def interleaved(stores: Sequence[Store], axis: Axis) -> list[list[Store]]:
+    """Groups of strided stores that fill each other's gaps, as those of x, y and z do, in the order of memory."""
+    plain = {(x.buffer, x.offset): x for x in stores if x.offset.stride(axis) != 1 and not (x.combine or x.guard)}
+    groups = []
+    for buffer, offset in list(plain):
+        if isinstance(stride := offset.stride(axis), int) and 1 < stride <= LARGEST_SHUFFLED_STRIDE:
+            keys = [(buffer, offset + number) for number in range(stride)]
+            groups += [list(map(plain.pop, keys))] if all(key in plain for key in keys) else []
+    return groups
+
+
+def short_column(stage: Stage) -> Axis | None:
+    """The axis along which the stage stores, if it is too short for a vector and the next axis follows on from it."""
+    column = unit_axis(stage.stores[0].offset, stage.whole_axes())
+    if column is None or stage.reduced or stage.ordered or column.extent not in range(2, LARGEST_SHUFFLED_STRIDE + 1):
+        return None
+    long = [axis for axis in stage.axes if estimate(axis.extent) >= _SHORTEST_UNROLLED]
+    follows = any(all(x.offset.stride(axis) == column.extent for x in stage.stores) for axis in long)
+    return column if follows and len(stage.nodes) <= _MOST_UNROLLED_NODES else None
+
+
+@memoized
+def unrolled(stage: Stage, core: Core) -> Stage:
+    """The stage with a store for each position of its short column, if it has one, and if that is quicker."""
+    if (column := short_column(stage)) is None:
+        return stage
+    parts = [stage.restricted(column, range(number, number + 1)) for number in range(estimate(column.extent))]
+    joined = coalesce_axes(replace(parts[0], stores=tuple(store for part in parts for store in part.stores)))
+    return joined if vector_axis(joined, core)[1] < _MASKED_PENALTY * vector_axis(stage, core)[1] else stage
 
 
 def _copy_cycles(stage: Stage, read: Load, axis: Axis, lanes: int) -> float:
@@ -94,8 +141,10 @@ def cycles_along(stage: Stage, axis: Axis | None, lanes: int) -> tuple[float, li
             )
             total += min(direct, by_copy)
             copied += [node] * (by_copy < direct)
+    grouped = [store for group in interleaved(stage.stores, axis) for store in group] if axis else []
     for store in stage.stores:
-        total += runs(store.offset.axes) * (_store_cycles(store.offset, axis, used) if axis else 1)
+        each = 3 if store in grouped else _store_cycles(store.offset, axis, used) if axis else 1
+        total += runs(store.offset.axes) * each
     if axis in reduced:
         total += volume(stage.spans) * _HORIZONTAL * len(stage.reductions)
     elif reduced and extent < _ACCUMULATORS * lanes:
@@ -124,7 +173,9 @@ def transposed_axes(stage: Stage, core: Core) -> tuple[Axis, Axis] | None:
     if not is_copy(stage) or not isinstance(read, Load):
         return None
     rows, columns = unit_axis(read.offset, stage.axes), unit_axis(store.offset, stage.axes)
-    if not rows or not columns or rows is columns:
+    if not rows or not columns or rows is columns or short_column(stage):
+        return None
+    if estimate(rows.extent) <= LARGEST_SHUFFLED_STRIDE and read.offset.stride(columns) == rows.extent:
         return None
     return (rows, columns) if _block_share(rows, columns, core.lanes(read.dtype)) >= 0.25 else None
 
@@ -189,7 +240,10 @@ def _widened(spans: Sequence[Span], lanes: int) -> tuple[Span, ...]:
 def schedule_loops(stage: Stage, core: Core, parallel: bool) -> Schedule:
     if transposed := transposed_axes(stage, core):
         return _schedule_transposition(stage, transposed, core, parallel)
+    stage = unrolled(stage, core)
     axis, cycles, _ = vector_axis(stage, core)
+    if parallel and axis in stage.axes and _is_far_apart(stage, axis, core):
+        return _schedule_streams(stage, axis, core, cycles)
     lanes, is_outer = _lanes(stage, axis, core) if axis else 1, axis in stage.axes
     reduced = _in_loop_order(stage, stage.reduced, [axis])
     stage = stage.substitute(
@@ -203,6 +257,39 @@ def schedule_loops(stage: Stage, core: Core, parallel: bool) -> Schedule:
     if parallel and is_parallel(stage, cycles):
         tasks, stage = _tasks(stage, cycles, {stage.axes[-1]: lanes} if is_outer else {})
     return Schedule(tasks, (Nest(_widened(stage.spans, lanes) if is_outer else stage.spans, stage.stores),), (), cycles)
+
+
+def is_streamed(read: Load, spans: Sequence[Span], core: Core) -> bool:
+    """Whether each step along the spans reads another page of an array that no cache holds."""
+    gaps = [spacing(read.offset, span.axis) * read.dtype.itemsize for span in spans]
+    return (
+        min(gaps, default=0) >= 2048
+        and volume(spans) >= 2 * STREAMS
+        and estimate(read.buffer.bytes) > 8 * core.cache_bytes
+    )
+
+
+def _is_far_apart(stage: Stage, axis: Axis, core: Core) -> bool:
+    is_plain = not stage.ordered and all(x.axes >= set(stage.axes) for x in stage.reductions) and not stage.counting
+    return is_plain and any(x.offset.stride(axis) == 1 and is_streamed(x, stage.reduced, core) for x in stage.loads)
+
+
+def _schedule_streams(stage: Stage, axis: Axis, core: Core, cycles: float) -> Schedule:
+    """A sum down long rows. Narrow strips would wait for memory, so a task adds a few rows at a time to scratch."""
+    spans = _in_loop_order(stage, stage.spans, [axis])
+    columns = partition(spans[-1:], _STREAMED_COLUMNS if volume(spans) > 8 * _STREAMED_COLUMNS else 512, {axis: 64})
+    rows = partition(_in_loop_order(stage, stage.reduced, []), STREAMS)
+    stage = stage.substitute(columns.mapping | rows.mapping, columns.inner, rows.inner)
+    offset, size = row_major(stage.axes), product(each.extent for each in stage.axes)
+    totals: dict[Expr, Load] = {x: load(Buffer(x.dtype, size), offset) for x in stage.reductions}
+    starts = [
+        Store(totals[x].buffer, offset, expr.const(expr.identity(x.name, x.dtype), x.dtype)) for x in stage.reductions
+    ]
+    sums = [Store(totals[x].buffer, offset, x, x.name) for x in stage.reductions]
+    parts = replace(stage, stores=tuple(starts)), replace(stage, stores=tuple(sums)), stage.substitute(totals)
+    first, each, last = (schedule_loops(part, core, parallel=False).body for part in parts)
+    scratch = tuple(total.buffer for total in totals.values())
+    return Schedule((*spans[:-1], *columns.outer), (*first, Loop(rows.outer, each), *last), scratch, cycles)
 
 
 def _schedule_transposition(stage: Stage, axes: tuple[Axis, Axis], core: Core, parallel: bool) -> Schedule:
