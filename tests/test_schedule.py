@@ -226,3 +226,40 @@ def test_the_steps_of_an_unrolled_loop_share_their_code():
     assert functions(30) == functions(10)
     rng = np.random.default_rng(0)
     assert_agree(unrolled, rng.standard_normal((32, 32), np.float32), rng.standard_normal((10, 3, 32), np.float32))
+
+
+def normal(*shape, dtype=np.float32):
+    return np.random.default_rng(shape).standard_normal(shape).astype(dtype)
+
+
+@pytest.mark.parametrize("width", [2, 3, 4])
+@pytest.mark.parametrize(("rows", "dtype"), [(33, np.float32), (1003, np.float16), (20_001, np.float32)])
+def test_short_rows_are_read_and_written_in_whole_vectors(width, rows, dtype):
+    def rowwise(m, x, scale, planes):
+        return x * scale + 1, planes.T, x.T, m.numpy.stack([x[:, -1], x[:, 0] * 2][:width], 1), (x > 0)[::-1]
+
+    assert_agree(
+        rowwise, normal(rows, width, dtype=dtype), normal(width, dtype=dtype), normal(width, rows), tolerance=2e-3
+    )
+    assert "transpose" not in text(jnp.transpose, (width, 4096)) + text(jnp.transpose, (4096, width))
+
+
+@pytest.mark.parametrize("rows", [1, 5, 16])
+def test_a_large_matrix_is_read_a_few_whole_rows_at_a_time(rows):
+    def passes(m, x, w):
+        return m.nn.relu(x @ w + w[0]), w.max(0), (w * w).sum(0) + w[1], (w > 4).any(0), w.reshape(2, -1, 2077).sum(1)
+
+    assert_agree(passes, normal(rows, 1030), normal(1030, 2077), with_jax=False)
+    assert re.search(r"add= add\(", text(lambda w: w.sum(0), (1030, 2077)))
+
+
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(70, 300, 403), (130, 40, 1000)])
+def test_narrow_panels_are_packed_side_by_side(rows, depth, columns):
+    assert_agree(lambda m, x, w: (x @ w + 1, x @ w.T.copy().T[::-1]), normal(rows, depth), normal(depth, columns))
+
+
+def test_a_reshaped_result_is_not_copied():
+    interleave = lambda m, x, y: m.numpy.stack([x, m.numpy.sort(y.reshape(8, 50)).ravel()], 1).reshape(2, -1)
+    assert arena(text(lambda x: jnp.stack([x, -x], 1).ravel(), (400,))) == 0
+    assert_agree(interleave, normal(400), normal(400), donate_argnums=(0, 1))
+    assert_agree(lambda m, x: (x.reshape(4, 5), (y := m.numpy.sort(x)).reshape(5, 4), y), normal(20), donate_argnums=0)

@@ -16,6 +16,7 @@ from fjax.compiler.schedule.stage import Stage, dense_digits, find_split, unit_a
 
 _MOST_NODES = 400  # Bounds register pressure, and the work of merging.
 _MOST_BUFFERS = 16  # Hardware prefetchers follow only so many streams.
+_SHORT_STAGE = 8192  # Elements. It ends before they have found its streams, and another pass costs more.
 _MOST_CANDIDATES = 6
 
 
@@ -58,7 +59,8 @@ def _drop_unread(graph: Graph, node: Node, results: Collection[Buffer]) -> None:
 def _merge(first: Stage, second: Stage, machine: Machine) -> Stage | None:
     """One stage that does the work of both, over the first one's positions."""
     is_small = len(first.nodes) + len(second.nodes) <= _MOST_NODES
-    if not is_small or (first.spans and len(first.buffers | second.buffers) > _MOST_BUFFERS):
+    most_buffers = _MOST_NODES if not first.spans else _MOST_BUFFERS * (2 if first.iterations <= _SHORT_STAGE else 1)
+    if not is_small or len(first.buffers | second.buffers) > most_buffers:
         return None
     aligned = _align_consumer(first, second, machine) or _align_sibling(first, second, machine)
     if aligned is None:

@@ -57,15 +57,18 @@ class Cpu(Machine):
             if (column := unit_axis(index, stage.axes))
             for tiling in tilings(stage, column, self.core)
         ]
-        return min(options)[1] if options and min(options)[0] < vector_axis(stage, self.core)[1] else None
+        return (
+            min(options)[1] if options and min(options)[0] < vector_axis(stage, self.core, may_copy=True)[1] else None
+        )
 
     def rearranged_reads(self, stage: Stage) -> tuple[Stage, Axis | None, list[Load]]:
         if all(_is_contiguous(stage, x) for x in stage.loads) or choose_tiling(stage, self.core):
             return stage, None, []
         joined = coalesce_axes(stage)
-        if unrolled(joined, self.core) is not joined and not vector_axis(unrolled(joined, self.core), self.core)[2]:
+        wide = unrolled(joined, self.core)
+        if wide is not joined and not vector_axis(wide, self.core, may_copy=True)[2]:
             return stage, None, []
-        axis, _, reads = vector_axis(joined, self.core)
+        axis, _, reads = vector_axis(joined, self.core, may_copy=True)
         return joined, axis, reads
 
     def partial_terms(self, stage: Stage) -> int | None:

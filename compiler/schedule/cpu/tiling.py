@@ -40,12 +40,14 @@ from fjax.compiler.schedule.stage import (
 
 _MOST_ROWS = 14  # More would gain nothing, and rows 4 KiB apart compete for one set of the first cache.
 _MOST_VECTORS = 8
-_LATENCY = 4  # Of a multiply-add, two of which start each cycle.
+_LATENCY = 4.75  # Of a multiply-add, two of which start each cycle. It is 4, but eight sums leave no slack.
 _ROW_CYCLES = 4  # An epilogue starts new cache lines on each row, so wide tiles stream better than tall ones.
 _DEPTH = 256  # Terms summed before moving on to the next tile, so that the panel stays in the private cache.
 _UNSHARED_DEPTH = 4096  # Where only one tile reads the panel, blocks serve accuracy alone.
 _ACCUMULATOR_BYTES = 128 * 1024
 _PACKED_FROM_TILES = 4  # A strided panel is copied to scratch if at least this many tiles read it.
+_BAND_BYTES = 192  # Narrower panels are packed side by side. On AVX2, two gained 5% over one, and four lost that again.
+_BANDED_PANELS = 16
 _STREAMING_ROWS = 16
 _BAND_SUMS = 8192
 _WANTED_TASKS = 16
@@ -82,7 +84,7 @@ def _row_spans(stage: Stage, scalars: Load, vectors: Load) -> list[Span]:
 
 def _tile_cycles(height: int, registers: int, lanes: int, depth: int) -> float:
     """Each term is bound by its multiply-adds, its loads, their latency, or the panel's way from the second cache."""
-    term = max(height * registers / 2, (height + registers) * 0.6, _LATENCY, registers * lanes / 8)
+    term = max(height * registers / 2, (height + registers) * 0.6, _LATENCY, registers * lanes / 7)
     return height and depth * (term + 0.03 * height + 0.2) + height * (2 * registers + _ROW_CYCLES) + 20
 
 
@@ -117,8 +119,12 @@ def tilings(stage: Stage, column: Axis, core: Core) -> Iterator[Tiling]:
             panel *= 1.2  # These rows compete for the ways of a cache set.
         is_reread = volume(rows) >= _PACKED_FROM_TILES * height and not _is_streaming(stage, vectors, rows, core)
         packs = not is_contiguous or (nearest > 2 * width and is_reread)
+        if not (packs or core.has_masks) and needed > registers and estimate(column.extent) % width:
+            panel *= 1.3  # Every panel's loads are then masked, and the masks take registers from the sums.
         if packs:
-            panel += -(-volume(rows) * width * 4 // _ACCUMULATOR_BYTES) * depth * registers * packing
+            # Each block of rows packs the panel again: if its sums fill the scratch, or so that threads have tasks.
+            for_threads = min(_WANTED_TASKS / 2 / (batches * -(-needed // registers)), volume(rows) / (8 * height))
+            panel += max(-(-volume(rows) * width * 4 // _ACCUMULATOR_BYTES), for_threads) * depth * registers * packing
         yield Tiling(panel * -(-needed // registers) * batches, scalars, vectors, column, row, width, height, packs)
 
 
@@ -127,7 +133,7 @@ def choose_tiling(stage: Stage, core: Core) -> Tiling | None:
     """The best tiling along the axis on which the stage stores, if it is a contraction that plain loops do worse."""
     column = unit_axis(stage.stores[0].offset, stage.axes)
     best = min(tilings(stage, column, core), key=lambda tiling: tiling.cycles, default=None) if column else None
-    return best if best and best.cycles < vector_axis(stage, core)[1] else None
+    return best if best and best.cycles < vector_axis(stage, core, may_copy=True)[1] else None
 
 
 def task_rows(tiling: Tiling) -> int:
@@ -152,14 +158,14 @@ def _dense(dtype: DType, spans: Sequence[Span]) -> Load:
     return load(Buffer(dtype, product(span.axis.extent for span in spans)), row_major(span.axis for span in spans))
 
 
-def _cover_rows(tile: Tile, rows: Span, tiling: Tiling) -> tuple[Statement, ...]:
+def _cover_rows(tile: Tile, rows: Span, band: Sequence[Span], tiling: Tiling) -> tuple[Statement, ...]:
     """Repeats a tile, whose `row` is the axis of `rows`, down that span: whole tiles, and then what is left over."""
 
     def repeated(count: Index, height: int, start: Index) -> tuple[Statement, ...]:
         step, row = Axis(rows.axis.extent), Axis(height)
         place = Substitution({rows.axis: start + step.index * height + row.index})
         placed = replace(tile, into=place(tile.into), scalars=place(tile.scalars), row=row)
-        return () if count is ZERO else (Loop((Span(step, count),), (placed,)),)
+        return () if count is ZERO else (Loop((Span(step, count), *band), (placed,)),)
 
     height, extent = tiling.height, tiling.row.extent if tiling.row else 1
     # Blocks are whole tiles but for the last, whose remainder is the axis's. A symbolic one goes row by row.
@@ -182,9 +188,13 @@ def schedule_tiles(stage: Stage, tiling: Tiling, core: Core, parallel: bool) -> 
     band = Partition(tuple(panels), (), {})
     if is_streaming:
         band = partition(panels, _band_panels(tiling, volume(batch), volume(rows)))
+    elif tiling.packs and isinstance(extent, int) and volume(batch + panels) >= _BANDED_PANELS:
+        band = partition(panels, max(_BAND_BYTES // (width * dtype.itemsize), 1))
     first = Substitution(band.mapping)(first)
     columns = Span(lane, (extent - first).capped(width))
-    most_rows = _shared_task_rows(tiling, volume(rows), volume(batch + panels)) if parallel else task_rows(tiling)
+    most_rows = (
+        _shared_task_rows(tiling, volume(rows), volume([*batch, *band.outer])) if parallel else task_rows(tiling)
+    )
     row_cut = partition(
         rows, _STREAMING_ROWS if is_streaming else most_rows, {tiling.row: tiling.height} if tiling.row else {}
     )
@@ -196,10 +206,10 @@ def schedule_tiles(stage: Stage, tiling: Tiling, core: Core, parallel: bool) -> 
     mapping = {tiling.column: first + lane.index, **row_cut.mapping, **depth_cut.mapping}
     scalars, vectors = map(Substitution(mapping), (tiling.scalars, tiling.vectors))
 
-    sums = _dense(dtype, [*band.inner, *row_cut.inner, columns])
+    sums = _dense(dtype, [*row_cut.inner, *band.inner, columns])
     scratch, block, read = [sums.buffer], list[Statement](), columns._replace(lanes=width)
     if tiling.packs:
-        copied = (*(span for span in depth_cut.inner if span.axis in vectors.axes), columns)
+        copied = (*band.inner, *(span for span in depth_cut.inner if span.axis in vectors.axes), columns)
         packed = _dense(dtype, copied)
         copy = Stage(copied, (Store(packed.buffer, packed.offset, vectors),))
         block += schedule_loops(coalesce_axes(copy), core, parallel=False).body
@@ -208,9 +218,9 @@ def schedule_tiles(stage: Stage, tiling: Tiling, core: Core, parallel: bool) -> 
     is_later = expr.not_negative(weighted_sum((span.axis.index, 1) for span in depth_cut.outer) - 1)
     *other_rows, tiled = row_cut.inner or [whole(Axis(1))]
     tile = Tile(sums, scalars, vectors, tiled.axis, read, depth_cut.inner, is_later)
-    block.append(Loop((*band.inner, *other_rows), _cover_rows(tile, tiled, tiling)))
+    block.append(Loop(tuple(other_rows), _cover_rows(tile, tiled, band.inner, tiling)))
 
-    epilogue = stage.substitute({stage.reductions[0]: sums, **mapping}, [*band.inner, *row_cut.inner, columns])
+    epilogue = stage.substitute({stage.reductions[0]: sums, **mapping}, [*row_cut.inner, *band.inner, columns])
     finish = schedule_loops(coalesce_axes(epilogue), core, parallel=False)
     body = (Loop(depth_cut.outer, tuple(block)), *finish.body)
     # Consecutive tasks share the rows that they read, unless each packs a panel, whose source is then the larger.

@@ -117,7 +117,7 @@ def _copy_cycles(stage: Stage, read: Load, axis: Axis, lanes: int) -> float:
     return _EXTRA_STAGE + volume(spans) * (min(each, _GATHERED_LANE) + traffic)
 
 
-def cycles_along(stage: Stage, axis: Axis | None, lanes: int) -> tuple[float, list[Load]]:
+def cycles_along(stage: Stage, axis: Axis | None, lanes: int, may_copy: bool) -> tuple[float, list[Load]]:
     """The stage's cost with `axis` in the vector, and the loads that are then better served by a rearranged copy."""
     reduced = {span.axis for span in stage.reduced}
     extent = estimate(axis.extent) if axis else 1
@@ -136,9 +136,9 @@ def cycles_along(stage: Stage, axis: Axis | None, lanes: int) -> tuple[float, li
         elif isinstance(node, Load) and node.axes:
             direct = runs(node.axes) * (_load_cycles(node, axis, used) if axis else 1)
             stride = node.offset.stride(axis) if axis else 0
-            by_copy = (
-                _copy_cycles(stage, node, axis, lanes) + runs(node.axes) if axis and stride not in (0, 1) else math.inf
-            )
+            by_copy = math.inf
+            if may_copy and axis and stride not in (0, 1):
+                by_copy = _copy_cycles(stage, node, axis, lanes) + runs(node.axes)
             total += min(direct, by_copy)
             copied += [node] * (by_copy < direct)
     grouped = [store for group in interleaved(stage.stores, axis) for store in group] if axis else []
@@ -153,13 +153,15 @@ def cycles_along(stage: Stage, axis: Axis | None, lanes: int) -> tuple[float, li
 
 
 @memoized
-def vector_axis(stage: Stage, core: Core) -> tuple[Axis | None, float, list[Load]]:
+def vector_axis(stage: Stage, core: Core, may_copy: bool = False) -> tuple[Axis | None, float, list[Load]]:
     """The cheapest axis, with `cycles_along` it. Lanes of a scatter must not collide, so they need a fixed stride."""
     lanes = register_lanes(stage, core)
     barred = stage.counting.union([axis for axis in stage.axes if axis in stage.ordered][:-1])  # It runs innermost.
     axes = [axis for axis in stage.axes if axis not in barred and all(x.offset.stride(axis) for x in stage.stores)]
     candidates = [*reversed(axes), *(span.axis for span in reversed(stage.reduced)), None]
-    return min(((axis, *cycles_along(stage, axis, lanes)) for axis in candidates), key=lambda choice: choice[1])
+    return min(
+        ((axis, *cycles_along(stage, axis, lanes, may_copy)) for axis in candidates), key=lambda choice: choice[1]
+    )
 
 
 def _block_share(rows: Axis, columns: Axis, lanes: int) -> float:
