@@ -3,8 +3,8 @@
 import importlib
 import importlib.util
 import sys
-from types import ModuleType
-from typing import NoReturn
+from collections.abc import Sequence
+from typing import Any, NoReturn
 
 
 def family_exports(package: str) -> list[str]:
@@ -17,22 +17,37 @@ def family_exports(package: str) -> list[str]:
     return sorted(names)
 
 
-def explain_missing_names(module_name: str) -> None:
+def explain_missing_names(module_name: str, later: Sequence[str] = ()) -> None:
     """Gives a module a `__getattr__` that imports the submodule of that name, or else says what is missing.
+
+    Most programs need none of a package's `later` families, which are imported in turn until one has the name.
 
     Type checkers would take a `__getattr__` that was written out as a promise that every name exists.
     """
 
-    def __getattr__(name: str) -> ModuleType:
+    def import_families(until: str) -> None:
+        for family in later:
+            if until not in namespace:
+                module = importlib.import_module(f"{module_name}.{family}")
+                namespace.update({each: getattr(module, each) for each in module.__all__ if each not in namespace})
+        if later and until not in namespace:
+            namespace["__all__"] = family_exports(module_name)
+
+    def __dir__() -> list[str]:
+        import_families("__all__")
+        return sorted({*namespace, *namespace.get("__all__", ())})
+
+    def __getattr__(name: str) -> Any:
         submodule = f"{module_name}.{name}"
         may_exist = "__path__" in namespace and name.isidentifier() and not name.startswith("_")
         if may_exist and (submodule in sys.modules or importlib.util.find_spec(submodule)):
             return importlib.import_module(submodule)
-        missing(module_name, name)
+        if name == "__all__" or not name.startswith("_"):
+            import_families(name)
+        return namespace[name] if name in namespace else missing(module_name, name)
 
     namespace = vars(sys.modules[module_name])
-    namespace["__getattr__"] = __getattr__
-    namespace["__dir__"] = lambda: sorted({*namespace, *namespace.get("__all__", ())})
+    namespace.update(__getattr__=__getattr__, __dir__=__dir__)
 
 
 def missing(module_name: str, name: str) -> NoReturn:

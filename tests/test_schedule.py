@@ -263,3 +263,14 @@ def test_a_reshaped_result_is_not_copied():
     assert arena(text(lambda x: jnp.stack([x, -x], 1).ravel(), (400,))) == 0
     assert_agree(interleave, normal(400), normal(400), donate_argnums=(0, 1))
     assert_agree(lambda m, x: (x.reshape(4, 5), (y := m.numpy.sort(x)).reshape(5, 4), y), normal(20), donate_argnums=0)
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(16, 96), (35, 160)])
+def test_a_loops_constant_weights_are_packed_before_it(rows, columns):
+    def recurrent(m, w, xs):
+        step = lambda h, x: (m.numpy.tanh(h @ w / 9 + x) @ w.T / 9, h.sum(1))
+        return m.grad(lambda h: (m.lax.scan(step, h, xs)[1] ** 2).sum())(xs[0, :, :96])
+
+    loops = text(partial(recurrent, fjax), (96, columns), (5, rows, columns))
+    assert "s1" not in loops[loops.index("repeat") :]
+    assert_agree(recurrent, normal(96, columns), normal(5, rows, columns), tolerance=1e-4)

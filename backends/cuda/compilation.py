@@ -13,7 +13,6 @@ from fjax.compiler import dims
 from fjax.compiler.ir import Program
 from fjax.compiler.passes import optimize
 from fjax.compiler.primitive import Flags
-from fjax.compiler.primitives.fourier import Fourier
 from fjax.compiler.schedule.gpu import machine
 from fjax.compiler.schedule.loops import Plan
 from fjax.compiler.schedule.plan import schedule
@@ -27,7 +26,7 @@ class Compilation:
 
     @cached_property
     def optimized(self) -> Program:
-        return optimize(self.program, kept=(Fourier,))  # cuFFT takes whole transforms.
+        return optimize(self.program, for_gpu=True)
 
     @cached_property
     def plan(self) -> Plan:

@@ -6,17 +6,19 @@ from collections.abc import Callable
 from fjax.compiler.ir import Program, verify
 from fjax.compiler.passes.invariants import hoist_invariants
 from fjax.compiler.passes.multiply_add import fuse_multiply_add
-from fjax.compiler.passes.simplify import Kept, simplify
+from fjax.compiler.passes.simplify import simplify
 from fjax.compiler.passes.split_complex import split_complex
+from fjax.compiler.primitives.fourier import Fourier
 from fjax.compiler.timing import timed
 from fjax.compiler.transforms.prune import drop_dead_code
 
 
-def passes(kept: Kept) -> tuple[Callable[[Program], Program], ...]:
+def passes(for_gpu: bool) -> tuple[Callable[[Program], Program], ...]:
+    kept = (Fourier,) if for_gpu else ()  # cuFFT takes whole transforms.
     return (
         drop_dead_code,  # First, while whole calls and stacked results of scans can still be dropped at once.
         functools.partial(simplify, kept=kept),  # Inlines, expands, folds and shares.
-        hoist_invariants,
+        functools.partial(hoist_invariants, packs=not for_gpu),
         drop_dead_code,  # A dead reader would force a value into memory.
         functools.partial(split_complex, kept=kept),  # Simplifies again, if there is any complex value.
         fuse_multiply_add,  # After that, because it counts readers.
@@ -24,14 +26,14 @@ def passes(kept: Kept) -> tuple[Callable[[Program], Program], ...]:
     )
 
 
-def optimize(program: Program, kept: Kept = ()) -> Program:
+def optimize(program: Program, for_gpu: bool = False) -> Program:
     """Verifying takes as long as a pass, so it is done once, and after each pass only to find which one is at fault."""
     try:
         with timed("optimise"):
-            optimized = functools.reduce(lambda current, run_pass: run_pass(current), passes(kept), program)
+            optimized = functools.reduce(lambda current, run_pass: run_pass(current), passes(for_gpu), program)
             verify(optimized, after="optimising")
     except AssertionError:
-        for run_pass in passes(kept):
+        for run_pass in passes(for_gpu):
             verify(program := run_pass(program), after=getattr(run_pass, "func", run_pass).__name__)
         raise
     return optimized

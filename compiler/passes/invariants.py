@@ -2,21 +2,28 @@
 
 from __future__ import annotations
 
+from fjax.compiler import dtypes
 from fjax.compiler.dims import estimate
+from fjax.compiler.expr import is_unrolled
 from fjax.compiler.ir import Atom, Equation, Literal, Program, Var
 from fjax.compiler.primitive import Operation, Primitive, Routine
 from fjax.compiler.primitives.contractions import Dot, Materialize
 from fjax.compiler.primitives.loops import While
-from fjax.compiler.primitives.views import Transpose, Uninitialized
+from fjax.compiler.primitives.views import Reshape, Transpose, Uninitialized
 
+_PANEL = 32  # Elements: a tile's width with AVX-512, and two tiles' with AVX2.
+_PACKED_ROWS = range(16, 257)  # Fewer read the weights only once or twice, and for more, packing is a small part.
 _LARGEST_GROWTH = 1 << 20  # A value that is larger than all the loop's constants, and than this, is not kept.
 
 
-def hoist_invariants(program: Program) -> Program:
+def hoist_invariants(program: Program, packs: bool) -> Program:
+    """If it `packs`, constant weights are also cut into the panels that a CPU's tiles read."""
     equations: list[Equation] = []
     for equation in program.equations:
-        equation = equation._replace(primitive=equation.primitive.map_programs(hoist_invariants))
-        equations += _hoist(equation.primitive, equation) if isinstance(equation.primitive, While) else [equation]
+        equation = equation._replace(
+            primitive=equation.primitive.map_programs(lambda inner: hoist_invariants(inner, packs))
+        )
+        equations += _hoist(loop, equation, packs) if isinstance(loop := equation.primitive, While) else [equation]
     return Program(program.inputs, equations, program.outputs)
 
 
@@ -26,7 +33,7 @@ def _is_movable(primitive: Primitive) -> bool:
     return is_plain and not primitive.has_effects and not getattr(primitive, "can_fail", False)
 
 
-def _hoist(loop: While, whole: Equation) -> list[Equation]:
+def _hoist(loop: While, whole: Equation, packs: bool) -> list[Equation]:
     """The invariant equations and then the loop. Views are copied out rather than moved, since they cost nothing."""
     count, body = loop.constant_count, loop.body
     outside: dict[Atom, Atom] = dict(zip(body.inputs[:count], whole.inputs))
@@ -34,7 +41,9 @@ def _hoist(loop: While, whole: Equation) -> list[Equation]:
     is_invariant = lambda atom: isinstance(atom, Literal) or atom in outside
     before, inside, passed = list[Equation](), list[Equation](), list[Var]()
     for original in body.equations:
-        for equation in _with_weights_arranged(original, [atom in outside for atom in original.inputs], body):
+        invariant = [atom in outside for atom in original.inputs]
+        arranged = _in_panels(original) if packs and invariant == [False, True] else None
+        for equation in arranged or _with_weights_arranged(original, invariant, body):
             primitive, inputs, outputs, source = equation
             is_view = isinstance(primitive, Operation) and primitive.cost == 0
             fits = is_view or all(estimate(var.type.size) <= largest for var in outputs)
@@ -50,6 +59,32 @@ def _hoist(loop: While, whole: Equation) -> list[Equation]:
     condition = Program([*(Var(var.type) for var in passed), *condition.inputs], condition.equations, condition.outputs)
     hoisted = While(condition, Program([*passed, *body.inputs], inside, body.outputs))
     return [*before, whole._replace(primitive=hoisted, inputs=(*(outside[var] for var in passed), *whole.inputs))]
+
+
+def _in_panels(equation: Equation) -> list[Equation] | None:
+    """A product whose right matrix is stored panel by panel, which its tiles would otherwise do in each step."""
+    dot, (x, weights) = equation.primitive, equation.inputs
+    if not isinstance(dot, Dot) or dot.batched[0] or weights.type.ndim != 2 or len(dot.contracted[1]) != 1:
+        return None
+    (result,) = equation.outputs
+    depth, columns = (weights.type.shape[axis] for axis in dot.contracted[1] + dot.free(1, 2))
+    if not isinstance(columns, int) or columns % _PANEL or columns <= 2 * _PANEL or is_unrolled((depth,)):
+        return None
+    if estimate(result.type.size) // columns not in _PACKED_ROWS or weights.type.dtype != dtypes.FLOAT32:
+        return None
+    equations: list[Equation] = []
+
+    def apply(operation: Operation, *operands: Atom, into: Var | None = None) -> Var:
+        var = into or Var(operation.infer(*(operand.type for operand in operands)))
+        equations.append(Equation(operation, operands, (var,), equation.source))
+        return var
+
+    upright = apply(Transpose(dot.contracted[1] + dot.free(1, 2)), weights)
+    panels = apply(
+        Materialize(), apply(Transpose((1, 0, 2)), apply(Reshape((depth, columns // _PANEL, _PANEL)), upright))
+    )
+    apply(Reshape(result.type.shape), apply(Dot((dot.contracted[0], (1,))), x, panels), into=result)
+    return equations
 
 
 def _with_weights_arranged(equation: Equation, invariant: list[bool], body: Program) -> list[Equation]:
