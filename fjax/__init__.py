@@ -65,10 +65,10 @@ if TYPE_CHECKING:  # These are imported when they are first named.
     from fjax import distributed as distributed
     from fjax import experimental as experimental
     from fjax import flatten_util as flatten_util
+    from fjax import image as image
     from fjax import layers as layers
     from fjax import losses as losses
     from fjax import metrics as metrics
-    from fjax import image as image
     from fjax import nn as nn
     from fjax import ops as ops
     from fjax import optim as optim

@@ -274,3 +274,13 @@ def test_a_loops_constant_weights_are_packed_before_it(rows, columns):
     loops = text(partial(recurrent, fjax), (96, columns), (5, rows, columns))
     assert "s1" not in loops[loops.index("repeat") :]
     assert_agree(recurrent, normal(96, columns), normal(5, rows, columns), tolerance=1e-4)
+
+
+@pytest.mark.parametrize("operation", ["add", "set", "max"])
+def test_threads_share_a_scatter_of_rows_by_destination(operation):
+    scatter = lambda m, x, i, v: getattr(x.at[i], operation)(m.numpy.tanh(m.numpy.sin(v)))
+    arguments = normal(203, 45), np.random.default_rng(0).integers(-250, 250, (50, 60)), normal(50, 60, 45)
+    assert re.search(
+        r"tasks i0 < 4:.*\n.*\n?.*clamp", fjax.jit(partial(scatter, fjax)).lower(*arguments).as_text("loops")
+    )
+    assert_agree(scatter, *arguments, with_jax=operation != "set")

@@ -43,6 +43,7 @@ _MOST_VECTORS = 8
 _LATENCY = 4.75  # Of a multiply-add, two of which start each cycle. It is 4, but eight sums leave no slack.
 _ROW_CYCLES = 4  # An epilogue starts new cache lines on each row, so wide tiles stream better than tall ones.
 _DEPTH = 256  # Terms summed before moving on to the next tile, so that the panel stays in the private cache.
+_LONG_DEPTH = 1024  # It gained 4% on a product of side 1024.
 _UNSHARED_DEPTH = 4096  # Where only one tile reads the panel, blocks serve accuracy alone.
 _ACCUMULATOR_BYTES = 128 * 1024
 _PACKED_FROM_TILES = 4  # A strided panel is copied to scratch if at least this many tiles read it.
@@ -147,6 +148,13 @@ def _shared_task_rows(tiling: Tiling, rows: int, other_tasks: int) -> int:
     return min(task_rows(tiling), max(int(rows / max(blocks, 1)), (8 if tiling.packs else 1) * tiling.height))
 
 
+def _has_far_rows(stage: Stage, tiling: Tiling, core: Core) -> bool:
+    """Whether the scalars lie in long rows outside the private cache. Prefetchers take a while to find each piece."""
+    axis = unit_axis(tiling.scalars.offset, [span.axis for span in stage.reduced])
+    is_long = axis is not None and estimate(axis.extent) >= 2 * _DEPTH
+    return is_long and estimate(tiling.scalars.buffer.bytes) > 2 * core.cache_bytes
+
+
 def _band_panels(tiling: Tiling, batches: int, rows: int) -> int:
     """Enough for runs of a page or more, if their sums fit the first cache and threads have tasks left."""
     columns = min(max(estimate(tiling.column.extent) * batches // 4, 256), 2048, _BAND_SUMS // rows)
@@ -200,9 +208,10 @@ def schedule_tiles(stage: Stage, tiling: Tiling, core: Core, parallel: bool) -> 
     )
     order = lambda span: tuple(-spacing(read.offset, span.axis) for read in (tiling.vectors, tiling.scalars))
     is_reused = tiling.packs or volume(row_cut.inner) > tiling.height
-    depth_cut = partition(
-        sorted(stage.reduced, key=order), STREAMS if is_streaming else _DEPTH if is_reused else _UNSHARED_DEPTH
-    )
+    depth = STREAMS if is_streaming else _DEPTH if is_reused else _UNSHARED_DEPTH
+    if tiling.packs and _has_far_rows(stage, tiling, core):
+        depth = min(_LONG_DEPTH, core.cache_bytes // (2 * volume(band.inner) * width * dtype.itemsize))
+    depth_cut = partition(sorted(stage.reduced, key=order), depth)
     mapping = {tiling.column: first + lane.index, **row_cut.mapping, **depth_cut.mapping}
     scalars, vectors = map(Substitution(mapping), (tiling.scalars, tiling.vectors))
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from fjax.compiler import dtypes, expr
 from fjax.compiler.dims import estimate, product
-from fjax.compiler.expr import Apply, Buffer, Load, Span, load
+from fjax.compiler.expr import Apply, Buffer, Load, Lookup, Span, load
 from fjax.compiler.index import Axis, Expr, Index
 from fjax.compiler.ir import memoized
 from fjax.compiler.lists import chosen, others
@@ -45,6 +45,8 @@ _MOST_UNROLLED_NODES = 150
 _MASKED_PENALTY = 2  # What the model leaves out of a loop whose every store is partial.
 STREAMS = 16  # Rows that are read side by side. Prefetchers follow about this many.
 _STREAMED_COLUMNS = 2048
+_OWNERS = 4  # Each reads every index again.
+_OWNED_ROW_CYCLES = 60  # Plain sums of 32 or 64 floats for each index ran 15% slower that way.
 _STRIP = 256
 _LIGHT_BODY = 24  # A loop with more instructions than this is not bound by that latency.
 
@@ -231,6 +233,20 @@ def _tasks(stage: Stage, cycles: float, multiples: Mapping[Axis, int]) -> tuple[
     return cut.outer, stage.substitute(cut.mapping, [*cut.inner, *spans[free:]])
 
 
+def _by_destination(stage: Stage, cycles: float) -> tuple[Span, Stage] | None:
+    """Tasks for a scatter of rows. Each goes through all indices in order, and applies those that it owns."""
+    terms = [term for term in stage.stores[0].offset.children if not term.axes.isdisjoint(stage.ordered)]
+    if not terms or not all(isinstance(term, Lookup) for term in terms) or cycles < _OWNERS * PARALLEL_CYCLES:
+        return None
+    cut = 1 + max(number for number, axis in enumerate(stage.axes) if axis in stage.ordered | terms[0].axes)
+    if cut == len(stage.spans) or cycles / volume(stage.spans[:cut]) < _OWNED_ROW_CYCLES:
+        return None
+    owner, row = Axis(_OWNERS), terms[0].index % _OWNERS
+    owns = expr.apply("eq", *(expr.position(x, dtypes.INT64) for x in (row, owner.index)), dtype=dtypes.BOOL)
+    gate = Span(Axis(1), expr.lookup(expr.convert(owns, dtypes.INT64), 1))  # A loop of one turn or none.
+    return expr.whole(owner), replace(stage, spans=(*stage.spans[:cut], gate, *stage.spans[cut:]))
+
+
 def is_parallel(stage: Stage, cycles: float) -> bool:
     return cycles >= PARALLEL_CYCLES or not all(isinstance(axis.extent, int) for axis in stage.axes)
 
@@ -258,6 +274,8 @@ def schedule_loops(stage: Stage, core: Core, parallel: bool) -> Schedule:
     tasks: tuple[Span, ...] = ()
     if parallel and is_parallel(stage, cycles):
         tasks, stage = _tasks(stage, cycles, {stage.axes[-1]: lanes} if is_outer else {})
+        if volume(tasks) < _OWNERS and is_outer and (owned := _by_destination(stage, cycles / volume(tasks))):
+            tasks, stage = (*tasks, owned[0]), owned[1]
     return Schedule(tasks, (Nest(_widened(stage.spans, lanes) if is_outer else stage.spans, stage.stores),), (), cycles)
 
 
