@@ -126,9 +126,9 @@ def replayed(function: _Function) -> _Function:
         if len(counts) >= _MOST_KEYS:
             counts.clear()
             replays.clear()
-        counts[key] = counts.get(key, 0) + 1
+        counts[key] = count = counts.get(key, 0) + 1
         is_checked = settings.modes.rank_promotion != "allow" or settings.modes.dtype_promotion != "standard"
-        if counts[key] == _CALLS_BEFORE and not is_checked:
+        if count == _CALLS_BEFORE and not is_checked:
             replays[key] = _record(function, args, kwargs)
         return function(*args, **kwargs)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -10,20 +9,12 @@ from typing import Any, Self
 
 import numpy as np
 
+from fjax._conventions import to_count
 from fjax.compiler.errors import ArgumentError, ShapeError
 from fjax.data import stages
 from fjax.data.prefetch import Prefetch
 from fjax.data.shuffles import BufferedShuffle, Shuffle
 from fjax.tree_util import keystr, tree_flatten_with_path
-
-
-def _whole(value: Any, name: str, least: int) -> int:
-    try:
-        if not isinstance(value, bool) and (number := operator.index(value)) >= least:
-            return number
-    except TypeError:
-        pass
-    raise ArgumentError(f"{name} must be an integer of {least} or more, and is {value!r}.")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -50,9 +41,9 @@ class Pipeline:
         With `buffer_size`, it holds only that many at once and draws from those. Without it, a shuffle of
         anything but the rows of arrays reads a whole epoch into memory.
         """
-        seed = _whole(seed, "shuffle's seed", 0)
+        seed = to_count(seed, "shuffle's seed", 0)
         if buffer_size is not None:
-            size = _whole(buffer_size, "buffer_size", 1)
+            size = to_count(buffer_size, "buffer_size", 1)
             call = f"shuffle({seed}, buffer_size={size})"
             return self._then(BufferedShuffle(self._stage, seed, size), call, call)
         if self._stage.length == stages.ENDLESS:
@@ -64,7 +55,7 @@ class Pipeline:
 
         The shards are disjoint and complete. `equal` gives them one length, by dropping up to `count - 1` elements.
         """
-        index, count = _whole(index, "shard's index", 0), _whole(count, "shard's count", 1)
+        index, count = to_count(index, "shard's index", 0), to_count(count, "shard's count", 1)
         if index >= count:
             raise ArgumentError(f"there is no shard {index} of {count}.", f"They are numbered from 0 to {count - 1}.")
         stage, rest = stages.Shard(self._stage, index, count, bool(equal)), f"{count}, equal={bool(equal)})"
@@ -72,7 +63,7 @@ class Pipeline:
 
     def batch(self, size: int, *, drop_remainder: bool = False) -> Pipeline:
         """Stacks `size` elements at a time into NumPy arrays. The last batch is shorter, unless it is dropped."""
-        stage = stages.Batch(self._stage, _whole(size, "the batch size", 1), bool(drop_remainder))
+        stage = stages.Batch(self._stage, to_count(size, "the batch size", 1), bool(drop_remainder))
         call = f"batch({stage.size}, drop_remainder={stage.drop_remainder})"
         return self._then(stage, call, call)
 
@@ -84,12 +75,12 @@ class Pipeline:
         """
         if not callable(function):
             raise ArgumentError(f"map needs a function, and got {function!r:.60}.")
-        seed = None if seed is None else _whole(seed, "map's seed", 0)
+        seed = None if seed is None else to_count(seed, "map's seed", 0)
         return self._then(stages.Map(self._stage, function, seed), f"map({getattr(function, '__name__', '...')})")
 
     def repeat(self, epochs: int | None = None) -> Pipeline:
         """Goes through the pipeline `epochs` times, or for ever. Batch first to keep the epochs in separate batches."""
-        epochs = None if epochs is None else _whole(epochs, "the number of epochs", 0)
+        epochs = None if epochs is None else to_count(epochs, "the number of epochs", 0)
         if self._is_one_shot and epochs not in (0, 1):
             raise ArgumentError("a generator can be read only once, so it cannot be repeated.", stages.REPEATABLE)
         if epochs is None and self._stage.length == 0:
@@ -98,17 +89,17 @@ class Pipeline:
 
     def epoch(self, number: int) -> Pipeline:
         """The epoch of this number alone, counting from 0, in the order that it has in `repeat`."""
-        number = _whole(number, "the epoch's number", 0)
+        number = to_count(number, "the epoch's number", 0)
         return self._then(stages.Repeat(self._stage, 1, number), f"epoch({number})")
 
     def take(self, count: int) -> Pipeline:
         """Ends after `count` elements at most."""
-        count = _whole(count, "take's count", 0)
+        count = to_count(count, "take's count", 0)
         return self._then(stages.Take(self._stage, count), f"take({count})")
 
     def prefetch(self, count: int = 2) -> Pipeline:
         """Makes up to `count` elements ahead on a thread. An error there is raised where its element was due."""
-        count = _whole(count, "prefetch's count", 1)
+        count = to_count(count, "prefetch's count", 1)
         return self._then(Prefetch(self._stage, count), f"prefetch({count})")
 
     def read(self, position: Mapping[str, Any] | None = None) -> Reader:
@@ -121,12 +112,12 @@ class Pipeline:
             return Reader(self._stage, fingerprint, 0)
         if not isinstance(position, Mapping) or set(position) != {"taken", "fingerprint"}:
             raise ArgumentError(f"{position!r:.80} is not a position.", "Pass what a reader's `position` was.")
-        if _whole(position["fingerprint"], "a position's fingerprint", 0) != fingerprint:
+        if to_count(position["fingerprint"], "a position's fingerprint", 0) != fingerprint:
             raise ArgumentError(
                 f"this position was saved from another pipeline than {self}.",
                 "Keep the data's length, the seeds, the batch size and the number of shards, or start with `read()`.",
             )
-        return Reader(self._stage, fingerprint, _whole(position["taken"], "a position's count", 0))
+        return Reader(self._stage, fingerprint, to_count(position["taken"], "a position's count", 0))
 
     def __iter__(self) -> Reader:
         return self.read()
