@@ -102,6 +102,15 @@ def _fingerprint() -> bytes | None:
     return total.digest()
 
 
+def _may_run_other_source() -> bool:
+    """Most of the compiler is imported at the first miss, which may be long after the fingerprint was taken."""
+    modules = [x for name, x in sys.modules.copy().items() if name.startswith(("fjax.compiler.", "fjax.backends."))]
+    try:
+        return any(os.stat(module.__file__).st_ctime > _IMPORTED_AT for module in modules if module.__file__)
+    except OSError:
+        return True
+
+
 @contextmanager
 def _private_folder() -> Iterator[int]:
     """A descriptor of the folder, which cannot be swapped for another once it has been checked."""
@@ -149,7 +158,7 @@ def read(key: str) -> bytes | None:
 def write(key: str, content: bytes) -> None:
     """Readers see the whole entry or none. It is not flushed to disk, since its checksum shows if it got there."""
     name, limit, size = _name(key), size_limit(), max(len(content), _BLOCK_BYTES)
-    if name is None or size > limit * _TRIMMED_SHARE:
+    if name is None or size > limit * _TRIMMED_SHARE or _may_run_other_source():
         return
     unfinished = f"{name}.{os.getpid()}-{threading.get_ident()}"
     with timed("cache"), suppress(OSError), _private_folder() as directory:

@@ -163,6 +163,21 @@ def test_a_change_to_the_compiler_is_a_miss(tmp_path):
     assert output() == "20.0 True\n"
 
 
+@pytest.mark.slow
+def test_a_compiler_that_changed_before_it_was_imported_leaves_no_entry(tmp_path):
+    shutil.copytree(Path(fjax.__file__).parent, tmp_path / "fjax", ignore=shutil.ignore_patterns("__pycache__"))
+    environment = {**os.environ, "FJAX_CACHE": "1", "FJAX_CACHE_DIR": str(tmp_path / "cache")}
+    output = lambda script: subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=environment)
+    source = tmp_path / "fjax/backends/cpu/elementwise.py"
+    original = source.read_text()
+    change = "\n_apply = apply\napply = lambda name, *rest: _apply('add' if name == 'mul' else name, *rest)\n"
+    edit, tripled = f"open({str(source)!r}, 'a').write({change!r})\n", "print(fjax.jit(lambda x: x * 3)(5.0))"
+    output(SCRIPT)
+    assert output(SCRIPT + edit + tripled) == b"20.0 False\n8.0\n"
+    source.write_text(original)
+    assert output("import fjax\n" + tripled) == b"15.0\n"
+
+
 def test_importing_fjax_loads_no_back_end_and_no_large_library():
     script = "import sys, fjax, fjax.numpy; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
