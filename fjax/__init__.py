@@ -64,6 +64,7 @@ if TYPE_CHECKING:  # These are imported when they are first named.
     from fjax import debug as debug
     from fjax import distributed as distributed
     from fjax import experimental as experimental
+    from fjax import export as export
     from fjax import flatten_util as flatten_util
     from fjax import image as image
     from fjax import layers as layers

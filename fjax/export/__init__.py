@@ -1,0 +1,18 @@
+"""Frozen models: a jitted function with its weights, which runs from a file, as a C library, or as ONNX."""
+
+from fjax._namespaces import explain_missing_names as _explain_missing_names
+from fjax.export._exported import DisabledSafetyCheck, Exported, default_export_platform, export
+from fjax.export._symbolic import SymbolicScope, is_symbolic_dim, symbolic_args_specs, symbolic_shape
+
+__all__ = [
+    "DisabledSafetyCheck",
+    "Exported",
+    "SymbolicScope",
+    "default_export_platform",
+    "export",
+    "is_symbolic_dim",
+    "symbolic_args_specs",
+    "symbolic_shape",
+]
+
+_explain_missing_names(__name__)

@@ -1,0 +1,182 @@
+"""Calling a frozen model: compiled with its weights folded and packed, or as part of what a transform traces."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fjax._api import shortcut
+from fjax._api.arguments import check_finite, tangent_type, to_arrays
+from fjax._api.config import enable_x64
+from fjax._api.jit import _dispatchers, _remember
+from fjax.backends import placement
+from fjax.backends.devices import Device, Place
+from fjax.backends.executable import Executable, compile_program, recordings
+from fjax.compiler import dtypes, sizing
+from fjax.compiler.array import Array, Concrete
+from fjax.compiler.config import settings
+from fjax.compiler.dims import Dim
+from fjax.compiler.errors import DeletedArrayError, DTypeError
+from fjax.compiler.ir import ArrayType, Program
+from fjax.compiler.lists import chosen, present, spread
+from fjax.compiler.primitive import Tangents
+from fjax.compiler.primitives import views
+from fjax.compiler.primitives.calls import Call, nonzero
+from fjax.compiler.primitives.custom import CustomFunction, OpaqueLinear
+from fjax.compiler.tracing import EAGER, concrete, state
+from fjax.export._model import Model
+from fjax.tree_util import PyTreeDef, tree_flatten
+from fjax.tree_util._structure import check_same_structure
+
+WIDE = (dtypes.INT64, dtypes.UINT64, dtypes.FLOAT64, dtypes.COMPLEX128)
+
+
+def programs_in(program: Program) -> Iterator[Program]:
+    """The program and all that it holds, each once."""
+    seen, pending = {id(program)}, [program]
+    while pending:
+        yield (current := pending.pop())
+        for equation in current.equations:
+            for _, inner in equation.primitive.programs():
+                if id(inner) not in seen:
+                    seen.add(id(inner))
+                    pending.append(inner)
+
+
+def has_wide_types(program: Program) -> bool:
+    return any(
+        atom.type.dtype in WIDE
+        for each in programs_in(program)
+        for atoms in (each.inputs, each.outputs, *(e.inputs + e.outputs for e in each.equations))
+        for atom in atoms
+    )
+
+
+class Function(NamedTuple):
+    """A model, and how Python calls it."""
+
+    model: Model
+    in_tree: PyTreeDef  # Of (args, kwargs), without the static ones.
+    out_tree: PyTreeDef
+    needs_x64: bool  # Whether it was traced with x64 on, and has 64-bit values.
+
+    def precision(self) -> AbstractContextManager[None]:
+        """The compiler's rules promote as users' code does, and would narrow 64-bit values while x64 is off."""
+        return enable_x64() if self.needs_x64 and not settings.x64 else nullcontext()
+
+
+class Caller:
+    """`vjp` stands in for the model's own derivative, if that has been lost."""
+
+    def __init__(self, function: Function, vjp: "Caller | None" = None) -> None:
+        self.function, self.model, self.vjp = function, function.model, vjp
+        self.where = f"the exported function {self.model.name}"
+        self.frozen: dict[str, tuple[Program, list[np.ndarray]]] = {}
+        self.placed: dict[Device, list[Array]] = {}
+        self.compiled: dict[Hashable, tuple[Executable, list[Array], shortcut.Shortcut]] = {}
+        self.recent: shortcut.Shortcut = shortcut.always_miss
+        _dispatchers.add(self)
+
+    def clear_cache(self) -> None:
+        self.frozen, self.placed, self.compiled, self.recent = {}, {}, {}, shortcut.always_miss
+
+    def names(self) -> list[str]:
+        return [f"`{name}`" for name in self.model.input_names]
+
+    def sizes(self, arrays: Sequence[Array]) -> tuple[tuple[str, Dim], ...]:
+        found = sizing.solve(self.model.input_types, [x.type for x in arrays], self.names, self.where)
+        return tuple(sorted(found.items()))
+
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        model, in_tree, out_tree, _ = self.function
+        leaves, structure = tree_flatten((args, kwargs))
+        if structure != in_tree:
+            advice = f"Pass arguments like those that it was exported with, without the static ones: {in_tree}."
+            expected = in_tree.unflatten(model.input_types)
+            check_same_structure(expected, (args, kwargs), f"(args, kwargs) of {self.where}", "this call", advice)
+        arrays = to_arrays(list(map(_at_width, leaves, model.input_types)), self.names, self.where)
+        for position, array in enumerate(arrays):
+            if type(array) is Concrete and array.data is None:
+                raise DeletedArrayError(
+                    f"{self.names()[position]}, passed to {self.where}, was donated to an earlier call, or deleted.",
+                    "Use the array that the earlier call returned, or take it out of `donate_argnums`.",
+                )
+        if state.trace is not EAGER:
+            return out_tree.unflatten(self.apply(arrays))
+        classes, place = tuple(map(type, leaves)), placement.common_place(arrays, self.where, self.names)
+        key = (place, classes, settings.x64, settings.modes, *[x.type for x in arrays])
+        entry = self.compiled.get(key)
+        if entry is None:
+            executable, weights = self.compile(self.sizes(arrays), place)
+            fast = shortcut.generate(executable, weights, in_tree, classes, out_tree)
+            _remember(self.compiled, key, entry := (executable, weights, fast))
+        executable, weights, fast = entry
+        is_watched = settings.modes.debug_nans or settings.modes.debug_infs or recordings
+        self.recent = shortcut.always_miss if is_watched else fast
+        return check_finite(out_tree.unflatten(executable.call([*weights, *arrays])), "result", self.where)
+
+    def compile(self, sizes: tuple[tuple[str, Any], ...], place: Place) -> tuple[Executable, list[Array]]:
+        from fjax.backends.frozen import freeze  # Only now, since it imports the optimiser.
+
+        device = place.device
+        with self.function.precision():
+            if device.platform not in self.frozen:
+                self.frozen[device.platform] = freeze(self.model.program, self.model.weights, device.platform)
+            program, values = self.frozen[device.platform]
+            executable = compile_program(program, (False,) * len(program.inputs), place, False, sizes)
+        if device not in self.placed:
+            held = map(Concrete, values, program.input_types)
+            self.placed[device] = [placement.moved(x, Place(device, False)) for x in held]
+        return executable, self.placed[device]
+
+    @cached_property
+    def weights(self) -> list[Array]:
+        """One array for each, so that a function that calls the model twice closes over them once."""
+        return list(map(Concrete, self.model.weights, self.model.program.input_types))
+
+    def apply(self, arrays: Sequence[Array]) -> list[Array]:
+        """The model in the current trace."""
+        if self.function.needs_x64 and not settings.x64:
+            raise DTypeError(
+                f"{self.where} computes with 64-bit values, which a transform would narrow while x64 is off.",
+                "Call it outside `jit`, `grad` and `vmap`, or put the whole call inside `with fjax.enable_x64():`.",
+            )
+        plain = lambda *inputs: Call(self.model.program, self.sizes(inputs)).bind(*self.weights, *inputs)
+        return plain(*arrays) if self.vjp is None else _with_vjp(plain, self.vjp)(*arrays)
+
+
+def _with_vjp(plain: Callable[..., list[Array]], vjp: Caller) -> CustomFunction:
+    def rule(primals: Sequence[Array], tangents: Tangents) -> tuple[Sequence[Array], Tangents]:
+        results, given = custom(*primals), present(tangents)
+        types = [x.type for x in results]
+        is_inexact = [dtypes.is_inexact(type.dtype) for type in types]
+
+        def backward(saved: Sequence[Array], cotangents: Tangents) -> Tangents:
+            pairs = zip(spread(cotangents, is_inexact), types)
+            filled = [views.zeros(tangent_type(type)) if x is None else x for x, type in pairs]
+            return chosen(vjp.apply([*saved, *filled]), given)
+
+        linear = OpaqueLinear(backward, len(primals), tuple(chosen(types, is_inexact)))
+        return results, spread(linear.bind(*primals, *nonzero(tangents)), is_inexact)
+
+    custom = CustomFunction(plain, rule)
+    return custom
+
+
+def _at_width(leaf: Any, declared: ArrayType) -> Any:
+    """Whatever x64 is now, a NumPy array keeps 64 bits if the model takes them, and a number has the model's width."""
+    if isinstance(leaf, np.ndarray | np.generic):
+        if leaf.dtype == declared.dtype and declared.dtype in WIDE:
+            return Concrete(np.array(leaf, order="C"), ArrayType(leaf.shape, declared.dtype))
+    elif type(leaf) in (int, float, complex) and dtypes.PYTHON_KINDS[type(leaf)] == dtypes.kind(declared.dtype):
+        return Concrete(np.array(leaf, declared.dtype), ArrayType((), declared.dtype, declared.weak))
+    return leaf
+
+
+def frozen_value(x: Array) -> np.ndarray:
+    """The elements, row-major on the host. While this view lives, donating the array does not overwrite them."""
+    value = np.asarray(concrete(x).known_value(), order="C").view()
+    value.flags.writeable = False
+    return value

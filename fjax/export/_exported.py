@@ -1,0 +1,210 @@
+"""`export`, and the frozen function that it gives."""
+
+import inspect
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fjax._api import autodiff
+from fjax._api.arguments import argument_names, leaf_names, name_of, tangent_type
+from fjax._api.jit import Dispatcher
+from fjax._api.shapes import ShapedArray
+from fjax._api.shortcut import MISS
+from fjax.backends.devices import defaults
+from fjax.compiler import dtypes, sizing
+from fjax.compiler.array import Array
+from fjax.compiler.config import settings
+from fjax.compiler.errors import ArgumentError, DifferentiationError
+from fjax.compiler.ir import ArrayType, Program
+from fjax.compiler.lists import chosen, cut, merge, others
+from fjax.compiler.primitives import views
+from fjax.compiler.tracing import Tracer, stage
+from fjax.compiler.transforms.prune import prune
+from fjax.export._calling import Caller, Function, frozen_value, has_wide_types
+from fjax.export._model import Model
+from fjax.tree_util import PyTreeDef, tree_structure
+
+
+@dataclass(frozen=True, repr=False)
+class DisabledSafetyCheck:
+    """Names a check that JAX makes of an exported function. These are hints: fjax makes neither check."""
+
+    _name: str
+
+    @classmethod
+    def platform(cls) -> "DisabledSafetyCheck":
+        """The check that a function runs on a platform that it was exported for."""
+        return cls("platform")
+
+    @classmethod
+    def custom_call(cls, target_name: str) -> "DisabledSafetyCheck":
+        """The check that a foreign function of this name is stable."""
+        return cls(f"custom_call:{target_name}")
+
+    def is_custom_call(self) -> str | None:
+        """The name that was given to `custom_call`, or None."""
+        return self._name.partition(":")[2] if self._name.startswith("custom_call:") else None
+
+    def __repr__(self) -> str:
+        return self._name
+
+
+class Exported:
+    """A function with its weights frozen in, from `export` or `deserialize`.
+
+    `in_tree` is the structure of `(args, kwargs)`. `in_avals` and `in_names` describe its leaves, and `out_tree`,
+    `out_avals` and `out_names` describe the result. It runs on any device, whatever `platforms` says.
+    """
+
+    nr_devices = 1
+
+    def __init__(
+        self,
+        function: Function,
+        platforms: tuple[str, ...],
+        checks: tuple[DisabledSafetyCheck, ...],
+        vjp: "Exported | None" = None,
+        is_loaded: bool = False,
+    ) -> None:
+        self._function, self._model, self._vjp, self._is_loaded = function, function.model, vjp, is_loaded
+        self._caller = Caller(function, vjp._caller if vjp else None)
+        self.fun_name, self.platforms, self.disabled_safety_checks = function.model.name, platforms, checks
+        self.in_tree, self.out_tree = function.in_tree, function.out_tree
+        self.in_names, self.out_names = function.model.input_names, function.model.output_names
+
+    @property
+    def in_avals(self) -> tuple[ShapedArray, ...]:
+        """The type of each input."""
+        return _described(self._model.input_types)
+
+    @property
+    def out_avals(self) -> tuple[ShapedArray, ...]:
+        """The type of each output."""
+        return _described(self._model.program.output_types)
+
+    def call(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Runs the function, on its own or inside any transform. Leave out the static arguments.
+
+        It compiles once for each platform, whatever the symbolic sizes are.
+        """
+        result = self._caller.recent(args, kwargs)
+        return self._caller.call(args, kwargs) if result is MISS else result
+
+    def has_vjp(self) -> bool:
+        """Whether `vjp` can be called. After `deserialize`, that is as many times over as `vjp_order` said."""
+        return not self._is_loaded or self._vjp is not None
+
+    def vjp(self) -> "Exported":
+        """The reverse-mode derivative: from each input and each output's cotangent, to each input's cotangent."""
+        if not self.has_vjp():
+            raise DifferentiationError(
+                f"No VJP is available for the exported function {self.fun_name}: its file holds none.",
+                "Export it again, and pass `serialize` a higher `vjp_order`.",
+            )
+        if self._vjp is None:
+            self._vjp = Exported(_derive_vjp(self._caller), self.platforms, self.disabled_safety_checks)
+        return self._vjp
+
+    def save_library(self, directory: str | os.PathLike[str], name: str = "model", target: str | None = None) -> Any:
+        """Writes `lib<name>.so` and `<name>.h`, which need neither Python nor fjax. `target` names the CPU."""
+        from fjax.export._library import save_library
+
+        with self._function.precision():
+            return save_library(self._model, directory, name, target)
+
+    def save_onnx(self, path: str | os.PathLike[str]) -> Any:
+        """Writes an ONNX model, which keeps the symbolic sizes."""
+        from fjax.export._onnx import save_onnx
+
+        with self._function.precision():
+            return save_onnx(self._model, path)
+
+    def __repr__(self) -> str:
+        model = self._model
+        inputs = ", ".join(f"{name}: {type}" for name, type in zip(self.in_names, model.input_types))
+        outputs = ", ".join(f"{name}: {type}" for name, type in zip(self.out_names, model.program.output_types))
+        size = sum(weight.nbytes for weight in model.weights)
+        return f"Exported({self.fun_name}({inputs}) -> ({outputs}), {size:,} bytes of weights)"
+
+
+def _described(types: Sequence[ArrayType]) -> tuple[ShapedArray, ...]:
+    return tuple(ShapedArray(type.shape, type.dtype, type.weak) for type in types)
+
+
+def default_export_platform() -> str:
+    """The platform of the default device: "cpu" or "cuda"."""
+    return "cpu" if defaults.place.device.platform == "cpu" else "cuda"
+
+
+def export(
+    fun_jit: Any, *, platforms: Sequence[str] | None = None, disabled_checks: Sequence[DisabledSafetyCheck] = ()
+) -> Callable[..., Exported]:
+    """Gives a function that takes `fun_jit`'s arguments, and freezes it for their types.
+
+    Arrays may be given as `ShapeDtypeStruct`s, whose sizes may come from `symbolic_shape`. The static arguments and
+    the arrays that the function closes over are frozen in. `platforms` and `disabled_checks` are hints.
+    """
+    dispatcher = getattr(getattr(fun_jit, "lower", None), "__self__", None)
+    # A wrapper of a jitted function may have copied its attributes.
+    is_own = isinstance(dispatcher, Dispatcher) and dispatcher.function is getattr(fun_jit, "__wrapped__", None)
+    if not (is_own and inspect.isfunction(fun_jit)):
+        raise ArgumentError(
+            f"the function to be exported must be the result of `jit`, and is {fun_jit!r:.80}.",
+            "Write `export(fjax.jit(function))(*arguments)`.",
+        )
+    assert isinstance(dispatcher, Dispatcher)
+    if platforms is not None and (isinstance(platforms, str) or not all(isinstance(x, str) for x in platforms)):
+        raise ArgumentError(f"`platforms` cannot be {platforms!r}.", 'Pass a list of names, such as ["cpu", "cuda"].')
+    if not all(isinstance(check, DisabledSafetyCheck) for check in disabled_checks):
+        raise ArgumentError(f"`disabled_checks` cannot be {disabled_checks!r}.", "Pass `DisabledSafetyCheck`s.")
+
+    def freeze(*args: Any, **kwargs: Any) -> Exported:
+        lowered = dispatcher.lower(*args, **kwargs)
+        program, captured, out_tree = lowered._traced
+        inputs = argument_names(dispatcher.function, *dispatcher.mark_statics(args, kwargs))
+        outputs = leaf_names(out_tree.unflatten(program.output_types), "result")
+        names = [tuple(name[1:-1] for name in each) for each in (inputs, outputs)]
+        function = _freeze(name_of(dispatcher.function), program, captured, lowered.in_tree, out_tree, *names)
+        return Exported(function, tuple(platforms or [default_export_platform()]), tuple(disabled_checks))
+
+    return freeze
+
+
+def _freeze(
+    name: str,
+    program: Program,
+    captured: Sequence[Array],
+    in_tree: PyTreeDef,
+    out_tree: PyTreeDef,
+    *names: tuple[str, ...],
+) -> Function:
+    where, count = f"export of {name}", len(captured)
+    program, needed = prune(program, (True,) * len(program.outputs), (False,) * count + (True,) * in_tree.num_leaves)
+    weights = chosen(captured, needed[:count])
+    if traced := [x for x in weights if isinstance(x, Tracer)]:
+        raise ArgumentError(
+            f"{where} cannot freeze a traced {traced[0].type} that the function closes over.",
+            "Make it an argument of the function, or export outside the transform.",
+        )
+    model = Model(name, program, tuple(map(frozen_value, weights)), *names)
+    sizing.check_solvable(model.input_types, where, sizing.symbols_of(program))
+    return Function(model, in_tree, out_tree, settings.x64 and has_wide_types(program))
+
+
+def _derive_vjp(caller: Caller) -> Function:
+    model = caller.model
+    inputs, outputs = model.input_types, model.program.output_types
+    moves, follows = ([dtypes.is_inexact(type.dtype) for type in types] for types in (inputs, outputs))
+
+    def backward(*arrays: Array) -> list[Array]:
+        primals, cotangents = cut(arrays, len(inputs))
+        forward = lambda *moving: chosen(caller.apply(merge(moves, moving, others(primals, moves))), follows)
+        shares = autodiff.vjp(forward, *chosen(primals, moves))[1](chosen(cotangents, follows))
+        return merge(moves, shares, [views.zeros(tangent_type(type)) for type in others(inputs, moves)])
+
+    name, types = f"{model.name}_vjp", [*inputs, *map(tangent_type, outputs)]
+    of_outputs, of_inputs = (tuple(f"cotangent of {x}" for x in each) for each in (model.output_names, model.input_names))
+    with caller.function.precision():
+        trees = tree_structure((tuple(types), {})), tree_structure(inputs)
+        return _freeze(name, *stage(backward, types, name), *trees, model.input_names + of_outputs, of_inputs)
