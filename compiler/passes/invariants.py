@@ -6,10 +6,11 @@ from fjax.compiler import dtypes
 from fjax.compiler.dims import estimate
 from fjax.compiler.expr import is_unrolled
 from fjax.compiler.ir import Atom, Equation, Literal, Program, Var
+from fjax.compiler.passes.panels import Steps, in_panels, upright, upright_order
 from fjax.compiler.primitive import Operation, Primitive, Routine
-from fjax.compiler.primitives.contractions import Dot, Materialize
+from fjax.compiler.primitives.contractions import Dot
 from fjax.compiler.primitives.loops import While
-from fjax.compiler.primitives.views import Reshape, Transpose, Uninitialized
+from fjax.compiler.primitives.views import Uninitialized
 
 _PANEL = 32  # Elements: a tile's width with AVX-512, and two tiles' with AVX2.
 _PACKED_ROWS = range(16, 257)  # Fewer read the weights only once or twice, and for more, packing is a small part.
@@ -27,7 +28,7 @@ def hoist_invariants(program: Program, packs: bool) -> Program:
     return Program(program.inputs, equations, program.outputs)
 
 
-def _is_movable(primitive: Primitive) -> bool:
+def is_movable(primitive: Primitive) -> bool:
     """Whether it does no harm to run even if the loop takes no step."""
     is_plain = isinstance(primitive, Operation | Routine) and not isinstance(primitive, Uninitialized)
     return is_plain and not primitive.has_effects and not getattr(primitive, "can_fail", False)
@@ -47,7 +48,7 @@ def _hoist(loop: While, whole: Equation, packs: bool) -> list[Equation]:
             primitive, inputs, outputs, source = equation
             is_view = isinstance(primitive, Operation) and primitive.cost == 0
             fits = is_view or all(estimate(var.type.size) <= largest for var in outputs)
-            if _is_movable(primitive) and fits and all(map(is_invariant, inputs)):
+            if is_movable(primitive) and fits and all(map(is_invariant, inputs)):
                 copies = tuple(Var(var.type) for var in outputs)
                 before.append(Equation(primitive, tuple(outside.get(atom, atom) for atom in inputs), copies, source))
                 outside.update(zip(outputs, copies))
@@ -72,19 +73,9 @@ def _in_panels(equation: Equation) -> list[Equation] | None:
         return None
     if estimate(result.type.size) // columns not in _PACKED_ROWS or weights.type.dtype != dtypes.FLOAT32:
         return None
-    equations: list[Equation] = []
-
-    def apply(operation: Operation, *operands: Atom, into: Var | None = None) -> Var:
-        var = into or Var(operation.infer(*(operand.type for operand in operands)))
-        equations.append(Equation(operation, operands, (var,), equation.source))
-        return var
-
-    upright = apply(Transpose(dot.contracted[1] + dot.free(1, 2)), weights)
-    panels = apply(
-        Materialize(), apply(Transpose((1, 0, 2)), apply(Reshape((depth, columns // _PANEL, _PANEL)), upright))
-    )
-    apply(Reshape(result.type.shape), apply(Dot((dot.contracted[0], (1,))), x, panels), into=result)
-    return equations
+    steps = Steps(equation)
+    in_panels(steps, dot, x, weights, _PANEL)
+    return steps.finish()
 
 
 def _with_weights_arranged(equation: Equation, invariant: list[bool], body: Program) -> list[Equation]:
@@ -94,21 +85,10 @@ def _with_weights_arranged(equation: Equation, invariant: list[bool], body: Prog
         return [equation]
     side = invariant.index(True)
     weights, other = equation.inputs[side], equation.inputs[1 - side]
-    order = dot.batched[side] + dot.contracted[side] + dot.free(side, weights.type.ndim)
+    order = upright_order(dot, side, weights.type.ndim)
     fills_vectors = dot.free(side, weights.type.ndim) and (side == 1 or not dot.free(1, other.type.ndim))
     if not fills_vectors or (weights in body.inputs and order == tuple(sorted(order))):
         return [equation]
-    turned, stored = (Var(Transpose(order).infer(weights.type)) for _ in range(2))
-
-    def moved(pair: tuple[tuple[int, ...], ...]) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        own = tuple(map(order.index, pair[side]))
-        return (own, pair[1]) if side == 0 else (pair[0], own)
-
-    return [
-        Equation(Transpose(order), (weights,), (turned,), equation.source),
-        Equation(Materialize(), (turned,), (stored,), equation.source),
-        equation._replace(
-            primitive=Dot(moved(dot.contracted), moved(dot.batched)),
-            inputs=(stored, other) if side == 0 else (other, stored),
-        ),
-    ]
+    steps = Steps(equation)
+    upright(steps, dot, equation.inputs, side)
+    return steps.finish()

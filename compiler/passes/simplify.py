@@ -52,7 +52,7 @@ class _Simplifier(Staging):
             for kind, rule in RULES:
                 if isinstance(primitive, kind) and (result := rule(primitive, operands, self.made)) is not None:
                     return [result]
-        if isinstance(primitive, Scan):
+        if isinstance(primitive, Scan) and Scan not in self._kept:
             return list(expand_scan(primitive, operands))
         if not isinstance(primitive, self._kept) and (expanded := primitive.expand(*operands)) is not None:
             return list(expanded)

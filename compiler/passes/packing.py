@@ -1,0 +1,92 @@
+"""Chooses the layout of a frozen model's weights on a CPU, so that no call transposes or packs them."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from fjax.compiler import dtypes
+from fjax.compiler.dims import estimate
+from fjax.compiler.expr import is_unrolled
+from fjax.compiler.ir import Atom, Equation, Program, Var
+from fjax.compiler.passes.panels import Steps, columns_of, in_panels, through_panels, upright
+from fjax.compiler.primitives.contractions import Dot
+from fjax.compiler.primitives.indexing import Gather
+from fjax.compiler.primitives.views import Transpose, inverse
+from fjax.compiler.schedule.cpu.cores import Core
+
+_PANEL_VECTORS = 4
+_TIED_SIZE = 1 << 16  # A larger table that a product reads too is looked up in its panels, and not kept twice.
+
+
+def pack_weights(program: Program, weights: Collection[Atom], core: Core) -> Program:
+    """The copies are asked for where they are read. The simplifier then shares the equal ones."""
+    products = {
+        equation.outputs[0]: dot
+        for equation in program.equations
+        if (dot := _with_weights_right(equation, weights)) is not None
+    }
+    tables = _packed_tables(program, products, weights, core)
+    equations: list[Equation] = []
+    for equation in program.equations:
+        steps = Steps(equation)
+        if equation.outputs and (dot := products.get(equation.outputs[0])):
+            _multiply(steps, dot, equation.inputs[0] in weights, core)
+        elif isinstance(equation.primitive, Gather) and equation.inputs[0] in tables:
+            (table, *indices), (dot, turn, width) = equation.inputs, tables[equation.inputs[0]]
+            view = through_panels(steps, dot, steps(turn, table), width)
+            steps(equation.primitive, steps(Transpose(inverse(turn.order)), view), *indices)
+        equations += steps.finish() if steps.equations else [equation]
+    return Program(program.inputs, equations, program.outputs)
+
+
+def _with_weights_right(equation: Equation, weights: Collection[Atom]) -> Dot | None:
+    """The contraction, with its operands swapped if need be, if the columns of its weights should fill the vectors."""
+    dot, known = equation.primitive, [atom in weights for atom in equation.inputs]
+    if not isinstance(dot, Dot) or known.count(True) != 1:
+        return None
+    side = known.index(True)
+    matrix, other = equation.inputs[side], equation.inputs[1 - side].type
+    if side == 0:
+        last = max((axis for axis, size in enumerate(other.shape) if size != 1), default=None)
+        if last in dot.free(1, other.ndim):  # The other operand fills them as it lies.
+            return None
+        dot = Dot(dot.contracted[::-1], dot.batched[::-1])
+    is_short = is_unrolled(tuple(matrix.type.shape[axis] for axis in dot.contracted[1]))
+    return None if is_short or columns_of(dot, matrix) == 1 else dot
+
+
+def _panel_width(dot: Dot, weights: Atom, core: Core) -> int | None:
+    """None if whole rows serve as well."""
+    width = _PANEL_VECTORS * core.lanes(weights.type.dtype)
+    is_tiled = dtypes.kind(weights.type.dtype) in "fiu"
+    return width if is_tiled and columns_of(dot, weights) > 2 * width else None
+
+
+def _multiply(steps: Steps, dot: Dot, is_swapped: bool, core: Core) -> None:
+    x, weights = steps.original.inputs[:: -1 if is_swapped else 1]
+    width = _panel_width(dot, weights, core)
+    result = in_panels(steps, dot, x, weights, width) if width else upright(steps, dot, (x, weights), 1)
+    if is_swapped:
+        batch, split = len(dot.batched[0]), x.type.ndim - len(dot.contracted[0])
+        steps(Transpose((*range(batch), *range(split, result.type.ndim), *range(batch, split))), result)
+
+
+def _packed_tables(
+    program: Program, products: dict[Var, Dot], weights: Collection[Atom], core: Core
+) -> dict[Atom, tuple[Dot, Transpose, int]]:
+    """The large weights that a product reads in panels: the product, what it does to them first, and their width."""
+    turned: dict[Atom, tuple[Atom, Transpose]] = {}
+    tables = {}
+    for primitive, inputs, outputs, _ in program.equations:
+        if isinstance(primitive, Transpose):
+            turned[outputs[0]] = inputs[0], primitive
+        elif outputs and (dot := products.get(outputs[0])):
+            matrix = inputs[inputs[1] in weights]
+            table, turn = turned.get(matrix, (matrix, Transpose(tuple(range(matrix.type.ndim)))))
+            if (
+                table in weights
+                and estimate(table.type.size) > _TIED_SIZE
+                and (width := _panel_width(dot, matrix, core))
+            ):
+                tables[table] = dot, turn, width
+    return tables
