@@ -253,6 +253,13 @@ def test_a_large_matrix_is_read_a_few_whole_rows_at_a_time(rows):
     assert re.search(r"add= add\(", text(lambda w: w.sum(0), (1030, 2077)))
 
 
+@pytest.mark.parametrize(("rows", "dtype"), [(1, np.float32), (3, np.float32), (13, np.float32), (2, np.int32)])
+def test_few_rows_stream_a_matrix_that_just_outgrows_a_cores_cache(rows, dtype):
+    x, w = (4 * normal(rows, 1501)).astype(dtype), (4 * normal(1501, 771)).astype(dtype)
+    assert_agree(lambda m, x, w: x @ w, x, w, with_jax=False)
+    assert "prefetch" in fjax.jit(jnp.matmul).lower(x, w).as_text("llvm")
+
+
 @pytest.mark.parametrize(("rows", "depth", "columns"), [(70, 300, 403), (130, 40, 1000)])
 def test_narrow_panels_are_packed_side_by_side(rows, depth, columns):
     assert_agree(lambda m, x, w: (x @ w + 1, x @ w.T.copy().T[::-1]), normal(rows, depth), normal(depth, columns))

@@ -15,6 +15,9 @@ from fjax.compiler.expr import Load
 from fjax.compiler.index import Axis, Index, constant
 from fjax.compiler.schedule.loops import Tile, Transposition
 
+_LINE_BYTES = 64
+_AHEAD_BYTES = 256  # How far a streaming tile asks ahead. From 128 to 512 did as well, and none up to 60% worse.
+
 
 class _Routine:
     """A function under construction, whose sizes are constants where they are known and parameters where not."""
@@ -79,6 +82,9 @@ def emit_tile(emitter: Emitter, tile: Tile) -> None:
         right = [
             access.load_contiguous(vectors.offset(start, element), vector, mask) for start, mask in zip(starts, masks)
         ]
+        if tile.is_streaming:
+            for byte in range(0, tile.column.lanes * dtype.itemsize, _LINE_BYTES):
+                access.prefetch(vectors.offset(_AHEAD_BYTES + byte))
         for row, totals in enumerate(sums):
             left = scalars.offset(row_stride * row, element).load(element).splat(lanes)
             for total, factor in zip(totals, right):

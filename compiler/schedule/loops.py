@@ -72,6 +72,7 @@ class Tile:
     column: Span
     reduced: tuple[Span, ...]
     accumulate: Expr
+    is_streaming: bool  # `vectors` come from far away, and the next tiles read on along the same rows.
 
 
 @dataclass(frozen=True)

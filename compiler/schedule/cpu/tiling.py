@@ -226,7 +226,7 @@ def schedule_tiles(stage: Stage, tiling: Tiling, core: Core, parallel: bool) -> 
         scratch.append(packed.buffer)
     is_later = expr.not_negative(weighted_sum((span.axis.index, 1) for span in depth_cut.outer) - 1)
     *other_rows, tiled = row_cut.inner or [whole(Axis(1))]
-    tile = Tile(sums, scalars, vectors, tiled.axis, read, depth_cut.inner, is_later)
+    tile = Tile(sums, scalars, vectors, tiled.axis, read, depth_cut.inner, is_later, is_streaming)
     block.append(Loop(tuple(other_rows), _cover_rows(tile, tiled, band.inner, tiling)))
 
     epilogue = stage.substitute({stage.reductions[0]: sums, **mapping}, [*row_cut.inner, *band.inner, columns])

@@ -43,7 +43,7 @@ _ACCUMULATORS = 4  # Independent sums hide the latency of an addition.
 _SHORTEST_UNROLLED = 32
 _MOST_UNROLLED_NODES = 150
 _MASKED_PENALTY = 2  # What the model leaves out of a loop whose every store is partial.
-STREAMS = 16  # Rows that are read side by side. Prefetchers follow about this many.
+STREAMS = 8  # Rows that are read side by side. At 4 KiB apart, more overflow a set of the first cache, and lose 30%.
 _STREAMED_COLUMNS = 2048
 _OWNERS = 4  # Each reads every index again.
 _OWNED_ROW_CYCLES = 60  # Plain sums of 32 or 64 floats for each index ran 15% slower that way.
@@ -280,12 +280,12 @@ def schedule_loops(stage: Stage, core: Core, parallel: bool) -> Schedule:
 
 
 def is_streamed(read: Load, spans: Sequence[Span], core: Core) -> bool:
-    """Whether each step along the spans reads another page of an array that no cache holds."""
+    """Whether each step along the spans reads another page of an array that is too large for a core's own cache."""
     gaps = [spacing(read.offset, span.axis) * read.dtype.itemsize for span in spans]
     return (
         min(gaps, default=0) >= 2048
-        and volume(spans) >= 2 * STREAMS
-        and estimate(read.buffer.bytes) > 8 * core.cache_bytes
+        and volume(spans) >= 4 * STREAMS
+        and estimate(read.buffer.bytes) > 2 * core.cache_bytes
     )
 
 
