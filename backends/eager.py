@@ -66,8 +66,8 @@ def evaluate_primitive(primitive: Primitive, operands: Sequence[Array]) -> list[
                 return evaluate(program, operands)
         place = common_place(operands, primitive.name)
         match primitive:
-            case Call(program):
-                return compile_program(program, (False,) * len(operands), place).call(operands)
+            case Call(program, sizes):
+                return compile_program(program, (False,) * len(operands), place, sizes=sizes).call(operands)
             case Cond():
                 results = evaluate(primitive.branch_at(concrete(operands[0]).known_value()), operands[1:])
                 return [moved(concrete(x), place) for x in results] if place.committed else results

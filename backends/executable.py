@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -15,10 +15,11 @@ from fjax.compiler.array import Array, Concrete, Resident
 from fjax.compiler.digest import digest
 from fjax.compiler.ir import Program, memoized
 from fjax.compiler.primitive import Flags, Routine
+from fjax.compiler.sizing import Sizes, resize, resized
 from fjax.compiler.tracing import concrete
 
 if TYPE_CHECKING:  # Each back end is imported when it is first used.
-    from fjax.backends.cpu.executable import Native
+    from fjax.backends.cpu.executable import Linked
     from fjax.backends.cpu.target import Target
     from fjax.backends.cuda.replay import Loaded
     from fjax.backends.cuda.runtime import Gpu
@@ -31,11 +32,14 @@ _SAFE_FAMILIES = ("cumulative", "sorting", "searching", "pivots")  # Others call
 class Executable:
     """A program that runs in one place, and leaves its results there.
 
-    Unless it `is_pinned`, that place was chosen because of where the arguments were.
+    Unless it `is_pinned`, that place was chosen because of where the arguments were. `sizes` are those of the
+    program's symbols: executables that differ only in them share one compilation.
     """
 
-    def __init__(self, program: Program, donated: Flags, place: Place, is_pinned: bool) -> None:
-        self.inputs, self.outputs = program.input_types, program.output_types
+    def __init__(self, program: Program, donated: Flags, place: Place, is_pinned: bool, sizes: Sizes = ()) -> None:
+        self.inputs, self.outputs, self.sizes = program.input_types, program.output_types, sizes
+        if sizes:
+            self.inputs, self.outputs = resized((self.inputs, self.outputs), dict(sizes))
         self.donated = [position for position, is_donated in enumerate(donated) if is_donated]
         self.program, self.flags, self.place, self.is_pinned = program, donated, place, is_pinned
 
@@ -63,7 +67,8 @@ class Interpreted(Executable):
     """Runs every primitive's NumPy rule."""
 
     def call(self, arguments: Sequence[Array]) -> list[Array]:
-        values = reference.run(self.program, [concrete(x).known_value() for x in arguments])
+        program = resize(self.program, dict(self.sizes))
+        values = reference.run(program, [concrete(x).known_value() for x in arguments])
         results: list[Array] = [hold(value, type, self.place) for value, type in zip(values, self.outputs)]
         for position in self.donated:
             concrete(arguments[position]).data = None
@@ -71,21 +76,19 @@ class Interpreted(Executable):
 
 
 class _CpuExecutable(Executable):
-    def __init__(self, program: Program, donated: Flags, place: Place, is_pinned: bool) -> None:
+    def __init__(self, program: Program, donated: Flags, place: Place, is_pinned: bool, sizes: Sizes) -> None:
         from fjax.backends.cpu.target import default_target
 
-        super().__init__(program, donated, place, is_pinned)
+        super().__init__(program, donated, place, is_pinned, sizes)
         self.target = default_target()
-        self.native = _compile_for_cpu(program, donated, self.target)
+        self.native = _compile_for_cpu(program, donated, self.target).load(sizes)
         if place == defaults.home:  # It takes bare ndarrays only, and gives them.
             self.try_call = self.native.try_call  # type: ignore[method-assign]
 
     def call(self, arguments: Sequence[Any]) -> list[Array]:
         bare = [x.data.array if type(x) is Concrete and type(x.data) is OnHost else _as_bare(x) for x in arguments]
         try:
-            results: list[Any] = (
-                recordings[0].run(self.program, self.flags, self.target, bare) if recordings else self.native.call(bare)
-            )
+            results: list[Any] = recordings[0].run(self, self.target, bare) if recordings else self.native.call(bare)
         finally:
             for position in self.donated:
                 if concrete(bare[position]).data is None:
@@ -99,11 +102,12 @@ def _as_bare(x: Array) -> Array:
 
 
 class _GpuExecutable(Executable):
-    def __init__(self, program: Program, donated: Flags, place: Place, is_pinned: bool) -> None:
-        super().__init__(program, donated, place, is_pinned)
+    def __init__(self, program: Program, donated: Flags, place: Place, is_pinned: bool, sizes: Sizes) -> None:
+        super().__init__(program, donated, place, is_pinned, sizes)
         assert place.device.gpu is not None
         self.gpu = place.device.gpu
-        self.loaded, self.overwritten, self.can_fail = _compile_for_gpu(program, donated, self.gpu)
+        load, self.overwritten, self.can_fail = _compile_for_gpu(program, donated, self.gpu)
+        self.loaded = load(sizes)
 
     def call(self, arguments: Sequence[Any]) -> list[Array]:
         place, gpu, device = self.place, self.gpu, self.place.device
@@ -124,9 +128,7 @@ class _GpuExecutable(Executable):
                 else:
                     taken.append(position)
         try:
-            results = (
-                recordings[0].run(self.program, self.flags, gpu, memories) if recordings else self.loaded.run(memories)
-            )
+            results = recordings[0].run(self, gpu, memories) if recordings else self.loaded.run(memories)
         except MemoryError:  # Memory is taken before anything runs.
             raise
         except BaseException:  # A fault or an interrupt may leave them half overwritten.
@@ -138,8 +140,20 @@ class _GpuExecutable(Executable):
         return [Concrete(OnGpu(place, gpu, memory), type) for memory, type in zip(results, self.outputs)]
 
 
-def compile_program(program: Program, donated: Flags, place: Place, is_pinned: bool = False) -> Executable:
-    return (_CpuExecutable if place.device.gpu is None else _GpuExecutable)(program, donated, place, is_pinned)
+def compile_program(
+    program: Program, donated: Flags, place: Place, is_pinned: bool = False, sizes: Sizes = ()
+) -> Executable:
+    return (_CpuExecutable if place.device.gpu is None else _GpuExecutable)(program, donated, place, is_pinned, sizes)
+
+
+def prepare(program: Program, donated: Flags, place: Place) -> None:
+    """Compiles a program whose sizes are not known yet."""
+    from fjax.backends.cpu.target import default_target
+
+    if place.device.gpu is None:
+        _compile_for_cpu(program, donated, default_target())
+    else:
+        _compile_for_gpu(program, donated, place.device.gpu)
 
 
 @contextmanager
@@ -155,26 +169,27 @@ def _without_collections() -> Iterator[None]:
 
 
 @memoized
-def _compile_for_cpu(program: Program, donated: Flags, target: Target) -> Native:
+def _compile_for_cpu(program: Program, donated: Flags, target: Target) -> Linked:
     from fjax.backends.cpu.executable import load_program
 
     with _without_collections():
         return load_program(program, donated, target)
 
 
-_on_gpus = Recent["tuple[Loaded, list[int], bool]"](256)
+_ForGpu = tuple[Callable[[Sizes], "Loaded"], list[int], bool]
+_on_gpus = Recent[_ForGpu](256)
 
 
 @memoized
-def _compile_for_gpu(program: Program, donated: Flags, gpu: Gpu) -> tuple[Loaded, list[int], bool]:
-    """The loaded program, the inputs that it overwrites, and whether it can fail halfway."""
+def _compile_for_gpu(program: Program, donated: Flags, gpu: Gpu) -> _ForGpu:
+    """What loads the program for some sizes, the inputs that it overwrites, and whether it can fail halfway."""
 
-    def make() -> tuple[Loaded, list[int], bool]:
+    def make() -> _ForGpu:
         from fjax.backends.cuda.compilation import Compilation
 
         compilation = Compilation(program, donated)
         overwritten = [position for position in compilation.plan.reuses if position is not None]
-        return compilation.load(gpu), overwritten, _can_fail(compilation.optimized)
+        return compilation.loader(gpu), overwritten, _can_fail(compilation.optimized)
 
     with _without_collections():
         return _on_gpus.get((digest(program) or program, donated, gpu), make)

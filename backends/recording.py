@@ -24,9 +24,11 @@ from fjax.compiler.ir import Program
 from fjax.compiler.passes import optimize
 from fjax.compiler.primitive import Flags
 from fjax.compiler.schedule.work import Work, work
+from fjax.compiler.sizing import Sizes
 
 if TYPE_CHECKING:
     from fjax.backends.cuda.runtime import Gpu, Memory
+    from fjax.backends.executable import Executable
 
 _MOST_EVENTS = 200_000  # About 30 MB of trace. The totals go on counting.
 
@@ -68,10 +70,10 @@ class Recording:
             self.stages[stage] = self.stages.get(stage, 0) + end - start
             self.note(stage, "compile", start, end)
 
-    def run(self, program: Program, donated: Flags, where: Target | Gpu, arguments: Sequence[Any]) -> Any:
+    def run(self, executable: Executable, where: Target | Gpu, arguments: Sequence[Any]) -> Any:
         """As `Native.call` does for a target, or `Loaded.run` for a GPU."""
         with self._lock:
-            if (key := (program, donated, where)) not in self._runners:
+            if (key := (executable.program, executable.flags, where, executable.sizes)) not in self._runners:
                 start, thread = perf_counter_ns(), threading.get_ident()
                 self._compiling.add(thread)
                 try:
@@ -82,13 +84,15 @@ class Recording:
                 self.note("compiling again, with clocks", "profiler", start, perf_counter_ns())
             return self._runners[key](arguments)
 
-    def _for_cpu(self, program: Program, donated: Flags, target: Target) -> Callable[[Sequence[Array]], list[Array]]:
+    def _for_cpu(
+        self, program: Program, donated: Flags, target: Target, sizes: Sizes
+    ) -> Callable[[Sequence[Array]], list[Array]]:
         compilation = Compilation(optimize(program), donated, target, is_timed=True)
         linked = Linked(compilation.image(), program, donated, [stopwatch.LOG])
         kernels = [Timed(work(each), each.sources, True) for each in stopwatch.kernels_of(compilation.plan)]
         self.kernels += kernels
         words = ctypes.c_int64 * 3 * (1 + len(kernels) + stopwatch.MOST_RUNS)
-        log, native = np.asarray(words.from_address(linked.library.address(stopwatch.LOG))), linked.load()
+        log, native = np.asarray(words.from_address(linked.library.address(stopwatch.LOG))), linked.load(sizes)
         totals, runs = log[1 : 1 + len(kernels)], log[1 + len(kernels) :]
 
         def call(arguments: Sequence[Array]) -> list[Array]:
@@ -104,7 +108,9 @@ class Recording:
 
         return call
 
-    def _for_gpu(self, program: Program, donated: Flags, gpu: Gpu) -> Callable[[Sequence[Memory]], list[Memory]]:
+    def _for_gpu(
+        self, program: Program, donated: Flags, gpu: Gpu, sizes: Sizes
+    ) -> Callable[[Sequence[Memory]], list[Memory]]:
         """The host waits before and after each command, so a time includes the latency of one launch."""
         compilation, started = cuda.Compilation(program, donated), [0]
 
@@ -133,8 +139,9 @@ class Recording:
                 else:
                     yield from (Call("the profiler", start, (), ()), command, stopper(command))
 
-        plan = compilation.launch_plan()
-        return compilation.load(gpu, plan=replace(plan, commands=[*timed(plan.commands)])).run
+        given: dict[str, Any] = dict(sizes)
+        plan = compilation.launch_plan(given)
+        return compilation.load(gpu, given, replace(plan, commands=[*timed(plan.commands)])).run
 
     def start(self) -> None:
         timing.listeners.append(self.note_stage)

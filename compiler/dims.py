@@ -1,73 +1,103 @@
-"""Dimensions: integers, or canonical polynomials over symbols such as a batch size. Every symbol is at least 1."""
+"""Dimensions: integers, or canonical polynomials over symbols such as a batch size."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+import math
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, NamedTuple, NoReturn, TypeAlias
 
-from fjax.compiler.errors import ShapeError
+import numpy as np
+
+from fjax.compiler.errors import InconclusiveDimensionOperation, ShapeError
 
 SIZE_HINT = 128  # What cost models take a symbol to be: a typical batch size or sequence length.
+_LARGEST = 2**63 - 1  # Compiled code computes derived symbols in 64 bits.
 
-Monomial = tuple[str, ...]  # Sorted symbols, repeated for powers.
+
+class Symbol(NamedTuple):
+    """A named size, which is at least 1, or one that is derived from others, and is at least 0.
+
+    Those are "floordiv" of a dividend that is not negative, and "max" of something and 0.
+    """
+
+    name: str
+    constraints: tuple[str, ...] = ()  # Such as "n >= 8": all that were declared with it.
+    operation: str = ""
+    operands: tuple[Dim, ...] = ()
+
+
+Monomial = tuple[Symbol, ...]  # Sorted, and repeated for powers.
+
+
+def _arithmetic(on_dims: Callable[[Any, Any], Dim] | None, on_arrays: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
+    """An operator and its reflection. With a float or a NumPy array, the dimension becomes an array, as in JAX."""
+
+    def apply(a: Any, b: Any, other: Any) -> Any:
+        if on_dims and isinstance(other, int | Polynomial | np.integer):
+            return on_dims(*(x if type(x) is Polynomial else int(x) for x in (a, b)))
+        if not isinstance(other, int | float | complex | Polynomial | np.generic | np.ndarray):
+            return NotImplemented
+        from fjax.compiler.promotion import to_array  # It imports this module.
+
+        return on_arrays(*(to_array(x) if type(x) is Polynomial or isinstance(x, np.ndarray) else x for x in (a, b)))
+
+    return (lambda self, other: apply(self, other, other)), (lambda self, other: apply(other, self, other))
+
+
+def _sum(a: Dim, b: Dim) -> Dim:
+    return from_terms([*terms(a), *terms(b)])
+
+
+def _product(a: Dim, b: Dim) -> Dim:
+    return from_terms((tuple(sorted(m + n)), c * d) for m, c in terms(a) for n, d in terms(b))
 
 
 @dataclass(frozen=True)
 class Polynomial:
-    """A dimension that is not a constant. Equal polynomials have equal terms."""
+    """A dimension that is not a constant. Equal polynomials have equal terms, so `==` is False for `n == 5`."""
 
     terms: tuple[tuple[Monomial, int], ...]
 
-    def __add__(self, other: Dim) -> Dim:
-        if not isinstance(other, int | Polynomial):
-            return NotImplemented
-        return _from_terms([*self.terms, *terms(other)])
+    __array_priority__ = 1000  # So that NumPy leaves `array * dim` to this class.
+    __add__, __radd__ = _arithmetic(_sum, operator.add)
+    __sub__, __rsub__ = _arithmetic(lambda a, b: _sum(a, _product(b, -1)), operator.sub)
+    __mul__, __rmul__ = _arithmetic(_product, operator.mul)
+    __floordiv__, __rfloordiv__ = _arithmetic(lambda a, b: _floor_divide(a, b), operator.floordiv)
+    __mod__, __rmod__ = _arithmetic(lambda a, b: a - a // b * b, operator.mod)
+    __truediv__, __rtruediv__ = _arithmetic(None, operator.truediv)
+    _raised, __rpow__ = _arithmetic(None, operator.pow)
 
-    def __mul__(self, other: Dim) -> Dim:
-        if not isinstance(other, int | Polynomial):
-            return NotImplemented
-        return _from_terms((tuple(sorted(m + n)), a * b) for m, a in self.terms for n, b in terms(other))
+    def __pow__(self, power: Any) -> Any:
+        return product([self] * power) if isinstance(power, int) and power >= 0 else self._raised(power)
 
-    __radd__, __rmul__ = __add__, __mul__
+    def __divmod__(self, other: Dim) -> tuple[Dim, Dim]:
+        return self // other, self % other
 
     def __neg__(self) -> Dim:
-        return self * -1
-
-    def __sub__(self, other: Dim) -> Dim:
-        return self + other * -1
-
-    def __rsub__(self, other: Dim) -> Dim:
-        return -self + other
-
-    def __floordiv__(self, other: Dim) -> Dim:
-        remainder = dict(self.terms).get((), 0) % other if isinstance(other, int) else 0
-        quotient = divide_exactly(self - remainder, other)
-        if quotient is None:
-            raise ShapeError(f"the size {self} is not known to divide by {other}.", "Declare it as a multiple.")
-        return quotient
-
-    def __mod__(self, other: Dim) -> Dim:
-        return self - self // other * other
+        return _product(self, -1)
 
     def __ge__(self, other: Dim) -> bool:
-        if at_most(other, self):
-            return True
-        if at_most(self + 1, other):
-            return False
-        raise ShapeError(f"cannot tell whether the size {self} is at least {other}.", "Use a fixed size here.")
+        return _is_less(other, self + 1, f"{self} >= {other}")
 
     def __gt__(self, other: Dim) -> bool:
-        return self >= other + 1
+        return _is_less(other, self, f"{self} > {other}")
 
     def __le__(self, other: Dim) -> bool:
-        return not self > other
+        return _is_less(self - 1, other, f"{self} <= {other}")
 
     def __lt__(self, other: Dim) -> bool:
-        return not self >= other
+        return _is_less(self, other, f"{self} < {other}")
+
+    def __index__(self) -> NoReturn:
+        raise InconclusiveDimensionOperation(
+            f"the size {self} is symbolic, and this needs a Python number.",
+            "Use `fjax.numpy` on it, `lax.scan` or `lax.fori_loop` in place of `range`, or a fixed size.",
+        )
 
     def __repr__(self) -> str:
-        products = ["*".join([str(c)] * (c != 1 or not m) + list(m)) for m, c in reversed(self.terms)]
+        products = ["*".join([str(c)] * (c != 1 or not m) + [s.name for s in m]) for m, c in reversed(self.terms)]
         return "+".join(products).replace("+-", "-").replace("-1*", "-")
 
 
@@ -75,20 +105,37 @@ Dim: TypeAlias = int | Polynomial
 Shape: TypeAlias = tuple[Dim, ...]
 
 
-def symbol(name: str) -> Polynomial:
-    return Polynomial((((name,), 1),))
+def _is_less(low: Any, high: Any, question: str) -> bool:
+    if not all(isinstance(x, int | Polynomial | np.integer) for x in (low, high)):
+        return NotImplemented  # type: ignore[no-any-return]
+    if at_most(low + 1, high):
+        return True
+    if at_most(high, low):
+        return False
+    raise InconclusiveDimensionOperation(
+        f"cannot tell whether {question} for every size.",
+        'Declare it, as in `symbolic_shape("n", constraints=["n >= 8"])`, or use `core.min_dim` or `core.max_dim`.',
+    )
+
+
+def symbol(name: str, constraints: tuple[str, ...] = ()) -> Polynomial:
+    return Polynomial((((Symbol(name, constraints),), 1),))
+
+
+def _derived(operation: str, a: Dim, b: Dim) -> Polynomial:
+    return Polynomial((((Symbol(f"{operation}({a}, {b})", constraints_of([a, b]), operation, (a, b)),), 1),))
 
 
 def terms(dim: Dim) -> tuple[tuple[Monomial, int], ...]:
     return dim.terms if isinstance(dim, Polynomial) else (((), dim),)
 
 
-def _from_terms(pairs: Iterable[tuple[Monomial, int]]) -> Dim:
+def from_terms(pairs: Iterable[tuple[Monomial, int]]) -> Dim:
     total: dict[Monomial, int] = {}
     for monomial, coefficient in pairs:
         total[monomial] = total.get(monomial, 0) + coefficient
     kept = tuple(sorted((m, c) for m, c in total.items() if c))
-    return Polynomial(kept) if any(m for m, _ in kept) else total.get((), 0)
+    return Polynomial(kept) if kept and kept[-1][0] else total.get((), 0)
 
 
 def product(dims: Iterable[Dim]) -> Dim:
@@ -105,34 +152,76 @@ def row_major_strides(shape: Iterable[Dim]) -> Shape:
     return tuple(reversed(strides[:-1]))
 
 
+def divide_term(monomial: Monomial, divisor: Monomial) -> Monomial | None:
+    rest = list(monomial)
+    for factor in divisor:
+        if factor not in rest:
+            return None
+        rest.remove(factor)
+    return tuple(rest)
+
+
 def divide_exactly(dim: Dim, divisor: Dim) -> Dim | None:
     """The quotient, if there is provably no remainder."""
     if isinstance(dim, int) and isinstance(divisor, int):
         return dim // divisor if divisor and dim % divisor == 0 else None
-    leading: Callable[[tuple[Monomial, int]], object] = lambda term: (len(term[0]), term[0])
-    symbols, scale = max(terms(divisor), key=leading)  # type: ignore[arg-type]
+    leading = lambda dim: max(terms(dim), key=lambda term: (len(term[0]), term[0]))
+    symbols, scale = leading(divisor)
     quotient: Dim = 0
     while dim != 0:
-        monomial, coefficient = max(terms(dim), key=leading)  # type: ignore[arg-type]
-        if not scale or coefficient % scale or any(monomial.count(s) < symbols.count(s) for s in symbols):
+        monomial, coefficient = leading(dim)
+        if not scale or coefficient % scale or (rest := divide_term(monomial, symbols)) is None:
             return None
-        rest = list(monomial)
-        for name in symbols:
-            rest.remove(name)
-        step = _from_terms([(tuple(rest), coefficient // scale)])
+        step = from_terms([(rest, coefficient // scale)])
         quotient, dim = quotient + step, dim - step * divisor
     return quotient
 
 
+def _floor_divide(dim: Dim, divisor: Dim) -> Dim:
+    if (exact := divide_exactly(dim, divisor)) is not None:
+        return exact
+    if isinstance(divisor, int) and divisor < 0:
+        return -dim // -divisor
+    if not at_most(1, divisor):
+        raise InconclusiveDimensionOperation(f"cannot divide {dim} by {divisor}, which may be 0.", "Use a fixed size.")
+    if isinstance(divisor, int):
+        whole = from_terms((m, c // divisor) for m, c in terms(dim))
+        common = math.gcd(divisor, *(c for m, c in terms(dim - whole * divisor) if m))
+        dim, divisor = from_terms((m, c % divisor // common) for m, c in terms(dim)), divisor // common
+        for monomial, coefficient in terms(dim):  # (x // a + y) // b == (x + a * y) // (a * b)
+            if coefficient == len(monomial) == 1 and monomial[0].operation == "floordiv":
+                inner, by = monomial[0].operands
+                if isinstance(by, int):
+                    return whole + (inner + by * (dim - from_terms([(monomial, 1)]))) // (by * divisor)
+    else:
+        whole = from_terms(t for pair in terms(dim) for t in terms(divide_exactly(from_terms([pair]), divisor) or 0))
+        whole -= not at_most(whole * divisor, dim)
+        if not at_most(whole * divisor, dim):
+            whole = 0
+        if not at_most(0, dim := dim - whole * divisor):
+            raise InconclusiveDimensionOperation(f"cannot divide {dim}, which may be negative, by {divisor}.")
+    return whole if at_most(dim + 1, divisor) else whole + _derived("floordiv", dim, divisor)
+
+
+def maximum(a: Dim, b: Dim) -> Dim:
+    if at_most(a, b) or at_most(b, a):
+        return b if at_most(a, b) else a
+    return b + _derived("max", a - b, 0) if terms(a - b)[-1][1] > 0 else a + _derived("max", b - a, 0)
+
+
+def minimum(a: Dim, b: Dim) -> Dim:
+    return a + b - maximum(a, b)
+
+
 def at_most(low: Dim, high: Dim) -> bool:
-    """Whether `low <= high` for every value of the symbols."""
-    if isinstance(low, int) and isinstance(high, int):
+    """Whether `low <= high` is known to hold for every value of the symbols."""
+    if type(low) is int and type(high) is int:
         return low <= high
-    # With each symbol written as 1 + (something not negative), no coefficient of the difference may be negative.
-    shifted: Dim = 0
-    for monomial, coefficient in terms(high - low):
-        shifted = shifted + coefficient * product(symbol(name) + 1 for name in monomial)
-    return all(coefficient >= 0 for _, coefficient in terms(shifted))
+    if not isinstance(difference := high - low, Polynomial):
+        return bool(difference >= 0)
+    from fjax.compiler.dim_bounds import is_never_negative  # It imports this module.
+
+    return is_never_negative(difference)
 
 
 def upper_bound(a: Dim, b: Dim) -> Dim:
@@ -140,32 +229,63 @@ def upper_bound(a: Dim, b: Dim) -> Dim:
     if at_most(a, b) or at_most(b, a):
         return b if at_most(a, b) else a
     first, second = dict(terms(a)), dict(terms(b))
-    return _from_terms((m, max(first.get(m, 0), second.get(m, 0))) for m in first | second)
+    return from_terms((m, max(first.get(m, 0), second.get(m, 0))) for m in first | second)
+
+
+def factors(dim: Dim) -> Iterator[Symbol]:
+    """Every symbol in it, those inside derived ones too."""
+    for monomial, _ in reversed(terms(dim)):
+        for each in monomial:
+            yield each
+            for operand in each.operands:
+                yield from factors(operand)
 
 
 def symbols_in(dim: Dim) -> set[str]:
-    return {name for monomial, _ in terms(dim) for name in monomial}
+    return {each.name for each in factors(dim) if not each.operation}
+
+
+def constraints_of(dims: Iterable[Dim]) -> tuple[str, ...]:
+    return tuple(sorted({text for dim in dims for each in factors(dim) for text in each.constraints}))
+
+
+def substitute(dim: Dim, sizes: Mapping[str, Dim]) -> Dim:
+    """The dimension with the named symbols replaced."""
+    if isinstance(dim, int):
+        return dim
+    total: Dim = 0
+    for monomial, coefficient in dim.terms:
+        total = total + coefficient * product(_substituted(each, sizes) for each in monomial)
+    return total
+
+
+def _substituted(each: Symbol, sizes: Mapping[str, Dim]) -> Dim:
+    if not each.operation:
+        return sizes[each.name] if each.name in sizes else symbol(each.name, each.constraints)
+    a, b = (substitute(operand, sizes) for operand in each.operands)
+    if any(isinstance(x, int) and abs(x) > _LARGEST for x in (a, b)):
+        raise ShapeError(f"the size {each.name} overflows 64 bits.", "Use smaller sizes.")
+    return maximum(a, b) if each.operation == "max" else a // b
 
 
 def evaluate(dim: Dim, sizes: Mapping[str, int]) -> int:
-    if isinstance(dim, int):
-        return dim
-    total = 0
-    for monomial, coefficient in dim.terms:
-        for name in monomial:
-            coefficient *= sizes[name]
-        total += coefficient
-    return total
+    return dim if isinstance(dim, int) else static([substitute(dim, sizes)])[0]
 
 
 def estimate(dim: Dim) -> int:
     """A plausible value, for cost models only."""
-    return dim if isinstance(dim, int) else evaluate(dim, dict.fromkeys(symbols_in(dim), SIZE_HINT))
+    if isinstance(dim, int):
+        return dim
+    from fjax.compiler.dim_bounds import typical_value
+
+    return typical_value(dim)
 
 
 def static(shape: Iterable[Dim]) -> tuple[int, ...]:
     """A shape whose sizes must be known, because an array is about to be made with it."""
     sizes = tuple(shape)
     if not all(isinstance(dim, int) for dim in sizes):
-        raise ShapeError(f"the shape {sizes} is symbolic, and this needs its sizes.", "Use a fixed size here.")
+        raise InconclusiveDimensionOperation(
+            f"the shape {sizes} is symbolic, and this needs its sizes.", "Use a fixed size here."
+        )
     return sizes  # type: ignore[return-value]

@@ -64,6 +64,10 @@ class AxisError(ShapeError, IndexError):
     """An axis is not one of its array's."""
 
 
+class InconclusiveDimensionOperation(ShapeError):
+    """The answer to a question about a symbolic size depends on its value."""
+
+
 class DTypeError(FjaxError, TypeError, ValueError):
     """An operation does not accept this dtype, or this value as an array."""
 
@@ -124,6 +128,10 @@ class BackendError(FjaxError, RuntimeError):
     """A platform was asked for that is not there."""
 
 
+class LinkError(FjaxError, RuntimeError):
+    """A C library could not be linked, because there is no linker for its target or because the linker failed."""
+
+
 class PlacementError(FjaxError, ValueError):
     """The operands of one computation are committed to different devices."""
 
@@ -146,3 +154,7 @@ class SettingError(ArgumentError, AttributeError):
 
 class UnsupportedError(FjaxError, NotImplementedError):
     """JAX accepts this, and fjax does not."""
+
+
+class RecompilationWarning(UserWarning):
+    """A jitted function keeps being compiled again."""

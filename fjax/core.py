@@ -3,21 +3,32 @@
 from fjax._api.inspection import ensure_compile_time_eval
 from fjax._api.shapes import ShapedArray
 from fjax._namespaces import explain_missing_names
+from fjax.compiler import dims
+from fjax.compiler.dims import Dim
+from fjax.compiler.errors import InconclusiveDimensionOperation
 from fjax.compiler.tracing import Tracer
 
-__all__ = ["AbstractValue", "ShapedArray", "Tracer", "ensure_compile_time_eval", "max_dim", "min_dim"]
+__all__ = [
+    "AbstractValue",
+    "InconclusiveDimensionOperation",
+    "ShapedArray",
+    "Tracer",
+    "ensure_compile_time_eval",
+    "max_dim",
+    "min_dim",
+]
 
 AbstractValue = ShapedArray  # Arrays are the only values.
 
 
-def max_dim(d1: int, d2: int) -> int:
-    """The larger of two sizes."""
-    return max(d1, d2)
+def max_dim(d1: Dim, d2: Dim) -> Dim:
+    """The larger of two sizes, which may be symbolic."""
+    return dims.maximum(d1, d2)
 
 
-def min_dim(d1: int, d2: int) -> int:
-    """The smaller of two sizes."""
-    return min(d1, d2)
+def min_dim(d1: Dim, d2: Dim) -> Dim:
+    """The smaller of two sizes, which may be symbolic."""
+    return dims.minimum(d1, d2)
 
 
 explain_missing_names(__name__)

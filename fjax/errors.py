@@ -1,4 +1,4 @@
-"""The errors that report a mistake in a program. All derive from `FjaxError`."""
+"""The errors that report a mistake in a program. All but the warning derive from `FjaxError`."""
 
 from fjax._namespaces import explain_missing_names
 from fjax.compiler.errors import (
@@ -11,11 +11,13 @@ from fjax.compiler.errors import (
     DifferentiationError,
     DTypeError,
     FjaxError,
+    InconclusiveDimensionOperation,
     IndexingError,
     NonConcreteBooleanIndexError,
     NonFiniteError,
     PlacementError,
     ProfilerError,
+    RecompilationWarning,
     SettingError,
     ShapeError,
     StructureError,
@@ -42,6 +44,7 @@ __all__ = [
     "DeletedArrayError",
     "DifferentiationError",
     "FjaxError",
+    "InconclusiveDimensionOperation",
     "IndexingError",
     "JAXIndexError",
     "JAXTypeError",
@@ -50,6 +53,7 @@ __all__ = [
     "NonFiniteError",
     "PlacementError",
     "ProfilerError",
+    "RecompilationWarning",
     "SettingError",
     "ShapeError",
     "StructureError",

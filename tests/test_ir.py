@@ -138,7 +138,7 @@ def test_a_question_about_a_symbol_is_answered_only_if_it_holds_for_every_size()
     assert N >= 1
     assert N * M + 1 > N
     assert repr(2 * N * N - M + 1) == "2*n*n-m+1"
-    for undecided in (lambda: N > 1, lambda: N < M, lambda: N // 2):
+    for undecided in (lambda: N > 1, lambda: N < M, lambda: range(N)):
         with pytest.raises(ShapeError):
             undecided()
 

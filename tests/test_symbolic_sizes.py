@@ -48,5 +48,5 @@ def test_one_compilation_serves_every_size(name, target):
     rng = np.random.default_rng(0)
     for size in (1, 2, 15, 16, 17, 100, 301):
         arguments = [jnp.asarray(rng.standard_normal([size if n == N else n for n in shape])) for shape in shapes]
-        got = linked.load({"n": size}).call(arguments)
+        got = linked.load((("n", size),)).call(arguments)
         assert_close(leaves(got), leaves(fjax.jit(function, backend="reference")(*arguments)), 1e-4, f"n = {size}")

@@ -19,10 +19,11 @@ from fjax.compiler.dims import Dim
 from fjax.compiler.errors import ArgumentError
 from fjax.compiler.ir import ArrayType, Program
 from fjax.compiler.primitive import Flags
+from fjax.compiler.sizing import Sizes
 from fjax.compiler.tracing import concrete
 
 ENTRY = "fjax_main"
-_recent = cache.Recent["Native"](256)  # By structure, so a loop that is traced afresh on every call compiles once.
+_recent = cache.Recent["Linked"](256)  # By structure, so a loop that is traced afresh on every call compiles once.
 
 
 class Image(NamedTuple):
@@ -40,22 +41,30 @@ class Image(NamedTuple):
 
     @property
     def can_be_kept(self) -> bool:
-        return not self.imports and not self.symbols
+        return not self.imports
 
     def pack(self) -> bytes:
         arrays = [(x.shape, dtypes.short_name(x.dtype)) for x in self.constants]
-        header = json.dumps([arrays, self.reuses, self.arena_bytes, self.scratch_bytes, self.release_gil])
+        numbers = [self.arena_bytes, self.scratch_bytes, self.symbols, self.release_gil]
+        header = json.dumps([arrays, self.reuses, *numbers], default=vars)
         return b"".join([header.encode(), b"\n", *(x.tobytes() for x in self.constants), self.code])
 
     @staticmethod
     def unpack(content: bytes) -> Image:
         start = content.index(b"\n") + 1
-        arrays, reuses, arena_bytes, scratch_bytes, release_gil = json.loads(content[:start])
+        arrays, reuses, arena_bytes, scratch_bytes, symbols, release_gil = json.loads(content[:start], object_hook=_dim)
         constants = []
         for shape, name in arrays:
             constants.append(np.ndarray(shape, dtypes.from_short_name(name), content, start).copy())
             start += constants[-1].nbytes
-        return Image(content[start:], constants, tuple(reuses), arena_bytes, scratch_bytes, (), release_gil, {}, None)
+        return Image(
+            content[start:], constants, tuple(reuses), arena_bytes, scratch_bytes, tuple(symbols), release_gil, {}, None
+        )
+
+
+def _dim(fields: dict[str, Any]) -> Dim:
+    symbol = lambda name, _, operation, operands: dims.Symbol(name, (), operation, tuple(operands))
+    return dims.Polynomial(tuple((tuple(symbol(*x) for x in monomial), scale) for monomial, scale in fields["terms"]))
 
 
 class Linked:
@@ -66,10 +75,14 @@ class Linked:
         self.library = toolchain.Library(image.code, [ENTRY, *exports], imports, image.owners)
         self._image, self._donated = image._replace(code=b""), donated
         self._inputs, self._outputs = program.input_types, program.output_types
+        self._loaded = cache.Recent["Native"](256)
 
-    def load(self, sizes: Mapping[str, int] | None = None) -> Native:
+    def load(self, sizes: Sizes = ()) -> Native:
         """The program as a function, given the values of its symbolic dimensions."""
-        image, given = self._image, sizes or {}
+        return self._loaded.get(sizes, lambda: self._load(dict(sizes)))  # type: ignore[arg-type]
+
+    def _load(self, given: Mapping[str, int]) -> Native:
+        image = self._image
         sized = lambda type: type.with_shape(dims.evaluate(dim, given) for dim in type.shape)
         constants = [Concrete(value, ArrayType(value.shape, value.dtype)) for value in image.constants]
         signature = runtime.Signature(
@@ -111,7 +124,7 @@ def _as_compiled(argument: Array, type: ArrayType) -> Concrete:
     return array if array.type is type else Concrete(array.data, type)
 
 
-def load_program(program: Program, donated: Flags, target: Target) -> Native:
+def load_program(program: Program, donated: Flags, target: Target) -> Linked:
     """A program that is in the cache needs neither the optimiser nor the scheduler, which are not even imported."""
     if target.name not in runnable_targets():
         raise ArgumentError(
@@ -120,15 +133,15 @@ def load_program(program: Program, donated: Flags, target: Target) -> Native:
         )
     key = f"{digest(program)} {donated} {settings.x64} {target}" if digest(program) else None
 
-    def make() -> Native:
+    def make() -> Linked:
         if key and (content := cache.read(key)):
-            return Linked(Image.unpack(content), program, donated).load()
+            return Linked(Image.unpack(content), program, donated)
         from fjax.backends.cpu.compilation import Compilation
         from fjax.compiler.passes import optimize
 
         image = Compilation(optimize(program), donated, target).image()
         if key and image.can_be_kept:
             cache.write(key, image.pack())
-        return Linked(image, program, donated).load()
+        return Linked(image, program, donated)
 
     return _recent.get(key or (program, donated, target), make)

@@ -10,7 +10,7 @@ from fjax.backends.cpu import access, elementwise
 from fjax.backends.cpu.builder import I32, I64, Function, Type, Value, Variable
 from fjax.backends.cpu.target import Target
 from fjax.compiler import expr
-from fjax.compiler.dims import Dim, at_most, estimate, terms
+from fjax.compiler.dims import Dim, at_most, estimate, maximum, terms
 from fjax.compiler.dtypes import DType
 from fjax.compiler.expr import Apply, Buffer, Const, Load, Lookup, NotNegative, Position, Reduce, Span
 from fjax.compiler.index import Axis, Capped, Expr, Index, Quotient, Remainder, Term
@@ -37,8 +37,14 @@ def dim_value(function: Function, dim: Dim, symbols: Mapping[str, Value]) -> Val
     total: Value | None = None
     for monomial, coefficient in terms(dim):
         term = function.constant(I64, coefficient)
-        for name in monomial:
-            term = term * symbols[name]
+        for name, _, operation, operands in monomial:
+            if not operation:
+                term = term * symbols[name]
+                continue
+            a, b = (dim_value(function, operand, symbols) for operand in operands)
+            unsigned = I64.as_kind("u")
+            derived = function.intrinsic("smax", a, b) if operation == "max" else a.to(unsigned) / b.to(unsigned)
+            term = term * derived.to(I64)
         total = term if total is None else total + term
     assert total is not None
     return total
@@ -229,7 +235,7 @@ class Emitter:
             case Quotient() | Remainder():
                 dividend = values[node.dividend]
                 dividend = dividend.to(type if type.bits > dividend.type.bits else dividend.type)
-                divisor = self.dim(node.divisor).to(dividend.type)
+                divisor = self.dim(maximum(node.divisor, 1)).to(dividend.type)
                 if at_most(0, node.dividend.low):
                     unsigned = dividend.type.as_kind("u")
                     quotient = (dividend.to(unsigned) / divisor.to(unsigned)).to(dividend.type)
@@ -277,7 +283,10 @@ class Emitter:
         type = elementwise.memory_type(buffer.dtype)
         if self._vector is None or not self._in_lanes(offset):
             position = self.value(offset) if condition is None else condition.select(self.value(offset), 0)
-            value = self.pointers[buffer].offset(position, type).load(type)
+            pointer = self.pointers[buffer].offset(position, type)
+            if condition is not None and not at_most(1, buffer.size):  # It may have no first element to read instead.
+                pointer = condition.select(pointer, self.function.allocate(type))
+            value = pointer.load(type)
         elif access.can_load_strided(stride := offset.stride(self._vector.axis)):
             assert isinstance(stride, int)
             value = access.load_strided(

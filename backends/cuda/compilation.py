@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 
+from fjax.backends.cache import Recent
 from fjax.backends.cuda import codegen
 from fjax.backends.cuda.launches import LaunchPlan, outline
 from fjax.backends.cuda.replay import Loaded
@@ -16,6 +17,7 @@ from fjax.compiler.primitive import Flags
 from fjax.compiler.schedule.gpu import machine
 from fjax.compiler.schedule.loops import Plan
 from fjax.compiler.schedule.plan import schedule
+from fjax.compiler.sizing import Sizes, symbols_of
 
 
 class Compilation:
@@ -47,3 +49,11 @@ class Compilation:
         """`plan` takes the place of the launch plan."""
         lengths = [dims.evaluate(type.size * type.dtype.itemsize, sizes or {}) for type in self.program.output_types]
         return Loaded(plan or self.launch_plan(sizes), gpu, self.plan.constants, lengths, self.plan.reuses)
+
+    def loader(self, gpu: Gpu) -> Callable[[Sizes], Loaded]:
+        """Loads the program for any sizes. One without symbols is loaded now, and the compiler's data is let go."""
+        if not symbols_of(self.program):
+            only = self.load(gpu)
+            return lambda sizes: only
+        recent = Recent[Loaded](256)
+        return lambda sizes: recent.get(sizes, lambda: self.load(gpu, dict(sizes)))  # type: ignore[arg-type]

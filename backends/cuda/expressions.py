@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager
 from fjax.backends.cuda import elementwise
 from fjax.backends.cuda.elementwise import COMBINERS, from_memory, to_memory
 from fjax.backends.cuda.unit import Unit, memory_type, register_type
-from fjax.compiler.dims import Dim, at_most, terms
+from fjax.compiler.dims import Dim, Symbol, at_most, maximum, terms
 from fjax.compiler.expr import Apply, Buffer, Const, Load, Lookup, NotNegative, Position, Span, walk
 from fjax.compiler.index import Axis, Capped, Expr, Index, Quotient, Remainder
 from fjax.compiler.schedule.gpu.spreading import is_packed, positions
@@ -67,8 +67,14 @@ class Emitter:
     def dim(self, dim: Dim) -> str:
         if isinstance(dim, int):
             return str(dim) if dim >= 0 else f"({dim})"
-        factors = ([str(scale), *(size_name(s, self._symbols) for s in monomial)] for monomial, scale in terms(dim))
+        factors = ([str(scale), *map(self._symbol, monomial)] for monomial, scale in terms(dim))
         return f"({' + '.join(' * '.join(each) for each in factors)})"
+
+    def _symbol(self, symbol: Symbol) -> str:
+        if not symbol.operation:
+            return size_name(symbol.name, self._symbols)
+        a, b = map(self.dim, symbol.operands)
+        return f"({a} > {b} ? {a} : {b})" if symbol.operation == "max" else f"({a} / {b})"
 
     def bind(self, axis: Axis, text: str) -> None:
         self.values[axis], self._bound = text, self._bound | {axis}
@@ -161,7 +167,7 @@ class Emitter:
             wide, high = "u64" if node.value.dtype.itemsize == 8 else self.counter, self.dim(node.high)
             return f"{operand} > 0 ? minimum<{wide}>({operand}, {high}) : 0"
         assert isinstance(node, Quotient | Remainder), node
-        divisor = self.dim(node.divisor)
+        divisor = self.dim(maximum(node.divisor, 1))
         if at_most(0, node.dividend.low):
             return f"({self.counter}){operand} {'/' if isinstance(node, Quotient) else '%'} {divisor}"
         quotient = f"({operand} < 0 ? {operand} - {divisor} + 1 : {operand}) / {divisor}"

@@ -26,7 +26,7 @@ _SHORTEST_SCAN = 4
 class _Inliner(Staging):
     def process(self, primitive: Primitive, operands: Sequence[Array]) -> list[Array]:
         if isinstance(primitive, Call | CustomJvp):
-            return evaluate(primitive.program, operands)
+            return evaluate(primitive.body if isinstance(primitive, Call) else primitive.program, operands)
         return self.record(primitive, operands)
 
 

@@ -10,11 +10,12 @@ import numpy as np
 
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array
-from fjax.compiler.dims import Dim
+from fjax.compiler.dims import Dim, symbol
 from fjax.compiler.ir import ArrayType, Program, Var
 from fjax.compiler.lists import chosen, cut, either, merge, others, present, spread
 from fjax.compiler.primitive import Flags, Interpreter, Primitive, Recorder, Tangents, Unknown, primitive
 from fjax.compiler.primitives import elementwise, views
+from fjax.compiler.sizing import Sizes, resize, resized
 from fjax.compiler.tracing import evaluate, stage_closed
 from fjax.compiler.transforms.batch import batch_program, evaluate_batched, force_mapped, needs_turns
 from fjax.compiler.transforms.forward import jvp_program
@@ -22,8 +23,7 @@ from fjax.compiler.transforms.linear import known_operands, linear_flags, split_
 from fjax.compiler.transforms.prune import prune
 
 
-def check_operands(program: Program, types: Sequence[ArrayType]) -> None:
-    expected = program.input_types
+def check_operands(expected: Sequence[ArrayType], types: Sequence[ArrayType]) -> None:
     assert len(expected) == len(types) and all(map(ArrayType.matches, expected, types)), (expected, types)
 
 
@@ -33,52 +33,74 @@ def nonzero(tangents: Tangents) -> list[Array]:
 
 @primitive
 class Call(Primitive):
-    """Transforms keep a call whole, so outside `jit` the transformed function is still one compiled program."""
+    """Transforms keep a call whole, so outside `jit` the transformed function is still one compiled program.
+
+    If there are `sizes`, they are those of all the program's symbols, which mean nothing outside it.
+    """
 
     program: Program = field(repr=False)
+    sizes: Sizes = field(default=(), repr=False)
+
+    @property
+    def free_parameters(self) -> list[str]:
+        return ["sizes" if self.sizes else "program"]
+
+    @property
+    def body(self) -> Program:
+        """The program at its sizes, for inlining once all differentiation is done."""
+        return resize(self.program, dict(self.sizes)) if self.sizes else self.program
+
+    def _sized(self, types: Sequence[ArrayType]) -> Sequence[ArrayType]:
+        return resized(types, dict(self.sizes)) if self.sizes else types  # type: ignore[no-any-return]
 
     def programs(self) -> Iterator[tuple[str, Program]]:
         yield "program", self.program
 
     def result_types(self, types: Sequence[ArrayType]) -> Sequence[ArrayType]:
-        check_operands(self.program, types)
-        return self.program.output_types
+        check_operands(self._sized(self.program.input_types), types)
+        return self._sized(self.program.output_types)
 
     def interpret(self, run: Interpreter, operands: Sequence[np.ndarray]) -> list[np.ndarray]:
-        return run(self.program, operands)
+        return run(self.body, operands)
 
     def expand(self, *operands: Array) -> Sequence[Array]:
-        return evaluate(self.program, operands)
+        return evaluate(self.body, operands)
 
     def push_forward(self, primals: Sequence[Array], tangents: Tangents) -> tuple[Sequence[Array], Tangents]:
         program, flags = jvp_program(self.program, present(tangents))
-        results, result_tangents = cut(Call(program).bind(*primals, *nonzero(tangents)), len(flags))
+        results, result_tangents = cut(Call(program, self.sizes).bind(*primals, *nonzero(tangents)), len(flags))
         return results, spread(result_tangents, flags)
 
     def separate(self, operands: Sequence[Array], unknown: Flags, record: Recorder) -> list[Array]:
         split = split_linear(self.program, unknown)
-        known, residuals = cut(_call_forwarding(split.known, others(operands, unknown)), split.known_count)
-        return merge(split.unknown, record(Call(split.linear), [*residuals, *chosen(operands, unknown)]), known)
+        known, residuals = cut(_call_forwarding(split.known, self.sizes, others(operands, unknown)), split.known_count)
+        linear = record(Call(split.linear, self.sizes), [*residuals, *chosen(operands, unknown)])
+        return merge(split.unknown, linear, known)
 
     def pull_back(self, cotangents: Tangents, operands: Sequence[Array | Unknown]) -> Tangents:
         linear = linear_flags(operands)
         program, flags = transpose_program(self.program, linear, present(cotangents))
-        return spread(spread(Call(program).bind(*known_operands(operands), *nonzero(cotangents)), flags), linear)
+        results = Call(program, self.sizes).bind(*known_operands(operands), *nonzero(cotangents))
+        return spread(spread(results, flags), linear)
 
     def vectorize(self, operands: Sequence[Array], mapped: Flags, size: Dim) -> tuple[Sequence[Array], Flags]:
+        sizes = self.sizes
+        if sizes and not isinstance(size, int):  # The caller's symbols may have the names of the program's.
+            name = max((name for name, _ in sizes), key=len) + "_mapped"
+            sizes, size = tuple(sorted([*sizes, (name, size)])), symbol(name)
         program, flags = batch_program(self.program, mapped, size)
-        return Call(program).bind(*operands), flags
+        return Call(program, sizes).bind(*operands), flags
 
     def prune(self, used: Flags, operand_count: int) -> tuple[Primitive, Flags, Flags]:
         program, needed = prune(self.program, used)
-        return Call(program), needed, used
+        return Call(program, self.sizes), needed, used
 
 
-def _call_forwarding(program: Program, operands: Sequence[Array]) -> list[Array]:
+def _call_forwarding(program: Program, sizes: Sizes, operands: Sequence[Array]) -> list[Array]:
     """Calls a program, without copying the results that are merely its inputs, such as weights saved as residuals."""
     given = dict(zip(program.inputs, operands))
     computed = tuple(atom not in given for atom in program.outputs)
-    results = Call(prune(program, computed, (True,) * len(operands))[0]).bind(*operands)
+    results = Call(prune(program, computed, (True,) * len(operands))[0], sizes).bind(*operands)
     return merge(
         computed, results, [given[atom] for atom in program.outputs if isinstance(atom, Var) and atom in given]
     )
@@ -103,7 +125,7 @@ class Cond(Primitive):
     def result_types(self, types: Sequence[ArrayType]) -> Sequence[ArrayType]:
         assert types[0].matches(ArrayType((), dtypes.INT32))
         for branch in self.branches:
-            check_operands(branch, types[1:])
+            check_operands(branch.input_types, types[1:])
         alternatives = list(zip(*(branch.output_types for branch in self.branches), strict=True))
         assert all(type.matches(each[0]) for each in alternatives for type in each)
         return [ArrayType(each[0].shape, each[0].dtype, all(type.weak for type in each)) for each in alternatives]

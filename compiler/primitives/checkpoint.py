@@ -129,7 +129,7 @@ def _inlining(program: Program, *arguments: Array) -> list[Array]:
     values = Environment(zip(program.inputs, arguments))
     with keeping_sources():
         for step, inputs, outputs, state.source in program.equations:
-            apply = partial(_inlining, step.program) if isinstance(step, Call) else step.bind
+            apply = partial(_inlining, step.program) if isinstance(step, Call) and not step.sizes else step.bind
             values.update(zip(outputs, apply(*(values[atom] for atom in inputs))))
     return [values[atom] for atom in program.outputs]
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array, scalar
-from fjax.compiler.dims import Dim, at_most, static
+from fjax.compiler.dims import Dim, at_most, maximum, static
 from fjax.compiler.errors import DifferentiationError
 from fjax.compiler.ir import ArrayType, Atom, Literal, Program, Var, memoized
 from fjax.compiler.lists import chosen, cut, either, fixpoint, merge, others, present, spread
@@ -56,9 +56,9 @@ class While(Primitive):
         return While(change(self.condition), change(self.body))
 
     def result_types(self, types: Sequence[ArrayType]) -> Sequence[ArrayType]:
-        check_operands(self.condition, types)
-        check_operands(self.body, types)
-        check_operands(self.body, [*types[: self.constant_count], *self.body.output_types])
+        check_operands(self.condition.input_types, types)
+        check_operands(self.body.input_types, types)
+        check_operands(self.body.input_types, [*types[: self.constant_count], *self.body.output_types])
         return self.body.output_types
 
     def trip_count(self, operands: Sequence[Atom]) -> int | None:
@@ -172,7 +172,8 @@ class Scan(Primitive):
     def result_types(self, types: Sequence[ArrayType]) -> Sequence[ArrayType]:
         (constants, carry, xs), (next_carry, ys) = self.groups(types), cut(self.body.output_types, self.carry_count)
         assert all(x.shape[0] == self.length for x in xs) and all(map(ArrayType.matches, carry, next_carry))
-        check_operands(self.body, [*constants, *carry, *(x.with_shape(x.shape[1:]) for x in xs)])
+        check_operands(self.body.input_types, [*constants, *carry, *(x.with_shape(x.shape[1:]) for x in xs)])
+        views.check_shape("scan", (self.length,))
         return [*next_carry, *(ArrayType((self.length, *y.shape), y.dtype, y.weak) for y in ys)]
 
     def interpret(self, run: Interpreter, operands: Sequence[np.ndarray]) -> list[np.ndarray]:
@@ -271,9 +272,12 @@ class Scan(Primitive):
     def expand(self, *operands: Array) -> Sequence[Array]:
         """A counted loop that reads its rows in place, and writes its results in place."""
         constants, carry, xs = self.groups(operands)
-        ys = [views.Uninitialized(type)() for type in self.result_types([x.type for x in operands])[len(carry) :]]
+        stacks = self.result_types([x.type for x in operands])[len(carry) :]
         if self.length == 0:
-            return [*carry, *ys]
+            return [*carry, *(views.Uninitialized(type)() for type in stacks)]
+        room = maximum(self.length, 1)  # The body indexes a row, so there is one even if it never runs.
+        xs = [views.pad(x, [(0, room - self.length, 0), *[(0, 0, 0)] * (x.ndim - 1)]) for x in xs]
+        ys = [views.Uninitialized(type.with_shape((room, *type.shape[1:])))() for type in stacks]
         counter = dtypes.INT32 if at_most(self.length, 2**31 - 1) else dtypes.INT64
         number = lambda value: views.DimValue(value, counter)()  # Operators would narrow it while x64 is off.
 
@@ -291,7 +295,8 @@ class Scan(Primitive):
         condition = stage_closed(
             lambda *inputs: [elementwise.lt(inputs[len(constants) + len(xs)], number(self.length))], types
         )
-        return While(condition, stage_closed(step, types)).bind(*inputs)[1:]
+        carry, ys = cut(While(condition, stage_closed(step, types)).bind(*inputs)[1:], len(carry))
+        return [*carry, *(views.slice_along(y, 0, 0, self.length) for y in ys)]
 
 
 def in_turn(primitive: Primitive, operands: Sequence[Array], mapped: Flags, size: Dim) -> tuple[Sequence[Array], Flags]:

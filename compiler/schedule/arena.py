@@ -6,7 +6,7 @@ import bisect
 from collections import defaultdict
 from collections.abc import Callable, Collection
 
-from fjax.compiler.dims import Dim, product, symbol, terms
+from fjax.compiler.dims import Dim
 from fjax.compiler.expr import Buffer
 from fjax.compiler.schedule.loops import Step, blocks_of
 
@@ -14,11 +14,7 @@ ALIGNMENT = 64  # A cache line, and the widest vector.
 
 
 def aligned(size: Dim) -> Dim:
-    """At least `size`, and a multiple of the alignment whatever its symbols are."""
-    total: Dim = 0
-    for monomial, coefficient in terms(size):
-        total = total + -(-coefficient // ALIGNMENT) * ALIGNMENT * product(map(symbol, monomial))
-    return total
+    return (size + (ALIGNMENT - 1)) // ALIGNMENT * ALIGNMENT
 
 
 def _lifetimes(steps: list[Step], home: Callable[[Buffer], Buffer]) -> dict[Buffer, tuple[int, int]]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
-from fjax.compiler.dims import symbols_in
 from fjax.compiler.expr import Buffer
 from fjax.compiler.ir import Program
 from fjax.compiler.lists import chosen
@@ -15,6 +14,7 @@ from fjax.compiler.schedule.blocks import Block, Shared, constant_arrays
 from fjax.compiler.schedule.loops import Place, Plan, all_steps
 from fjax.compiler.schedule.lower import Stored, allocate
 from fjax.compiler.schedule.machine import Machine
+from fjax.compiler.sizing import symbols_of
 from fjax.compiler.timing import timed
 
 
@@ -38,8 +38,7 @@ def schedule(program: Program, donated: Sequence[bool], machine: Machine) -> Pla
         for step in all_steps(steps)
         for buffer in step.buffers
     }
-    symbols = sorted({name for type in program.input_types for dim in type.shape for name in symbols_in(dim)})
-    return Plan(steps, places, constant_arrays(shared), reuses, arena_bytes, tuple(symbols))
+    return Plan(steps, places, constant_arrays(shared), reuses, arena_bytes, symbols_of(program))
 
 
 def _reuse_donated(block: Block, results: Sequence[Stored], spare: dict[Buffer, Stored]) -> None:

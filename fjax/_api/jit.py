@@ -6,7 +6,7 @@ import sys
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from contextlib import nullcontext
-from typing import Any, Protocol, cast, runtime_checkable
+from typing import TYPE_CHECKING, Any, Protocol, cast, runtime_checkable
 from weakref import WeakKeyDictionary, WeakSet
 
 from fjax._api import shortcut, statics
@@ -35,10 +35,15 @@ from fjax.compiler.errors import ArgumentError, DeletedArrayError
 from fjax.compiler.ir import ArrayType
 from fjax.compiler.primitive import Flags
 from fjax.compiler.primitives.calls import Call
+from fjax.compiler.sizing import Sizes
 from fjax.compiler.timing import timed
 from fjax.compiler.tracing import EAGER, Tracer, stage, state
 from fjax.tree_util import PyTreeDef, tree_flatten, tree_leaves, tree_structure
 
+if TYPE_CHECKING:
+    from fjax._api.dynamic import Dynamic
+
+_MOST_COMPILES = 8  # Before a warning. Training, evaluation and their last short batches make four to six.
 _MAX_SIGNATURES = 2048  # Per function. Bounds the memory of one whose static argument is new at every call.
 _ANYWHERE = Destination()
 
@@ -93,19 +98,32 @@ class Dispatcher:
     """Everything about a jitted call but its fast path, which is `recent`."""
 
     def __init__(
-        self, function: Function, static: Selection, donated: Selection, destination: Destination = _ANYWHERE
+        self,
+        function: Function,
+        static: Selection,
+        donated: Selection,
+        destination: Destination = _ANYWHERE,
+        dynamic: "Dynamic | None" = None,
     ) -> None:
         self.function, self.static, self.donated, self.destination = function, static, donated, destination
         self.where = f"jit of {name_of(function)}"
         self.traces = _traces_of(function)
         self.compiled: dict[Hashable, tuple[Traced, Executable, list[Array], Shortcut]] = {}
         self.recent: Shortcut = shortcut.always_miss
+        self.dynamic, self.generalized = dynamic, dict[Hashable, tuple[Sequence[ArrayType], Sizes]]()
+        self.compilations: set[Hashable] = set()  # The first few: see `note_compilation`.
+        self.signatures: list[dict[str, str]] = []
         _dispatchers.add(self)
 
     def clear_cache(self) -> None:
         self.traces.clear()
         self.compiled.clear()
+        self.compilations.clear()
+        self.signatures.clear()
         self.recent = shortcut.always_miss
+
+    def count_compilations(self) -> int:
+        return len({key[:-1] for key in self.compiled})  # type: ignore[index]
 
     def mark_statics(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Arguments:
         if not self.static.numbers and not self.static.names:
@@ -142,6 +160,31 @@ class Dispatcher:
                 owner.cleanups += (functools.partial(self.traces.pop, key, None),)
         return traced
 
+    def generalize(
+        self, arguments: _Arguments, structure: PyTreeDef, types: Sequence[ArrayType]
+    ) -> tuple[Sequence[ArrayType], Sizes]:
+        """The types to trace with, and the sizes of their symbols."""
+        if self.dynamic is None:
+            return types, ()
+        if (found := self.generalized.get(key := (structure, *types))) is None:
+            _remember(self.generalized, key, found := self.dynamic.generalize(*arguments, types))
+        return found
+
+    def note_compilation(self, key: Hashable, arguments: _Arguments, types: Sequence[ArrayType]) -> None:
+        """Describing the arguments takes a while, so the first compile and those after the warning go without."""
+        if key in self.compilations or (len(self.compilations) > _MOST_COMPILES and not settings.log_compiles):
+            return
+        self.compilations.add(key)
+        if len(self.compilations) == 1 and not settings.log_compiles:
+            return
+        from fjax._api import recompiles
+
+        self.signatures = [*self.signatures[-_MOST_COMPILES:], recompiles.signature(self.function, *arguments, types)]
+        if settings.log_compiles:
+            recompiles.log(self.where, types, self.signatures, is_first=len(self.compilations) == 1)
+        if len(self.compilations) == _MOST_COMPILES:
+            recompiles.warn(self.function, _MOST_COMPILES, self.signatures)
+
     def donation(self, traced: Traced, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Flags:
         flags = [self.donated.has_position(i, len(args)) for i, x in enumerate(args) for _ in tree_leaves(x)]
         flags += [name in self.donated.names for name in sorted(kwargs) for _ in tree_leaves(kwargs[name])]
@@ -167,20 +210,18 @@ class Dispatcher:
                     f"{names()[position]}, passed to {self.where}, was donated to an earlier call, or deleted.",
                     "Use the array that the earlier call returned, or take it out of `donate_argnums`.",
                 )
-        traced = self.trace(arguments, structure, [array.type for array in arrays])
+        types, sizes = self.generalize(arguments, structure, [array.type for array in arrays])
+        traced = self.trace(arguments, structure, types)
         if state.trace is not EAGER:
             device = self.destination.pinned_device()
             operands = [*traced.captured, *(placed(x, device, self.where) for x in arrays)]
-            return traced.result_structure.unflatten(Call(traced.program).bind(*operands))
+            return traced.result_structure.unflatten(Call(traced.program, sizes).bind(*operands))
         classes, place = tuple(map(type, leaves)), self.destination.place(arrays, self.where, names)
-        key = (id(traced), classes, place)  # The entry holds `traced`, so no other trace can have its id.
+        key = (id(traced), classes, place, sizes)  # The entry holds `traced`, so no other trace can have its id.
         entry = self.compiled.get(key)
         if entry is None:
-            if settings.log_compiles:
-                import logging  # Only now, since it is slow to import.
-
-                logging.getLogger("jax").warning("Compiling %s for %s", self.where, [x.type for x in arrays])
-            executable, captured = self.destination.compile(traced, self.donation(traced, *arguments), place)
+            self.note_compilation((id(traced), place), arguments, types)
+            executable, captured = self.destination.compile(traced, self.donation(traced, *arguments), place, sizes)
             fast = shortcut.generate(executable, captured, structure, classes, traced.result_structure)
             _remember(self.compiled, key, entry := (traced, executable, captured, fast))
         _, executable, captured, fast = entry
@@ -190,17 +231,21 @@ class Dispatcher:
         return check_finite(traced.result_structure.unflatten(results), "result", self.where)
 
     def lower(self, /, *args: Any, **kwargs: Any) -> Lowered:
+        return self._lower(args, kwargs, keeps_sizes=False)
+
+    def _lower(self, args: tuple[Any, ...], kwargs: dict[str, Any], keeps_sizes: bool) -> Lowered:
         args, kwargs = arguments = self.mark_statics(args, kwargs)
         leaves, structure = tree_flatten(arguments)
         types = types_of(leaves, lambda: argument_names(self.function, *arguments), self.where)
-        traced = self.trace(arguments, structure, types)
+        general, _ = self.generalize(arguments, structure, types)
+        traced = self.trace(arguments, structure, types if keeps_sizes else general)
         dynamic_args = tuple(x for x in args if not isinstance(x, Static))
         dynamic = tree_structure((dynamic_args, {name: x for name, x in kwargs.items() if not isinstance(x, Static)}))
         destination = self.destination.following(leaves, self.where)
         return Lowered(traced, dynamic, self.donation(traced, *arguments), destination)
 
     def eval_shape(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.lower(*args, **kwargs).out_info
+        return self._lower(args, kwargs, keeps_sizes=True).out_info
 
 
 def jit(
@@ -218,6 +263,8 @@ def jit(
     inline: bool = False,
     keep_unused: bool = False,
     compiler_options: Any = None,
+    dynamic: Any = None,
+    constraints: Sequence[str] = (),
 ) -> Jitted:
     """Compiles a function of pytrees, once for each combination of argument types and static values.
 
@@ -227,6 +274,9 @@ def jit(
     the arguments are copied there, and the results are committed. The `backend` "reference" computes with NumPy.
     Inside another `jit` the function becomes part of the outer computation, which decides on donation and placement.
     Annotations from `fjax.typing`, such as `Float[Array, "batch 784"]`, are checked.
+    With `dynamic={"x": "batch, ..."}`, or a tuple of such shapes by position, it compiles once for every `batch`.
+    `dynamic=True` does so for all the names in the annotations, and a set for some. `constraints` such as "batch <= 64"
+    decide comparisons of those sizes, and are checked at each call.
     `inline`, `keep_unused` and `compiler_options` are hints. Without `fun`, this returns a decorator.
     """
     device = one_device((in_shardings, out_shardings, device), "jit")
@@ -241,7 +291,14 @@ def jit(
         donated = statics.select(function, "donate", donate_argnums, donate_argnames)
         if both := [*(static.names & donated.names), *(static.numbers & donated.numbers)]:
             raise ArgumentError(f"the argument {both[0]!r} is both static and donated.", "Only arrays can be donated.")
-        return _wrap(Dispatcher(function, static, donated, Destination(backend, device)))
+        sizes = None
+        if dynamic not in (None, False):
+            from fjax._api.dynamic import Dynamic
+
+            sizes = Dynamic(function, dynamic, constraints)
+        elif constraints:
+            raise ArgumentError("`constraints` are about symbolic sizes, and there are none.", "Pass `dynamic` too.")
+        return _wrap(Dispatcher(function, static, donated, Destination(backend, device), sizes))
 
     return cast(Jitted, decorate) if fun is MISS else decorate(fun)
 
@@ -255,7 +312,7 @@ def _wrap(dispatcher: Dispatcher) -> Jitted:
         return dispatcher.call(args, kwargs) if result is MISS else result
 
     vars(jitted).update(lower=dispatcher.lower, eval_shape=dispatcher.eval_shape, clear_cache=dispatcher.clear_cache)
-    vars(jitted).update(trace=dispatcher.lower, _cache_size=lambda: len(dispatcher.compiled))
+    vars(jitted).update(trace=dispatcher.lower, _cache_size=dispatcher.count_compilations)
     return cast(Jitted, jitted)
 
 

@@ -107,28 +107,43 @@ class _Sizes:
             raise ShapeError(f"{subject}: {detail}, and not {size}.", "Pass that shape, or change the declaration.")
 
 
-def checked(function: Function) -> Function:
-    """The function, checking its arguments and its result. `vmap`'s wrapper shows annotations that it lacks."""
+def _scope(function: Function) -> dict[str, Any] | None:
+    """Where its annotations are looked up. None if it has none of its own: `vmap`'s wrapper shows those of another."""
     inner = getattr(function, "func", function)  # Of a `partial`.
     inner = inner if inspect.isroutine(inner) else getattr(inner, "__call__", inner)  # noqa: B004
-    if hasattr(inner, "__wrapped__") or hasattr(function, "__wrapped__") or not hasattr(inner, "__globals__"):
+    is_wrapper = hasattr(inner, "__wrapped__") or hasattr(function, "__wrapped__")
+    return None if is_wrapper else getattr(inner, "__globals__", None)
+
+
+def declared_arguments(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[_Declared]:
+    scope, declared = _scope(function), list[_Declared]()
+    try:
+        signature = inspect.signature(function)
+        given = signature.bind(*args, **kwargs).arguments
+    except (TypeError, ValueError, NameError):  # The call itself says best what is wrong with it.
+        return []
+    for name, value in given.items() if scope is not None else ():
+        hint, kind = signature.parameters[name].annotation, signature.parameters[name].kind.name
+        if container := {"VAR_POSITIONAL": (list, hint), "VAR_KEYWORD": (dict, (str, hint))}.get(kind):
+            hint = types.GenericAlias(*container)
+        declared += _declared(hint, value, name, scope or {})
+    return declared
+
+
+def checked(function: Function) -> Function:
+    """The function, checking its arguments and its result."""
+    if (scope := _scope(function)) is None:
         return function
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        try:
-            signature = inspect.signature(function)
-            given = signature.bind(*args, **kwargs).arguments
-        except (TypeError, ValueError, NameError):  # The call itself says best what is wrong with it.
-            return function(*args, **kwargs)
-        sizes, declared = _Sizes(name_of(function)), list[_Declared]()
-        for name, value in given.items():
-            hint, kind = signature.parameters[name].annotation, signature.parameters[name].kind.name
-            if container := {"VAR_POSITIONAL": (list, hint), "VAR_KEYWORD": (dict, (str, hint))}.get(kind):
-                hint = types.GenericAlias(*container)
-            declared += _declared(hint, value, name, inner.__globals__)
-        sizes.check(declared)
+        sizes = _Sizes(name_of(function))
+        sizes.check(declared_arguments(function, args, kwargs))
         result = function(*args, **kwargs)
-        sizes.check(list(_declared(signature.return_annotation, result, "result", inner.__globals__)))
+        try:
+            hint = inspect.signature(function).return_annotation
+        except (TypeError, ValueError, NameError):
+            return result
+        sizes.check(list(_declared(hint, result, "result", scope)))
         return result
 
     return call

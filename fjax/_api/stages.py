@@ -8,11 +8,13 @@ from fjax._api.arguments import Names, leaf_names, to_arrays
 from fjax._api.devices import to_device
 from fjax._api.shapes import ShapedArray, ShapeDtypeStruct, describe, typeof
 from fjax.backends import executable, placement
+from fjax.backends.cache import Recent
 from fjax.backends.devices import PLATFORMS, Device, Place, defaults, devices_of
 from fjax.compiler.array import Array, committed_place
 from fjax.compiler.errors import ArgumentError, PlacementError
 from fjax.compiler.ir import Equation, Program
 from fjax.compiler.primitive import Flags
+from fjax.compiler.sizing import Sizes, check_solvable, solve, symbols_of
 from fjax.compiler.tracing import EAGER, concrete, state
 from fjax.tree_util import PyTreeDef, tree_flatten
 from fjax.tree_util._structure import check_same_structure
@@ -58,13 +60,15 @@ class Destination(NamedTuple):
             )
         return self._replace(device=found[0]) if found else self
 
-    def compile(self, traced: Traced, donated: Flags, place: Place) -> tuple[executable.Executable, list[Array]]:
+    def compile(
+        self, traced: Traced, donated: Flags, place: Place, sizes: Sizes = ()
+    ) -> tuple[executable.Executable, list[Array]]:
         """The program, and its first arguments: what the function closed over, brought to its device once.
 
         As in JAX, those have no say in where it runs.
         """
         make = executable.Interpreted if self.backend == "reference" else executable.compile_program
-        compiled = make(traced.program, donated, place, self.pinned_device() is not None)
+        compiled = make(traced.program, donated, place, self.pinned_device() is not None, sizes)
         nearby = Place(place.device, False)
         return compiled, [placement.moved(concrete(x), nearby) for x in traced.captured]
 
@@ -142,10 +146,20 @@ class Compiled:
 
     def __init__(self, lowered: Lowered) -> None:
         self._lowered, self._traced = lowered, lowered._traced
-        place = lowered._destination.place([], "a compiled function")
-        self._executable, self._captured = lowered._destination.compile(self._traced, lowered._donated, place)
         self._types = self._traced.program.input_types[len(self._traced.captured) :]
+        self._place = lowered._destination.place([], "a compiled function")
+        self._is_symbolic = bool(symbols_of(self._traced.program))
+        if self._is_symbolic:
+            check_solvable(self._types, "a compiled function", symbols_of(self._traced.program))
+        self._by_types = Recent[tuple[executable.Executable, list[Array]]](256)
+        if not self._is_symbolic:
+            self._fixed = self._compile(())
+        elif lowered._destination.backend != "reference":
+            executable.prepare(self._traced.program, lowered._donated, self._place)
         self.in_tree, self.out_tree = lowered.in_tree, lowered.out_tree
+
+    def _compile(self, sizes: Sizes) -> tuple[executable.Executable, list[Array]]:
+        return self._lowered._destination.compile(self._traced, self._lowered._donated, self._place, sizes)
 
     def as_text(self, stage: str = "optimized") -> str:
         """As `Lowered.as_text`."""
@@ -159,9 +173,7 @@ class Compiled:
         """The bytes of the arguments, the results and the temporaries of a call, in its device's memory."""
         from fjax._api import costs
 
-        return costs.measure_memory(
-            self._traced.program, self._lowered._donated, self._executable.place.device.platform
-        )
+        return costs.measure_memory(self._traced.program, self._lowered._donated, self._place.device.platform)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if state.trace is not EAGER:
@@ -173,12 +185,15 @@ class Compiled:
             check_same_structure(expected, (args, kwargs), "the compiled (args, kwargs)", "this call", advice)
         names: Names = lambda: leaf_names(args, "args") + leaf_names(kwargs, "kwargs")
         arrays = to_arrays(leaves, names, "a compiled function")
-        for position, (array, type) in enumerate(zip(arrays, self._types)):
+        types = tuple(array.type for array in arrays)
+        sized = lambda: self._compile(tuple(sorted(solve(self._types, types, names, "a compiled function").items())))
+        compiled, captured = self._by_types.get(types, sized) if self._is_symbolic else self._fixed
+        for position, (array, type) in enumerate(zip(arrays, compiled.inputs[len(captured) :])):
             if not array.type.matches(type):
                 raise ArgumentError(f"{names()[position]} is {array.type}, and was compiled as {type}.", advice)
-            if (place := committed_place(array)) and place.device is not (device := self._executable.place.device):
+            if (place := committed_place(array)) and place.device is not (device := self._place.device):
                 raise PlacementError(
                     f"{names()[position]} is committed to {place.device}, and the function was compiled for {device}.",
                     "Move it with `fjax.device_put(x, device)`, or lower the function again with this argument.",
                 )
-        return self.out_tree.unflatten(self._executable.call([*self._captured, *arrays]))
+        return self.out_tree.unflatten(compiled.call([*captured, *arrays]))

@@ -1,0 +1,28 @@
+"""What a frozen model is, whichever way it is shipped."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from fjax.compiler.ir import ArrayType, Program
+from fjax.compiler.sizing import names_in
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """A program, before the optimiser and for no target in particular. It takes its weights, and then its inputs."""
+
+    name: str
+    program: Program
+    weights: tuple[np.ndarray, ...]
+    input_names: tuple[str, ...]  # Paths into the arguments, such as "x" or "batch['tokens']".
+    output_names: tuple[str, ...]
+
+    @property
+    def input_types(self) -> tuple[ArrayType, ...]:
+        return self.program.input_types[len(self.weights) :]
+
+    @property
+    def symbols(self) -> tuple[str, ...]:
+        """The names of the symbolic sizes, in the order in which the inputs first show them."""
+        return names_in(dim for type in self.input_types for dim in type.shape)
