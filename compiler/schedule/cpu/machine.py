@@ -32,6 +32,7 @@ from fjax.compiler.schedule.stage import Stage, coalesce_axes, make_kernel, unit
 _REORDERED_ELEMENT = 1.5  # Cycles that someone may later pay to bring a result back to its natural order.
 _WANTED_TASKS = 16
 _SHORTEST_DEPTH = 256  # Of a contraction's block: below it, adding up the partial results costs over 2%.
+_SHORTEST_STREAM = 64  # The same where memory sets the pace, and the few results stay in the cache.
 _FEWEST_ROWS = 8  # Rows are the kernel's tasks.
 _TRANSPOSED_ROWS = 16
 _SMALLEST_ROW = 128
@@ -77,7 +78,8 @@ class Cpu(Machine):
             # Blocks of rows can be shared out too, but each reads all of the other operand.
             tasks = results / (tiling.width * min(task_rows(tiling), max(terms // 16, tiling.height)))
             wanted = min(_WANTED_TASKS / max(tasks, 1), tiling.cycles / PARALLEL_CYCLES)
-            return max(int(terms / wanted), _SHORTEST_DEPTH) if tasks < 4 and wanted >= 2 else None
+            shortest = _SHORTEST_STREAM if tiling.streams else _SHORTEST_DEPTH
+            return max(int(terms / wanted), shortest) if tasks < 4 and wanted >= 2 else None
         axis, cycles, _ = vector_axis(stage, self.core)
         lanes = 4 * register_lanes(stage, self.core)
         is_across = axis is not None and axis not in stage.axes

@@ -64,6 +64,7 @@ class Tiling(NamedTuple):
     width: int  # Of a tile, in elements.
     height: int
     packs: bool
+    streams: bool  # A large matrix that few rows read is bound by memory.
 
 
 @memoized
@@ -105,6 +106,7 @@ def tilings(stage: Stage, column: Axis, core: Core) -> Iterator[Tiling]:
     is_contiguous = vectors.offset.stride(column) == 1
     nearest = min(spacing(vectors.offset, span.axis) for span in stage.reduced)
     packing = 2 if is_contiguous else lanes * (0.5 if nearest == 1 else 1.5)  # By copying, transposing or gathering.
+    streams = is_contiguous and _is_streaming(stage, vectors, rows, core)
     row_axes: list[Axis | None] = [span.axis for span in reversed(rows)] or [None]
     for registers, row in itertools.product(range(1, min(needed, _MOST_VECTORS) + 1), row_axes):
         tallest = min((core.vector_registers - registers - 1) // registers, _MOST_ROWS)
@@ -118,7 +120,7 @@ def tilings(stage: Stage, column: Axis, core: Core) -> Iterator[Tiling]:
             panel *= 1.01  # Neighbouring rows share cache lines.
         if row and height > 8 and spacing(scalars.offset, row) * scalars.dtype.itemsize % 2048 == 0:
             panel *= 1.2  # These rows compete for the ways of a cache set.
-        is_reread = volume(rows) >= _PACKED_FROM_TILES * height and not _is_streaming(stage, vectors, rows, core)
+        is_reread = volume(rows) >= _PACKED_FROM_TILES * height and not streams
         packs = not is_contiguous or (nearest > 2 * width and is_reread)
         if not (packs or core.has_masks) and needed > registers and estimate(column.extent) % width:
             panel *= 1.3  # Every panel's loads are then masked, and the masks take registers from the sums.
@@ -126,7 +128,10 @@ def tilings(stage: Stage, column: Axis, core: Core) -> Iterator[Tiling]:
             # Each block of rows packs the panel again: if its sums fill the scratch, or so that threads have tasks.
             for_threads = min(_WANTED_TASKS / 2 / (batches * -(-needed // registers)), volume(rows) / (8 * height))
             panel += max(-(-volume(rows) * width * 4 // _ACCUMULATOR_BYTES), for_threads) * depth * registers * packing
-        yield Tiling(panel * -(-needed // registers) * batches, scalars, vectors, column, row, width, height, packs)
+        if not isinstance(column.extent, int):
+            panel *= 1.15  # It may turn out far shorter than a panel, and then leaves threads no tasks either.
+        cycles = panel * -(-needed // registers) * batches
+        yield Tiling(cycles, scalars, vectors, column, row, width, height, packs, streams)
 
 
 @memoized
@@ -191,11 +196,9 @@ def schedule_tiles(stage: Stage, tiling: Tiling, core: Core, parallel: bool) -> 
     first = panel.index * width if panels else ZERO
 
     parallel = parallel and is_parallel(stage, tiling.cycles)
-    # A large matrix that few rows read is bound by memory. A task then takes many panels, a few terms at a time.
-    is_streaming = not tiling.packs and _is_streaming(stage, tiling.vectors, rows, core)
     band = Partition(tuple(panels), (), {})
-    if is_streaming:
-        band = partition(panels, _band_panels(tiling, volume(batch), volume(rows)))
+    if tiling.streams:  # A task takes many panels, a few terms at a time.
+        band = partition(panels, _band_panels(tiling, volume(batch) if parallel else _WANTED_TASKS, volume(rows)))
     elif tiling.packs and isinstance(extent, int) and volume(batch + panels) >= _BANDED_PANELS:
         band = partition(panels, max(_BAND_BYTES // (width * dtype.itemsize), 1))
     first = Substitution(band.mapping)(first)
@@ -204,11 +207,11 @@ def schedule_tiles(stage: Stage, tiling: Tiling, core: Core, parallel: bool) -> 
         _shared_task_rows(tiling, volume(rows), volume([*batch, *band.outer])) if parallel else task_rows(tiling)
     )
     row_cut = partition(
-        rows, _STREAMING_ROWS if is_streaming else most_rows, {tiling.row: tiling.height} if tiling.row else {}
+        rows, _STREAMING_ROWS if tiling.streams else most_rows, {tiling.row: tiling.height} if tiling.row else {}
     )
     order = lambda span: tuple(-spacing(read.offset, span.axis) for read in (tiling.vectors, tiling.scalars))
     is_reused = tiling.packs or volume(row_cut.inner) > tiling.height
-    depth = STREAMS if is_streaming else _DEPTH if is_reused else _UNSHARED_DEPTH
+    depth = STREAMS if tiling.streams else _DEPTH if is_reused else _UNSHARED_DEPTH
     if tiling.packs and _has_far_rows(stage, tiling, core):
         depth = min(_LONG_DEPTH, core.cache_bytes // (2 * volume(band.inner) * width * dtype.itemsize))
     depth_cut = partition(sorted(stage.reduced, key=order), depth)
@@ -226,7 +229,7 @@ def schedule_tiles(stage: Stage, tiling: Tiling, core: Core, parallel: bool) -> 
         scratch.append(packed.buffer)
     is_later = expr.not_negative(weighted_sum((span.axis.index, 1) for span in depth_cut.outer) - 1)
     *other_rows, tiled = row_cut.inner or [whole(Axis(1))]
-    tile = Tile(sums, scalars, vectors, tiled.axis, read, depth_cut.inner, is_later, is_streaming)
+    tile = Tile(sums, scalars, vectors, tiled.axis, read, depth_cut.inner, is_later, tiling.streams)
     block.append(Loop(tuple(other_rows), _cover_rows(tile, tiled, band.inner, tiling)))
 
     epilogue = stage.substitute({stage.reductions[0]: sums, **mapping}, [*row_cut.inner, *band.inner, columns])
