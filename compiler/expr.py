@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import numpy as np
 
 from fjax.compiler import dtypes
-from fjax.compiler.dims import Dim, Shape, at_most, product, static
+from fjax.compiler.dims import Dim, Shape, at_most, maximum, product, static
 from fjax.compiler.dtypes import BOOL, INT64, DType
 from fjax.compiler.index import At, Axis, Expr, Index, Term, constant, new_axes
 from fjax.compiler.ir import ArrayType
@@ -185,7 +185,7 @@ def lookup(value: Expr, high: Dim) -> Index:
         return constant(min(max(value.value, 0), high))
     if isinstance(value, Position) and value.dtype.itemsize >= 4 and value.index.within(high + 1):
         return value.index
-    return Lookup.intern(value, high).index
+    return Lookup.intern(value, maximum(high, 0)).index  # So a read from an axis that may be empty is checked.
 
 
 def identity(name: str, dtype: DType) -> Any:
@@ -195,7 +195,7 @@ def identity(name: str, dtype: DType) -> Any:
 
 
 def is_unrolled(shape: Shape) -> bool:
-    return at_most(product(shape), UNROLLED_REDUCTION)
+    return isinstance(count := product(shape), int) and count <= UNROLLED_REDUCTION
 
 
 def reduce(name: str, shape: Shape, dtype: DType, body: Callable[[At], Expr]) -> Expr:
@@ -206,7 +206,7 @@ def reduce(name: str, shape: Shape, dtype: DType, body: Callable[[At], Expr]) ->
         axes, at = new_axes(shape)
         return convert(Reduce.intern(name, tuple(map(whole, axes)), convert(body(at), wide)), dtype)
     total: Expr | None = None
-    for numbers in itertools.product(*map(range, static(shape))):
+    for numbers in () if 0 in shape else itertools.product(*map(range, static(shape))):
         term = convert(body(tuple(map(constant, numbers))), wide)
         total = term if total is None else apply(name, total, term)
     return const(identity(name, dtype), dtype) if total is None else convert(total, dtype)

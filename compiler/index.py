@@ -12,7 +12,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, Self
 from weakref import WeakValueDictionary
 
-from fjax.compiler.dims import Dim, at_most, divide_exactly, row_major_strides
+from fjax.compiler.dims import Dim, at_most, divide_exactly, maximum, minimum, row_major_strides
 from fjax.compiler.dtypes import INT64, DType
 
 _serials = itertools.count()
@@ -68,6 +68,8 @@ class Axis(Term):
 
 
 class Quotient(Term):
+    """Here and in a `Remainder`, a symbolic divisor that turns out to be 0 counts as 1."""
+
     def __init__(self, dividend: Index, divisor: Dim) -> None:
         super().__init__(INT64, (dividend,))
         self.dividend, self.divisor = dividend, divisor
@@ -79,9 +81,9 @@ class Quotient(Term):
 
 
 def _bound_quotient(bound: Dim, divisor: Dim, upper: bool) -> Dim:
-    if isinstance(bound, int) and isinstance(divisor, int):
+    if isinstance(divisor, int):
         return bound // divisor
-    if (quotient := divide_exactly(bound + 1, divisor)) is not None:
+    if (quotient := divide_exactly(bound + 1, divisor)) is not None and (upper or at_most(1, divisor)):
         return quotient - 1
     if at_most(0, bound):
         return bound if upper else 0
@@ -91,7 +93,7 @@ def _bound_quotient(bound: Dim, divisor: Dim, upper: bool) -> Dim:
 class Remainder(Term):
     def __init__(self, dividend: Index, divisor: Dim) -> None:
         super().__init__(INT64, (dividend,))
-        self.dividend, self.divisor, self.low, self.high = dividend, divisor, 0, divisor - 1
+        self.dividend, self.divisor, self.low, self.high = dividend, divisor, 0, maximum(divisor, 1) - 1
 
     def rebuild(self, children: Sequence[Index]) -> Index:
         return children[0] % self.divisor
@@ -119,8 +121,10 @@ class Index(Expr):
         self.terms, self.constant = terms, constant
         self.low = self.high = constant
         for term, scale in terms:
-            least, most = (term.low, term.high) if at_most(0, scale) else (term.high, term.low)
-            self.low, self.high = self.low + least * scale, self.high + most * scale
+            least, most = term.low * scale, term.high * scale
+            if not at_most(0, scale):
+                least, most = (most, least) if at_most(scale, 0) else (minimum(least, most), maximum(least, most))
+            self.low, self.high = self.low + least, self.high + most
 
     def rebuild(self, children: Sequence[Index | Term]) -> Index:
         parts = (child.index if isinstance(child, Term) else child for child in children)
@@ -191,6 +195,8 @@ class Index(Expr):
     def _divide(self, divisor: Dim) -> tuple[Index, Index]:
         if divisor == 1:
             return self, ZERO
+        if not self.terms and isinstance(divisor, int) and divisor > 0:
+            return constant(self.constant // divisor), constant(self.constant % divisor)
         whole, rest = self._separate(divisor)
         if rest.within(divisor):
             return whole, rest

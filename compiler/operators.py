@@ -27,7 +27,9 @@ def _are_mixed_integers(x: Any, y: Any) -> bool:
     """Whether both are integers, and their common dtype may not hold them."""
     if isinstance(x, Array) and isinstance(y, Array):
         return x.type.dtype != y.type.dtype and x.type.dtype.kind in "iu" and y.type.dtype.kind in "iu"
-    array, number = (x, y) if type(y) is int else (y, x)
+    array, number = (x, y) if type(y) in (int, Polynomial) else (y, x)
+    if isinstance(number, Polynomial):
+        return isinstance(array, Array) and array.dtype.kind in "iu" and array.dtype != dtypes.default("i")
     if not isinstance(number, int) or 0 <= number <= 127:
         return False
     if not isinstance(array, Array) or array.dtype.kind not in "iu":

@@ -23,6 +23,8 @@ def to_array(value: Any) -> Array:
 def dtype_and_weakness(value: Any) -> tuple[DType, bool]:
     if kind := dtypes.PYTHON_KINDS.get(type(value)):
         return dtypes.default(kind), kind != "b"
+    if type(value) is Polynomial:
+        return dtypes.default("i"), True
     array_type = (value if isinstance(value, Array) else to_array(value)).type
     return array_type.dtype, array_type.weak
 
@@ -35,6 +37,8 @@ def cast(value: Any, dtype: DType, weak: bool = False) -> Array:
             return Concrete(np.asarray(as_array(value).known_value("array")).astype(dtype), ArrayType((), dtype, weak))
     if type(value) in (int, bool) or (type(value) is float and dtypes.is_inexact(dtype)):
         return scalar(value, dtype, weak)
+    if type(value) is Polynomial:  # A number of elements may not fit the default integer.
+        return elementwise.convert(views.DimValue(value, dtypes.INT64)(), dtype, weak)
     return elementwise.convert(to_array(value), dtype, weak)
 
 
@@ -42,7 +46,7 @@ def promote_dtypes(*values: Any, inexact: bool = False) -> list[Array]:
     """The values as arrays of their common dtype, which is a floating-point one if `inexact`."""
     if settings.modes.dtype_promotion == "strict":
         strictness.check_dtypes(values, list(map(dtype_and_weakness, values)))
-    values = tuple([value if type(value) in dtypes.PYTHON_KINDS else to_array(value) for value in values])
+    values = tuple([x if type(x) in dtypes.PYTHON_KINDS or type(x) is Polynomial else to_array(x) for x in values])
     dtype, weak = dtypes.promote(*map(dtype_and_weakness, values))
     if inexact:
         dtype = dtypes.to_inexact(dtype)
@@ -60,7 +64,10 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
         if len(sizes) > 1:
             raise ShapeError(
                 f"the shapes {' and '.join(map(str, shapes))} cannot be broadcast together.",
-                "Counting from the last axis, sizes must be equal or 1. Add axes with `x[:, None]`, or reshape.",
+                "Counting from the last axis, sizes must be equal or 1. Add axes with `x[:, None]`, or reshape."
+                if all(isinstance(size, int) for size in sizes)
+                else "Symbolic sizes must be equal whatever their values. Give equal axes one name; and for a size "
+                "such as that of `table[:n]`, declare the constraint that n is at most the table's length.",
             )
         result.append(sizes.pop() if sizes else 1)
     return tuple(result)

@@ -6,10 +6,10 @@ import numpy as np
 
 from fjax import numpy as fnp
 from fjax._conventions import widened
-from fjax._operands import ArrayLike, check_choice, to_int
+from fjax._operands import ArrayLike, check_choice
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array, Concrete
-from fjax.compiler.dims import Shape
+from fjax.compiler.dims import Shape, at_most, maximum
 from fjax.compiler.errors import ArgumentError, DTypeError, ShapeError
 
 _TOTAL_TOLERANCE = 0.01  # Probabilities that were rounded to bfloat16 add up to within 2 ** -8 of 1.
@@ -82,7 +82,7 @@ class Weighting(NamedTuple):
         if reduction != "mean":
             return fnp.sum(values) if reduction == "sum" else values
         if self.weights is None:
-            return fnp.sum(values) if 0 in values.shape else fnp.mean(values)
+            return fnp.mean(values) if at_most(1, values.size) else fnp.sum(values) / maximum(values.size, 1)
         total = fnp.sum(self.weights)
         return fnp.sum(values) / fnp.where(total == 0, 1, total)
 
@@ -99,7 +99,7 @@ class Classes(NamedTuple):
         x, y = fnp.asarray(_output(function, logits)), fnp.asarray(labels)
         if dtypes.kind(x.dtype) != "f":
             raise DTypeError(f"{function} cannot take {x.type} as logits.", "Pass the model's scores, then the labels.")
-        if x.ndim == 0 or to_int(x.shape[-1], "the number of classes") < 2:
+        if x.ndim == 0 or at_most(x.shape[-1], 1):
             raise ShapeError(
                 f"{function} needs a last axis of two or more classes, and the logits are {x.type}.",
                 "For one logit that says yes or no, use `sigmoid_cross_entropy` and `binary_accuracy`.",

@@ -8,7 +8,13 @@ import numpy as np
 
 from fjax.compiler.array import Array, Concrete
 from fjax.compiler.dims import Dim, Polynomial, Shape
-from fjax.compiler.errors import ArgumentError, AxisError, ConcretizationTypeError, UnsupportedError
+from fjax.compiler.errors import (
+    ArgumentError,
+    AxisError,
+    ConcretizationTypeError,
+    InconclusiveDimensionOperation,
+    UnsupportedError,
+)
 
 ArrayLike: TypeAlias = Array | np.ndarray | np.generic | bool | int | float | complex | Polynomial
 DTypeLike: TypeAlias = Any
@@ -20,6 +26,8 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 def to_int(value: Any, role: str) -> int:
     """An argument that has to be an integer known while tracing. `role` names it in an error."""
+    if type(value) is Polynomial:
+        raise InconclusiveDimensionOperation(f"{role} must be fixed, and is the symbolic {value}.", "Use a fixed size.")
     try:
         return operator.index(value)
     except ConcretizationTypeError:

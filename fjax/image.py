@@ -9,12 +9,13 @@ import numpy as np
 
 import fjax.numpy as jnp
 from fjax._namespaces import explain_missing_names
-from fjax._operands import ArrayLike, check_choice, to_axes, to_ints
+from fjax._operands import ArrayLike, check_choice, to_axes, to_shape
 from fjax.compiler import dtypes, promotion
 from fjax.compiler.array import Array
-from fjax.compiler.dims import static
+from fjax.compiler.dims import Dim, Shape, divide_exactly, estimate
 from fjax.compiler.errors import ArgumentError, ShapeError
-from fjax.compiler.primitives import views
+from fjax.compiler.primitive import replaced
+from fjax.compiler.primitives import elementwise, views
 from fjax.compiler.promotion import to_array
 from fjax.lax.products import Precision, PrecisionLike
 
@@ -81,9 +82,27 @@ def _mix(x: Array, axis: int, matrix: Any) -> Array:
     return views.move_axis(jnp.tensordot(x, jnp.asarray(matrix, x.dtype), (axis, 1)), x.ndim - 1, axis)
 
 
-def _resize_axis(x: Array, axis: int, new: int, method: ResizeMethod, antialias: bool) -> Array:
+def _resize_symbolic_axis(x: Array, axis: int, new: Dim, method: ResizeMethod, antialias: bool) -> Array:
+    old = x.shape[axis]
+    if method is not ResizeMethod.NEAREST:
+        scale = jnp.asarray([new], float) / old
+        shape = replaced(x.shape, [axis], [new])
+        return scale_and_translate(x, shape, [axis], scale, jnp.zeros_like(scale), method, antialias)
+    if (count := divide_exactly(new, old)) is not None:
+        return jnp.repeat(x, count, axis)
+    centres = elementwise.mul(promotion.cast(2 * jnp.arange(new) + 1, dtypes.INT64), promotion.cast(old, dtypes.INT64))
+    return jnp.take(
+        x,
+        promotion.cast(elementwise.div(centres, promotion.cast(2 * new, dtypes.INT64)), dtypes.INT32),
+        axis,
+        mode="clip",
+    )
+
+
+def _resize_axis(x: Array, axis: int, new: Dim, method: ResizeMethod, antialias: bool) -> Array:
     """The weights are known while tracing, so they are worked out in float64, and only for the pixels in reach."""
-    (old,) = static([x.shape[axis]])
+    if not (isinstance(old := x.shape[axis], int) and isinstance(new, int)):
+        return _resize_symbolic_axis(x, axis, new, method, antialias)
     if method is ResizeMethod.NEAREST:
         if new % old == 0:
             return jnp.repeat(x, new // old, axis)
@@ -103,16 +122,16 @@ def _resize_axis(x: Array, axis: int, new: int, method: ResizeMethod, antialias:
     return jnp.sum(jnp.take(x, pixels, axis, mode="clip") * factors, axis + 1)
 
 
-def _new_shape(x: Array, shape: Sequence[int]) -> tuple[int, ...]:
-    sizes = to_ints(shape, "a size")
-    if len(sizes) != x.ndim or min(sizes, default=0) < 0:
+def _new_shape(x: Array, shape: Sequence[Dim]) -> Shape:
+    sizes = to_shape(shape)
+    if len(sizes) != x.ndim or any(size < 0 for size in sizes):
         raise ShapeError(f"{x.type} cannot be resampled to the shape {sizes}.", "Give a size for every axis.")
     return sizes
 
 
 def resize(
     image: ArrayLike,
-    shape: Sequence[int],
+    shape: Sequence[Dim],
     method: str | ResizeMethod,
     antialias: bool = True,
     precision: PrecisionLike = Precision.HIGHEST,
@@ -128,7 +147,9 @@ def resize(
     if x.size == 0 or 0 in sizes:
         return views.full(sizes, 0, x.dtype)
     # Shrinking comes first and enlarging last, so that the images in between are small.
-    for axis in sorted(reversed(range(x.ndim)), key=lambda axis: sizes[axis] / static(x.shape)[axis]):
+    for axis in sorted(
+        reversed(range(x.ndim)), key=lambda axis: estimate(sizes[axis]) / max(estimate(x.shape[axis]), 1)
+    ):
         if sizes[axis] != x.shape[axis]:
             x = _resize_axis(x, axis, sizes[axis], method, antialias)
     return x
@@ -136,7 +157,7 @@ def resize(
 
 def scale_and_translate(
     image: ArrayLike,
-    shape: Sequence[int],
+    shape: Sequence[Dim],
     spatial_dims: Sequence[int],
     scale: ArrayLike,
     translation: ArrayLike,

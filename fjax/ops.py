@@ -4,9 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 from fjax._namespaces import explain_missing_names
-from fjax._operands import ArrayLike, named, reject, to_int
+from fjax._operands import ArrayLike, named, reject, to_dim
 from fjax.compiler import dtypes, expr
 from fjax.compiler.array import Array
+from fjax.compiler.dims import Dim
 from fjax.compiler.errors import ArgumentError, ConcretizationTypeError, DTypeError
 from fjax.compiler.primitives import views
 from fjax.compiler.promotion import to_array
@@ -21,7 +22,7 @@ _DETAILS = """ of the slices of `data` with each of the `segment_ids`.
     """
 
 
-def _count(name: str, ids: Array, num_segments: int | None) -> int:
+def _count(name: str, ids: Array, num_segments: Dim | None) -> Dim:
     try:
         count = (
             int(ids.max(initial=-1 if dtypes.kind(ids.dtype) == "i" else 0)) + 1
@@ -32,7 +33,7 @@ def _count(name: str, ids: Array, num_segments: int | None) -> int:
         raise ConcretizationTypeError(
             f"the shape of {name}'s result depends on values that are only being traced.", "Pass `num_segments=`."
         ) from None
-    if (count := to_int(count, "num_segments")) < 0:
+    if (count := to_dim(count, "num_segments")) < 0:
         raise ArgumentError(f"{name} cannot give {count} segments.", "Pass 0 or more.")
     return count
 

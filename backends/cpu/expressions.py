@@ -14,7 +14,7 @@ from fjax.compiler.dims import Dim, at_most, estimate, maximum, terms
 from fjax.compiler.dtypes import DType
 from fjax.compiler.expr import Apply, Buffer, Const, Load, Lookup, NotNegative, Position, Reduce, Span
 from fjax.compiler.index import Axis, Capped, Expr, Index, Quotient, Remainder, Term
-from fjax.compiler.schedule.cpu.vectorize import LARGEST_SHUFFLED_STRIDE, interleaved
+from fjax.compiler.schedule.cpu.vectorize import LARGEST_SHUFFLED_STRIDE, interleaved, is_unbounded_sum
 from fjax.compiler.schedule.loops import Store
 from fjax.compiler.schedule.stage import instruction_costs
 
@@ -37,7 +37,7 @@ def dim_value(function: Function, dim: Dim, symbols: Mapping[str, Value]) -> Val
     total: Value | None = None
     for monomial, coefficient in terms(dim):
         term = function.constant(I64, coefficient)
-        for name, _, operation, operands in monomial:
+        for name, _, operation, operands, _ in monomial:
             if not operation:
                 term = term * symbols[name]
                 continue
@@ -310,7 +310,7 @@ class Emitter:
         )
         totals = {reduction: Variable(start(reduction)) for reduction in group}
 
-        def accumulate() -> None:
+        def accumulate(totals: dict[Reduce, Variable]) -> None:
             for reduction, total in totals.items():
                 old, body = total.get(), reduction.body
                 if reduction.name == "add" and isinstance(body, Apply) and body.name == "mul" and body not in shared:
@@ -321,7 +321,19 @@ class Emitter:
                 total.set(new if mask is None else mask.select(new, old))
 
         shared = {child for reduction in group for child in reduction.body.children}
-        self.loops(wanted.spans, [reduction.body for reduction in group], accumulate)
+        bodies, spans = [reduction.body for reduction in group], wanted.spans
+        cut = max((n + 1 for n, span in enumerate(spans[:-1]) if not isinstance(span.axis.extent, int)), default=0)
+
+        def add_block() -> None:
+            parts = {reduction: Variable(start(reduction)) for reduction in group}
+            self.loops(spans[cut:], bodies, lambda: accumulate(parts))
+            for reduction, total in totals.items():
+                total.set(self._combine(reduction.name, reduction.dtype, total.get(), parts[reduction].get()))
+
+        if cut and is_unbounded_sum(group):
+            self.loops(spans[:cut], bodies, add_block)
+        else:
+            self.loops(spans, bodies, lambda: accumulate(totals))
         for reduction, total in totals.items():
             value = total.get()
             while across > 1 and (half := value.type.lanes // 2):

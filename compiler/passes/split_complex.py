@@ -13,7 +13,7 @@ import numpy as np
 
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array, Concrete, scalar
-from fjax.compiler.dims import product, static
+from fjax.compiler.dims import product
 from fjax.compiler.errors import UnsupportedError
 from fjax.compiler.ir import ArrayType, Program
 from fjax.compiler.passes.complex_formulas import FORMULAS
@@ -135,10 +135,14 @@ def _contract(dot: Dot, left: Array, right: Array) -> Array:
 
 def _product(reduce: Reduce, z: Array) -> Array:
     """Multiplies one half by the other until one factor is left."""
-    (count,), kept = static([product(reduce.reduced_shape([z.type]))]), without(z.shape, reduce.axes)
+    count, kept = product(reduce.reduced_shape([z.type])), without(z.shape, reduce.axes)
     if count == 0:
         return views.full(kept, 1, z.dtype)
     z = views.reshape(views.transpose(z, (*reduce.axes, *without(range(z.ndim), reduce.axes))), (count, *kept))
+    if not isinstance(count, int):
+        one = views.full(kept, 1, z.dtype)
+        step = stage_closed(lambda total, factor: [total * factor], [one.type] * 2)
+        return Scan(step, count, 0, 1).expand(one, z)[0]
     left_over = []
     while count > 1:
         left_over += [views.slice_along(z, 0, count - 1, 1)] * (count % 2)

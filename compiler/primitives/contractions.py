@@ -173,6 +173,11 @@ class Materialize(Operation):
         return x[at]
 
 
+def _with_shape(x: Array, shape: Shape) -> Array:
+    """The array under another spelling of its symbolic sizes."""
+    return x if x.shape == shape else views.Slice((0,) * x.ndim, shape, (1,) * x.ndim)(x)
+
+
 @primitive
 class Convolve(Bilinear):
     """A convolution in one fixed layout, to which `lax` reduces every other with views.
@@ -202,9 +207,9 @@ class Convolve(Bilinear):
     def infer(self, image: ArrayType, kernel: ArrayType) -> ArrayType:
         assert image.ndim == kernel.ndim == len(self.strides) + 3
         assert (image.shape[0], image.shape[-1]) == (kernel.shape[0], kernel.shape[-2])
-        if min(self.strides + self.image_dilation + self.kernel_dilation, default=1) < 1 or 0 in kernel.shape[1:-2]:
+        if min(self.strides + self.image_dilation + self.kernel_dilation, default=1) < 1:
             raise ShapeError(
-                f"a convolution cannot have the window {kernel.shape[1:-2]}, the strides {self.strides} "
+                f"a convolution cannot have the strides {self.strides} "
                 f"and the dilations {self.image_dilation} and {self.kernel_dilation}.",
                 "All of them must be positive.",
             )
@@ -231,14 +236,17 @@ class Convolve(Bilinear):
             return [None, None]
         space = tuple(range(2, cotangent.ndim - 1))
         windows, padded = self._windows(kernel.type.shape), self._padded_space(image.type.shape)
-        spans = [(window.size - 1) * window.dilation + 1 for window in windows]
+        spans = [views.spanned(window.size, window.dilation) for window in windows]
         # How much of the padded image lies beyond the last window.
-        unused = [n - (cotangent.shape[w.axis] - 1) * w.stride - s for n, w, s in zip(padded, windows, spans)]
+        unused = [
+            n + 1 - views.spanned(cotangent.shape[w.axis], w.stride) - s for n, w, s in zip(padded, windows, spans)
+        ]
         if isinstance(kernel, Array):
             padding = tuple((s - 1 - low, s - 1 - high + u) for s, (low, high), u in zip(spans, self.padding, unused))
             taps = tuple(axis - 1 for axis in space)
             kernel = views.move_axis(views.Flip(taps)(kernel), kernel.ndim - 1, kernel.ndim - 2)
-            return [Convolve(self.image_dilation, padding, self.strides, self.kernel_dilation)(cotangent, kernel), None]
+            result = Convolve(self.image_dilation, padding, self.strides, self.kernel_dilation)(cotangent, kernel)
+            return [_with_shape(result, image.type.shape), None]
         if not isinstance(image, Array):
             raise not_linear(self)
         padding = tuple((low, high - u) for (low, high), u in zip(self.padding, unused))
@@ -246,7 +254,7 @@ class Convolve(Bilinear):
         result = Convolve(self.kernel_dilation, padding, self.image_dilation, self.strides)(
             views.transpose(image, (0, last, *space, 1)), views.move_axis(cotangent, 1, last - 1)
         )
-        return [None, views.move_axis(result, 1, last - 1)]
+        return [None, _with_shape(views.move_axis(result, 1, last - 1), kernel.type.shape)]
 
     def batch(self, operands: Sequence[Array], mapped: Flags, size: Dim) -> Array:
         def merge(x: Array, axis: int) -> Array:
@@ -267,7 +275,8 @@ class Convolve(Bilinear):
             wide = self(*(elementwise.convert(x, dtypes.FLOAT32) for x in operands))
             return [elementwise.convert(wide, image.dtype)]
         plain = (1,) * len(self.strides)
-        if self.image_dilation != plain and self.strides == self.kernel_dilation == plain:
+        has_fixed_taps = all(isinstance(size, int) for size in kernel.shape[1:-2])
+        if self.image_dilation != plain and self.strides == self.kernel_dilation == plain and has_fixed_taps:
             return [self._by_phases(image, kernel)]
         windows = Unfold(self._windows(kernel.shape))(views.pad(image, self._widths()))
         # Weights are read fastest in the order of the loops. In their gradient the kernel is a large image instead.
@@ -283,13 +292,13 @@ class Convolve(Bilinear):
         """
         rank, dilations = len(self.strides), self.image_dilation
         space = self.infer(image.type, kernel.type).shape[2:-1]
-        widths, split, padding, skips, blocks = [], [], [], [], []
+        widths, split, padding, skips = [], [], [], []
         sizes = zip(static(kernel.shape[1:-2]), dilations, self.padding, image.shape[2:-1], space)
         for size, dilation, (low, _), extent, wanted in sizes:
             taps = (size + dilation - 1) // dilation
             lead = taps * dilation - size  # Zeros before the kernel, which make its length a multiple.
             # Phase p of block q reads input `q + t - before` with tap `t * dilation + dilation - 1 - p`.
-            shift = static([low])[0] + lead - dilation + 1
+            shift = low + lead - dilation + 1
             before = -(-shift // dilation)
             skip = before * dilation - shift
             count = (skip + wanted + dilation - 1) // dilation
@@ -297,7 +306,6 @@ class Convolve(Bilinear):
             split += [taps, dilation]
             padding.append((before, count + taps - 1 - extent - before))
             skips.append(skip)
-            blocks.append(count)
         groups, (features_in, features_out) = kernel.shape[0], kernel.shape[-2:]
         phases = tuple(range(2, 2 * rank + 1, 2))
         kernel = views.pad(kernel, [(0, 0, 0), *widths, (0, 0, 0), (0, 0, 0)])
@@ -305,6 +313,7 @@ class Convolve(Bilinear):
         kernel = views.transpose(kernel, (0, *range(1, 2 * rank, 2), 2 * rank + 1, *phases, 2 * rank + 2))
         kernel = views.reshape(kernel, (groups, *split[::2], features_in, product(dilations) * features_out))
         result = replace(self, padding=tuple(padding), image_dilation=self.strides)(image, kernel)
+        blocks = result.shape[2:-1]
         result = views.reshape(result, (*result.shape[:-1], *dilations, features_out))
         interleaved = [axis for i in range(2, rank + 2) for axis in (i, i + rank)]
         result = views.transpose(result, (0, 1, *interleaved, 2 * rank + 2))

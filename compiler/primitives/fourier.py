@@ -15,7 +15,7 @@ import numpy as np
 
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array, Concrete
-from fjax.compiler.dims import Dim, Shape, static
+from fjax.compiler.dims import Dim, Shape, estimate, product, static
 from fjax.compiler.dtypes import DType
 from fjax.compiler.ir import ArrayType
 from fjax.compiler.primitive import Flags, Interpreter, Routine, Tangents, Unknown, primitive, replaced
@@ -39,6 +39,9 @@ class Fourier(Routine):
 
     def transpose(self, cotangent: Array, operand: ArrayType) -> Array:
         raise NotImplementedError
+
+    def length_of(self, x: Array | ArrayType) -> int:
+        return static([x.shape[self.axis]])[0]
 
     def resized(self, x: ArrayType, length: Dim, dtype: DType) -> list[ArrayType]:
         return [ArrayType(replaced(x.shape, [self.axis], [length]), dtype)]
@@ -86,15 +89,15 @@ class Fft(Fourier):
         return self(cotangent)
 
     def expand(self, *operands: Array) -> Sequence[Array]:
-        (z,), shape = operands, static(operands[0].shape)
-        outer, length, inner = math.prod(shape[: self.axis]), shape[self.axis], math.prod(shape[self.axis + 1 :])
+        (z,), shape = operands, operands[0].shape
+        outer, length, inner = product(shape[: self.axis]), self.length_of(z), product(shape[self.axis + 1 :])
         if z.size == 0:
             return operands
         if not _is_smooth(length):
             return [self._by_convolution(z, length)]
         if inner == 1:
             return [_transform_rows(z, outer, length, self.inverse, self.scale, z.type)]
-        if length > _LONGEST_LINE:
+        if length > _LONGEST_LINE or not isinstance(inner, int):
             return self.along_last(z)
         return [Butterflies(outer, length, inner, self.inverse, self.scale, z.type).apply(z)]
 
@@ -124,20 +127,20 @@ class RealFft(Fourier):
         return np.fft.rfft(x, axis=self.axis)
 
     def transpose(self, cotangent: Array, operand: ArrayType) -> Array:
-        length = static(operand.shape)[self.axis]  # The inverse counts each paired frequency twice.
+        length = self.length_of(operand)  # The inverse counts each paired frequency twice.
         halved = elementwise.select(self.is_unpaired(cotangent.shape, length), cotangent, 0.5 * cotangent)
         return InverseRealFft(self.axis, self.scale, length)(conj(halved))
 
     def expand(self, *operands: Array) -> Sequence[Array]:
         (x,), dtype = operands, dtypes.to_complex(operands[0].dtype)
-        half, is_odd = divmod(static(x.shape)[self.axis], 2)
+        half, is_odd = divmod(self.length_of(x), 2)
         if is_odd or not _is_smooth(half) or x.size == 0:
             whole = Fft(self.axis, self.scale, False)(elementwise.convert(x, dtype))
             return [views.slice_along(whole, self.axis, 0, half + 1)]
         if self.axis != x.ndim - 1:
             return self.along_last(x)
         (packed,) = self.resized(x.type, half, dtype)
-        z = _transform_rows(x, math.prod(static(x.shape[:-1])), half, False, self.scale / 2, packed)
+        z = _transform_rows(x, product(x.shape[:-1]), half, False, self.scale / 2, packed)
         return [_mix_mirrored(views.Concatenate(self.axis)(z, views.slice_along(z, self.axis, 0, 1)), False)]
 
 
@@ -169,7 +172,7 @@ class InverseRealFft(Fourier):
             return [real(Fft(self.axis, self.scale, True)(views.pad(self._doubled(z), widths)))]
         if self.axis != z.ndim - 1:
             return self.along_last(z)
-        (result,), outer = self.result_types([z.type]), math.prod(static(z.shape[:-1]))
+        (result,), outer = self.result_types([z.type]), product(z.shape[:-1])
         z = elementwise.select(self.is_unpaired(z.shape, self.length), elementwise.convert(real(z), z.dtype), z)
         packed = views.slice_along(_mix_mirrored(z, True), self.axis, 0, half)
         return [_transform_rows(packed, outer, half, True, self.scale, result)]
@@ -183,7 +186,7 @@ class Butterflies(Routine):
     [outer, length, inner], or [outer, inner, length] where they are rows. The factors are [length, inner].
     """
 
-    outer: int
+    outer: Dim
     length: int
     inner: int
     inverse: bool
@@ -216,7 +219,7 @@ class Butterflies(Routine):
 
     def interpret(self, run: Interpreter, operands: Sequence[np.ndarray]) -> list[np.ndarray]:
         z = np.ascontiguousarray(operands[0]).view(self.dtype)
-        z = z.reshape(self.outer, -1, self.length).mT if self.reads_rows else z.reshape(self.outer, self.length, -1)
+        z = z.reshape(-1, self.inner, self.length).mT if self.reads_rows else z.reshape(-1, self.length, self.inner)
         z = math.prod(operands[2:], start=Fft(1, self.scale, self.inverse).interpret(run, [z])[0])
         return [(z.mT if self.writes_rows else z).ravel().view(self.result.dtype).reshape(static(self.result.shape))]
 
@@ -227,7 +230,7 @@ class Butterflies(Routine):
         return 2 * self.length * self.width * self.dtype.itemsize
 
     def cycles(self, types: Sequence[ArrayType]) -> float:
-        return 2 * self.outer * self.blocks * self.length * self.length.bit_length()
+        return 2 * estimate(self.outer) * self.blocks * self.length * self.length.bit_length()
 
 
 def roots(powers: Any, order: int, inverse: bool) -> np.ndarray:
@@ -250,20 +253,23 @@ def _along(values: np.ndarray, like: Array, axis: int) -> Array:
     return views.broadcast_to(_constant(values.reshape(-1, *[1] * (like.ndim - axis - 1)), like.dtype), like.shape)
 
 
-def _transform_rows(rows: Array, count: int, length: int, inverse: bool, scale: float, result: ArrayType) -> Array:
-    whole = Butterflies(1, length, count, inverse, scale, result, reads_rows=True, writes_rows=True)
-    fills_vectors = whole.width * whole.dtype.itemsize == _VECTOR_BYTES
-    if length < _SHORTEST_FOLDED_LINE or (fills_vectors and length <= _LONGEST_LINE):
-        return whole.apply(rows)
+def _transform_rows(rows: Array, count: Dim, length: int, inverse: bool, scale: float, result: ArrayType) -> Array:
+    if isinstance(count, int):
+        whole = Butterflies(1, length, count, inverse, scale, result, reads_rows=True, writes_rows=True)
+        fills_vectors = whole.width * whole.dtype.itemsize == _VECTOR_BYTES
+        if length < _SHORTEST_FOLDED_LINE or (fills_vectors and length <= _LONGEST_LINE):
+            return whole.apply(rows)
+    elif length in (1, *PRIMES):  # Too few lines may be there to fill a vector, so any line that can be is folded.
+        return Butterflies(count, length, 1, inverse, scale, result).apply(rows)
     short = next(factor for factor in range(math.isqrt(length), 0, -1) if length % factor == 0)
-    long = length // short
-    first = Butterflies(count, long, short, inverse, 1, ArrayType((count, short, long), whole.dtype), writes_rows=True)
+    long, dtype = length // short, dtypes.to_complex(result.dtype)
+    first = Butterflies(count, long, short, inverse, 1, ArrayType((count, short, long), dtype), writes_rows=True)
     turned = first.apply(rows, roots(np.outer(np.arange(long), np.arange(short)), length, inverse))
     return Butterflies(count, short, long, inverse, scale, result).apply(turned)
 
 
 def _mix_mirrored(z: Array, inverse: bool) -> Array:
     """Goes between a real signal's transform and that of its pairs of samples as complex numbers, half as long."""
-    axis, half = z.ndim - 1, static(z.shape)[-1] - 1
+    axis, half = z.ndim - 1, static(z.shape[-1:])[0] - 1
     mirrored = conj(views.Flip((axis,))(z))
     return z + mirrored + (z - mirrored) * _along(roots(2 * np.arange(half + 1) + half, 4 * half, inverse), z, axis)

@@ -15,7 +15,7 @@ import numpy as np
 
 from fjax.compiler import dtypes, expr
 from fjax.compiler.array import Array, scalar
-from fjax.compiler.dims import Dim, Shape, at_most, product, static
+from fjax.compiler.dims import Dim, Shape, at_most, divide_exactly, product, static
 from fjax.compiler.dtypes import DType
 from fjax.compiler.errors import DifferentiationError, IndexingError, ShapeError
 from fjax.compiler.expr import Operand
@@ -57,7 +57,10 @@ class Indexed(Operation):
             raise IndexingError(
                 f"indices must be integers, and these are {', '.join(map(str, indices))}.", "Use `.astype(int)`."
             )
-        if any(at_most(n, -1) for n in [*self.sizes, *self.last_starts(x.shape)]):
+        # An axis may be empty if there are then no windows.
+        count, extents = indices[0].size, [x.shape[axis] for axis in self.axes]
+        is_spared = lambda extent, size: count == 0 or (size == 1 and divide_exactly(count, extent) is not None)
+        if any(size < 0 or not (is_spared(n, size) or size <= n) for n, size in zip(extents, self.sizes)):
             raise ShapeError(
                 f"a window of sizes {self.sizes} on axes {self.axes} does not fit in {x}.", "Use a smaller window."
             )

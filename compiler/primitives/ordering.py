@@ -64,6 +64,8 @@ class Sort(Positions):
     def result_types(self, types: Sequence[ArrayType]) -> Sequence[ArrayType]:
         _check_keys("sort", types)
         assert len({key.shape for key in types}) == 1
+        if not 0 <= self.count <= types[0].shape[-1]:
+            raise ShapeError(f"the rows of {types[0]} have no first {self.count} elements.", "Ask for fewer.")
         return [ArrayType((*types[0].shape[:-1], self.count), dtypes.INT32)]
 
     def interpret(self, run: Interpreter, operands: Sequence[np.ndarray]) -> list[np.ndarray]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from fjax.compiler import dtypes, expr
 from fjax.compiler.array import Array, scalar
-from fjax.compiler.dims import Dim, Shape, product, static
+from fjax.compiler.dims import Dim, Shape, at_most, product, static
 from fjax.compiler.dtypes import DType
 from fjax.compiler.errors import DTypeError, ShapeError
 from fjax.compiler.expr import Operand
@@ -81,7 +81,7 @@ class Reduce(Operation):
         zero = scalar(0, x.dtype, weak=True)
         if self.first_wins:
             # The position is all that the backward pass keeps, so it is as narrow as the window allows.
-            narrow = dtypes.INT8 if product(static(self.reduced_shape([x.type]))) <= 127 else dtypes.INT32
+            narrow = dtypes.INT8 if at_most(product(self.reduced_shape([x.type])), 127) else dtypes.INT32
             winner = ArgReduce(self.operation, self.axes, narrow)
             chosen = winner.positions(x.shape) == self.spread(winner(x), x.shape)
             return total(elementwise.select(chosen, tangent, zero))
@@ -93,6 +93,11 @@ class Reduce(Operation):
         count, kept = product(self.reduced_shape([x.type])), without(x.shape, self.axes)
         order = (*self.axes, *without(range(x.ndim), self.axes))
         x, tangent = (views.reshape(views.transpose(a, order), (count, *kept)) for a in (x, tangent))
+        if not isinstance(count, int):  # The tree has no fixed depth, so each factor meets those on either side.
+            from fjax.compiler.primitives.cumulative import Cumulative
+
+            before, after = (side.previous(side(x), 1) for side in (Cumulative("mul", 0), Cumulative("mul", 0, True)))
+            return reduce("add", tangent * before * after, [0])
         while (length := static(x.shape[:1])[0]) > 1:
             widths = [(0, length % 2, 0), *[(0, 0, 0)] * len(kept)]
             x, tangent, half = views.pad(x, widths, scalar(1, x.dtype)), views.pad(tangent, widths), (length + 1) // 2
@@ -123,7 +128,7 @@ class ArgReduce(Operation):
 
     def infer(self, x: ArrayType) -> ArrayType:
         shape = Reduce(self.operation, self.axes).infer(x).shape
-        if any(x.shape[axis] == 0 for axis in self.axes):
+        if any(x.shape[axis] < 1 for axis in self.axes):
             raise ShapeError(
                 f"arg{self.operation} of {x} has nothing to choose from.", "Check for an empty axis first."
             )

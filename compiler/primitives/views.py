@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from fjax.compiler import dtypes, expr
 from fjax.compiler.array import Array, Concrete, scalar
-from fjax.compiler.dims import Dim, Shape, at_most, product, static
+from fjax.compiler.dims import Dim, Shape, at_most, maximum, product, static
 from fjax.compiler.dtypes import DType
 from fjax.compiler.errors import DTypeError, ShapeError
 from fjax.compiler.expr import Operand
@@ -36,8 +36,13 @@ def check_axes(name: str, axes: Sequence[int], x: ArrayType) -> None:
 
 
 def check_shape(name: str, shape: Shape) -> None:
-    if any(at_most(dim, -1) for dim in shape):
+    if any(dim < 0 for dim in shape):  # A size that only may be negative raises too: no buffer could hold it.
         raise ShapeError(f"{name} would give the shape {shape}, which has a negative size.", "Check the sizes passed.")
+
+
+def spanned(count: Dim, step: int) -> Dim:
+    """The length from the first to the last of `count` elements that lie `step` apart."""
+    return count if step == 1 else maximum((count - 1) * step + 1, 0)
 
 
 def check_same_dtype(name: str, *types: ArrayType) -> None:
@@ -145,7 +150,7 @@ class Slice(Linear):
     cost = 0
 
     def _left_over(self, shape: Shape) -> list[Dim]:
-        spans = [0 if size == 0 else (size - 1) * step + 1 for size, step in zip(self.sizes, self.steps)]
+        spans = map(spanned, self.sizes, self.steps)
         return [extent - start - span for extent, start, span in zip(shape, self.starts, spans)]
 
     def infer(self, x: ArrayType) -> ArrayType:
@@ -155,6 +160,7 @@ class Slice(Linear):
                 f"a slice of shape {self.sizes} from {self.starts}, in steps of {self.steps}, does not fit in {x}.",
                 "Give bounds for every axis, inside the array, and positive steps.",
             )
+        check_shape("a slice", self.sizes)
         return x.with_shape(self.sizes)
 
     def reference(self, x: np.ndarray) -> np.ndarray:
@@ -163,8 +169,9 @@ class Slice(Linear):
         return x[tuple(index)] if index else x
 
     def transpose(self, cotangent: Array, operands: Sequence[Any]) -> Tangents:
-        widths = zip(self.starts, self._left_over(operands[0].type.shape), (step - 1 for step in self.steps))
-        return [pad(cotangent, list(widths))]
+        widths = tuple(zip(self.starts, self._left_over(operands[0].type.shape), (step - 1 for step in self.steps)))
+        is_whole = all(width == (0, 0, 0) for width in widths)
+        return [cotangent if is_whole else Pad(widths)(cotangent, zeros(cotangent.type.with_shape(())))]
 
     def batch(self, operands: Sequence[Array], mapped: Flags, size: Dim) -> Array:
         return Slice((0, *self.starts), (size, *self.sizes), (1, *self.steps))(operands[0])
@@ -210,10 +217,11 @@ class Pad(Operation):
             raise ShapeError(
                 f"{x} cannot be padded by {self.widths} with {fill}.", "Give widths for each axis, and a scalar."
             )
-        return ArrayType(self._padded(x.shape), x.dtype, x.weak and fill.weak)
+        check_shape("pad", shape := self._padded(x.shape))
+        return ArrayType(shape, x.dtype, x.weak and fill.weak)
 
     def _padded(self, shape: Shape) -> Shape:
-        return tuple(low + high + (n and n + (n - 1) * gap) for n, (low, high, gap) in zip(shape, self.widths))
+        return tuple(low + high + spanned(n, gap + 1) for n, (low, high, gap) in zip(shape, self.widths))
 
     def _inside(self, shape: Shape) -> Slice:
         return Slice(tuple(low for low, _, _ in self.widths), shape, tuple(gap + 1 for _, _, gap in self.widths))
@@ -336,7 +344,7 @@ class DimValue(Operation):
         return ArrayType((), self.dtype, weak=True)
 
     def reference(self) -> np.ndarray:
-        return np.array(static([self.dim])[0], self.dtype)
+        return np.array(static([self.dim])[0]).astype(self.dtype)
 
     def element(self, at: At) -> Expr:
         return expr.position(constant(self.dim), self.dtype)
@@ -386,12 +394,11 @@ def slice_along(x: Array, axis: int, start: Dim, size: Dim, step: int = 1) -> Ar
 
 def pad(x: Array, widths: Sequence[tuple[Dim, Dim, int]], fill: Array | None = None) -> Array:
     """Pads with `fill`, by default zero. A negative width before or after removes elements."""
-    grow: Callable[[Dim], Dim] = lambda width: 0 if at_most(width, 0) else width
-    growth = tuple((grow(low), grow(high), gap) for low, high, gap in widths)
+    growth = tuple((maximum(low, 0), maximum(high, 0), gap) for low, high, gap in widths)
     if len(growth) != x.ndim or any(width != (0, 0, 0) for width in growth):
         x = Pad(growth)(x, zeros(x.type.with_shape(())) if fill is None else fill)
-    for axis, (low, high, _) in enumerate(widths):
-        x = slice_along(x, axis, grow(-low), x.shape[axis] - grow(-low) - grow(-high))
+    for axis, ((low, high, _), (before, after, _)) in enumerate(zip(widths, growth)):
+        x = slice_along(x, axis, before - low, x.shape[axis] - (before - low) - (after - high))
     return x
 
 

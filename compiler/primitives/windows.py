@@ -10,7 +10,7 @@ import numpy as np
 
 from fjax.compiler import expr
 from fjax.compiler.array import Array
-from fjax.compiler.dims import Dim, Shape, at_most, static
+from fjax.compiler.dims import Dim, Shape, maximum, static
 from fjax.compiler.errors import ShapeError
 from fjax.compiler.expr import Operand
 from fjax.compiler.index import At, Expr
@@ -29,8 +29,7 @@ class Window(NamedTuple):
 
     def positions(self, extent: Dim) -> Dim:
         """How many windows fit."""
-        slack = extent - (self.size - 1) * self.dilation - 1
-        return 0 if at_most(slack, -1) else slack // self.stride + 1
+        return maximum((extent - views.spanned(self.size, self.dilation)) // self.stride + 1, 0)
 
     def __repr__(self) -> str:
         return repr(tuple(self))
@@ -54,7 +53,7 @@ class Unfold(Linear):
 
     def infer(self, x: ArrayType) -> ArrayType:
         views.check_axes("a window", [window.axis for window in self.windows], x)
-        if any(at_most(number, 0) for window in self.windows for number in window[1:]):
+        if any(window.size < 0 or min(window.stride, window.dilation) < 1 for window in self.windows):
             raise ShapeError(
                 f"windows over {x} cannot have the (axis, size, stride, dilation) {self.windows}.",
                 "Sizes, strides and dilations must be positive.",

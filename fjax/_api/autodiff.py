@@ -44,6 +44,8 @@ def export_tangents(tangents: Tangents, primals: Iterable[ArrayType]) -> list[An
 
     def export(tangent: Tangent, primal: ArrayType) -> Any:
         if not dtypes.is_inexact(primal.dtype):
+            if not isinstance(primal.size, int):  # NumPy has no array of a symbolic size.
+                return views.zeros(ArrayType(primal.shape, dtypes.FLOAT0))
             return np.zeros(static(primal.shape), dtypes.FLOAT0)
         return views.zeros(primal) if tangent is None else tangent
 

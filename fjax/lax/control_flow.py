@@ -13,7 +13,7 @@ from fjax.backends.devices import defaults
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array, Concrete, as_array, scalar
 from fjax.compiler.config import settings
-from fjax.compiler.dims import Dim, Polynomial, static
+from fjax.compiler.dims import Dim, Polynomial, maximum, static
 from fjax.compiler.errors import ArgumentError, DTypeError, ShapeError
 from fjax.compiler.lists import cut
 from fjax.compiler.primitives import elementwise, views
@@ -29,7 +29,12 @@ _NO_OPERAND: Any = object()
 
 
 def _scalar(value: Any, name: str, operation: str, kinds: str, wanted: str) -> Array:
-    (array,) = to_arrays([value], lambda: [name], operation, f"It must be {wanted}.")
+    (array,) = to_arrays(
+        [value],
+        lambda: [name],
+        operation,
+        f"It must be {wanted}.",
+    )
     if array.shape:
         raise ShapeError(
             f"{operation} needs a scalar for {name}, and got {array.type}.",
@@ -139,18 +144,22 @@ def fori_loop(lower: Any, upper: Any, body_fun: Function, init_val: Any, *, unro
     dtype = dtypes.promote((first.dtype, first.weak_type), (last.dtype, last.weak_type))[0]
     if any(bound.dtype != dtype and not bound.weak_type for bound in (first, last)):
         raise DTypeError(f"fori_loop has bounds of two dtypes: {first.type} and {last.type}.", "Convert one of them.")
-    is_counted = isinstance(first, Concrete) and isinstance(last, Concrete)
-    if is_counted and settings.modes.disable_jit:
+    known = [
+        x if isinstance(x, Polynomial) else int(y) if isinstance(y, Concrete) else None
+        for x, y in ((lower, first), (upper, last))
+    ]
+    steps = None if known[0] is None or known[1] is None else maximum(known[1] - known[0], 0)
+    if isinstance(first, Concrete) and isinstance(last, Concrete) and settings.modes.disable_jit:
         for number in range(int(first), int(last)):
             init_val = body_fun(as_array(number), tree_map(to_array, init_val))
         return init_val
-    counter = as_array(int(first)) if is_counted else cast(lower, dtype, first.weak_type and first.dtype == last.dtype)
+    counter = cast(lower, dtype, first.weak_type and first.dtype == last.dtype) if steps is None else to_array(known[0])
     step = lambda carry, i: (body_fun(i, carry), [i + 1])
     body = stage_body(step, init_val, [counter.type], lambda: [f"`{parameter_name(body_fun, 0)}`"], "fori_loop")
     carry = [*body.carry, counter]
-    if is_counted:
+    if steps is not None:
         program, captured = body.closure
-        results = Scan(program, max(int(last) - int(first), 0), len(captured), len(carry)).bind(*captured, *carry)
+        results = Scan(program, steps, len(captured), len(carry)).bind(*captured, *carry)
     else:
         end = cast(upper, dtype)
         condition = stage(lambda *values: [values[-1] < end], [x.type for x in carry], "fori_loop")

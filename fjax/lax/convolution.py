@@ -106,6 +106,8 @@ def conv_general_dilated(
     _check_groups(image, kernel, feature_group_count, batch_group_count)
 
     rank = image.ndim - 2
+    if any(size < 1 for size in kernel.shape[:rank]):
+        raise ShapeError(f"a convolution cannot have the window {kernel.shape[:rank]}.", "Its sizes must be positive.")
     strides = per_axis(window_strides, rank, "window_strides")
     dilations = per_axis(lhs_dilation, rank, "lhs_dilation"), per_axis(rhs_dilation, rank, "rhs_dilation")
     if isinstance(padding, str) and dilations[0] != (1,) * rank:

@@ -94,6 +94,8 @@ def conv_general_dilated_patches(
     image, rank = views.transpose(image, image_axes), len(sizes)
     steps = per_axis(window_strides, rank, "window_strides"), per_axis(rhs_dilation, rank, "rhs_dilation")
     windows = tuple(map(Window, range(2, rank + 2), sizes, *steps))
+    if any(size < 1 for size in sizes):
+        raise ShapeError(f"patches cannot have the sizes {sizes}.", "They must be positive.")
     pairs, gaps = explicit_padding(padding, image.shape[2:], windows), per_axis(lhs_dilation, rank, "lhs_dilation")
     image = views.pad(image, [(0, 0, 0)] * 2 + [(low, high, gap - 1) for (low, high), gap in zip(pairs, gaps)])
     taps = Unfold(windows)(image) if windows else image

@@ -6,12 +6,13 @@ from typing import Any
 from fjax._operands import ArrayLike, to_axis
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array, scalar
-from fjax.compiler.dims import static
+from fjax.compiler.dims import Dim
 from fjax.compiler.errors import DTypeError, ShapeError, StructureError
-from fjax.compiler.primitive import replaced
+from fjax.compiler.primitive import replaced, without
 from fjax.compiler.primitives import elementwise, maths, views
 from fjax.compiler.primitives.cumulative import Cumulative, Recurrence
 from fjax.compiler.promotion import to_array
+from fjax.lax import control_flow
 from fjax.tree_util import tree_flatten, tree_unflatten
 
 __all__ = ["associative_scan", "cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum"]
@@ -90,12 +91,21 @@ def associative_scan(fn: Callable[[Any, Any], Any], elems: Any, reverse: bool = 
             )
         return [to_array(result) for result in results]
 
-    def part(xs: Sequence[Array], start: int, count: int, step: int = 1) -> list[Array]:
+    def part(xs: Sequence[Array], start: int, count: Dim, step: int = 1) -> list[Array]:
         return [views.slice_along(x, axis, start, count, step) for x in xs]
+
+    def in_turn(xs: list[Array]) -> list[Array]:
+        """For a symbolic length, where a tree would have no fixed depth."""
+        first, rest = part(xs, 0, 1), part(xs, 1, xs[0].shape[axis] - 1)
+        rows = [views.reshape(views.move_axis(x, axis, 0), (x.shape[axis], *y.shape)) for x, y in zip(rest, first)]
+        _, totals = control_flow.scan(lambda *both: (combine(*both),) * 2, first, rows)
+        later = [views.move_axis(views.reshape(y, without(y.shape, [axis + 1])), 0, axis) for y in totals]
+        return list(map(views.Concatenate(axis), first, later))
 
     def scan(xs: list[Array]) -> list[Array]:
         """Scans the pairs, which gives the results at odd positions. Each even one is then one step further."""
-        (length,) = static([xs[0].shape[axis]])
+        if not isinstance(length := xs[0].shape[axis], int):
+            return in_turn(xs) if length >= 1 else xs
         if length < 2:
             return xs
         odds = scan(combine(part(xs, 0, length // 2, 2), part(xs, 1, length // 2, 2)))

@@ -17,7 +17,7 @@ from fjax._operands import (
 )
 from fjax.compiler import dtypes, expr, promotion
 from fjax.compiler.array import Array, scalar
-from fjax.compiler.dims import Dim, Shape, product, static
+from fjax.compiler.dims import Dim, Shape, maximum, product
 from fjax.compiler.errors import DTypeError, ShapeError, StructureError
 from fjax.compiler.primitive import without
 from fjax.compiler.primitives import reductions, views
@@ -25,6 +25,7 @@ from fjax.compiler.primitives.reductions import ArgReduce, Reduce
 from fjax.compiler.primitives.windows import Unfold, Window
 from fjax.compiler.promotion import to_array
 from fjax.lax import elementwise
+from fjax.lax.control_flow import scan
 from fjax.tree_util import tree_flatten, tree_leaves, tree_unflatten
 
 __all__ = [
@@ -110,8 +111,11 @@ class _Fold:
             return result if is_identity else self.computation(start, result)
         # Any other computation is associative too, so neighbours can be combined, all at once, until one is left.
         shape, join, apply = xs[0].shape, views.Concatenate(0), self._apply
-        kept, (length,) = without(shape, axes), static([product(shape[axis] for axis in axes)])
+        kept, length = without(shape, axes), product(shape[axis] for axis in axes)
         xs = [views.reshape(views.transpose(x, axes + without(range(x.ndim), axes)), (length, *kept)) for x in xs]
+        if not isinstance(length, int):  # The number of rounds would not be fixed, so they are combined in turn.
+            totals = [views.broadcast_to(start, kept) for start in self.starts]
+            return tree_unflatten(self.structure, scan(lambda *both: (apply(*both), None), totals, xs)[0])
         starts = [views.broadcast_to(start, (1, *kept)) for start in self.starts]
         while length > 1:
             pairs = apply(*([views.slice_along(x, 0, first, length // 2, 2) for x in xs] for first in (0, 1)))
@@ -156,7 +160,7 @@ def padtype_to_pads(
     for extent, window, stride in zip(in_shape, window_shape, window_strides):
         if stride < 1:
             raise ShapeError(f"windows cannot have the strides {tuple(window_strides)}.", "They must be positive.")
-        total = 0 if padding == "VALID" else max((extent - 1) // stride * stride + window - extent, 0)
+        total = 0 if padding == "VALID" else maximum((extent - 1) // stride * stride + window - extent, 0)
         less, more = total // 2, total - total // 2
         widths.append((more, less) if padding == "SAME_LOWER" else (less, more))
     return widths
@@ -193,9 +197,9 @@ def _windows(
 ) -> tuple[list[Window], list[tuple[Dim, Dim, int]]]:
     """A window for each axis, and the widths to pad it by first."""
     rank = len(shape)
-    if len(sizes := to_shape(sizes)) != rank:
+    if len(sizes := to_shape(sizes)) != rank or any(size < 1 for size in sizes):
         raise ShapeError(
-            f"a window of sizes {sizes} cannot slide over the shape {shape}.", "Give a size for each axis."
+            f"a window of sizes {sizes} cannot slide over the shape {shape}.", "Give a positive size for each axis."
         )
     steps = per_axis(strides, rank, "window_strides"), per_axis(window_dilation, rank, "window_dilation")
     windows = list(map(Window, range(rank), sizes, *steps))
@@ -236,5 +240,5 @@ def reduce_window_shape_tuple(
     """The shape of `reduce_window`'s result."""
     shape = to_shape(operand_shape)
     windows, widths = _windows(shape, window_dimensions, window_strides, padding, base_dilation, window_dilation)
-    padded = [low + high + (n and n + (n - 1) * gap) for n, (low, high, gap) in zip(shape, widths)]
-    return tuple(max((n - (w.size - 1) * w.dilation - 1) // w.stride + 1, 0) for n, w in zip(static(padded), windows))
+    padded = [low + high + views.spanned(n, gap + 1) for n, (low, high, gap) in zip(shape, widths)]
+    return tuple(map(Window.positions, windows, padded))

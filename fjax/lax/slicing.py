@@ -60,7 +60,9 @@ def slice_in_dim(
     """`slice` along one axis. Negative bounds count from the end."""
     x = to_array(operand)
     axis = to_axis(axis, x.ndim)
-    bounds = to_shape((start_index or 0, x.shape[axis] if limit_index is None else limit_index))
+    bounds = to_shape(
+        (0 if start_index is None else start_index, x.shape[axis] if limit_index is None else limit_index)
+    )
     start, limit = (bound + x.shape[axis] if bound < 0 else bound for bound in bounds)
     starts, steps = replaced([0] * x.ndim, [axis], [start]), replaced([1] * x.ndim, [axis], [stride])
     return slice(x, starts, replaced(x.shape, [axis], [limit]), steps)
@@ -80,6 +82,7 @@ def split(operand: ArrayLike, sizes: Sequence[Dim], axis: int = 0) -> list[Array
     """Consecutive pieces of these sizes, which must cover the axis."""
     x, sizes = to_array(operand), to_shape(sizes)
     axis = to_axis(axis, x.ndim)
+    views.check_shape("split", sizes)
     if sum(sizes) != x.shape[axis]:
         raise ShapeError(f"pieces of sizes {sizes} do not cover axis {axis} of {x.type}.", "Make them add up to it.")
     pieces: list[Array] = []

@@ -6,7 +6,7 @@ from typing import Any
 from fjax._operands import ArrayLike, to_axis, to_dim, to_int
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array
-from fjax.compiler.dims import at_most
+from fjax.compiler.dims import Dim
 from fjax.compiler.errors import ArgumentError, DTypeError, ShapeError
 from fjax.compiler.primitives.ordering import sorted_positions, take_along
 from fjax.compiler.promotion import to_array
@@ -42,12 +42,12 @@ def sort_key_val(
     return keys, values
 
 
-def _extremes(name: str, operand: ArrayLike, k: int, axis: int, greatest: bool) -> list[Array]:
+def _extremes(name: str, operand: ArrayLike, k: Dim, axis: int, greatest: bool) -> list[Array]:
     x, count = to_array(operand), to_dim(k, "k")
     axis = to_axis(axis, x.ndim)
     if dtypes.kind(x.dtype) == "c":
         raise DTypeError(f"{name} does not accept {x.type}.", "Pass real numbers, such as the magnitudes.")
-    if at_most(count, -1) or at_most(x.shape[axis] + 1, count):
+    if not 0 <= count <= x.shape[axis]:
         raise ShapeError(
             f"{name} cannot take {count} elements along axis {axis} of {x.type}.",
             f"Use a k from 0 to {x.shape[axis]}.",
@@ -56,7 +56,7 @@ def _extremes(name: str, operand: ArrayLike, k: int, axis: int, greatest: bool) 
     return [take_along(x, positions, axis), positions]
 
 
-def top_k(operand: ArrayLike, k: int, *, axis: int = -1) -> list[Array]:
+def top_k(operand: ArrayLike, k: Dim, *, axis: int = -1) -> list[Array]:
     """The k greatest elements along an axis, from the greatest down, and their positions. Of ties, the first wins."""
     return _extremes("top_k", operand, k, axis, greatest=True)
 

@@ -5,10 +5,10 @@ from typing import Any
 
 from fjax import lax
 from fjax import numpy as fnp
-from fjax._operands import ArrayLike, DTypeLike, check_choice, reject, to_int
+from fjax._operands import ArrayLike, DTypeLike, check_choice, reject
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array
-from fjax.compiler.dims import Dim
+from fjax.compiler.dims import Dim, divide_exactly, maximum
 from fjax.compiler.errors import DTypeError, ShapeError
 from fjax.compiler.primitives.elementwise import stop_gradient
 from fjax.compiler.promotion import to_array
@@ -22,13 +22,12 @@ def _with_four_axes(x: ArrayLike) -> Array:
     return fnp.reshape(array, (1,) * (4 - array.ndim) + array.shape)
 
 
-def _share(whole: Dim, parts: Dim) -> int | None:
+def _share(whole: Dim, parts: Dim) -> Dim | None:
     """`whole / parts`, if that is a whole number."""
-    total, count = to_int(whole, "a size"), to_int(parts, "a size")
-    return 1 if total == count else None if count == 0 or total % count else total // count
+    return 1 if whole == parts else divide_exactly(whole, parts)
 
 
-def _heads_in_a_group(q: Array, k: Array, v: Array) -> int:
+def _heads_in_a_group(q: Array, k: Array, v: Array) -> Dim:
     if not q.dtype == k.dtype == v.dtype:
         raise DTypeError(f"attention needs one dtype, and got {q.type}, {k.type} and {v.type}.", "Convert them.")
     fits = q.ndim == k.ndim == 4 and v.shape[:-1] == k.shape[:-1] and q.shape[::3] == k.shape[::3]
@@ -76,9 +75,10 @@ def dot_product_attention(
     q = fnp.transpose(q, (0, 2, 1, 3)).reshape(*grouped, features)
     scores = lax.dot_general(q, k, (((4,), (3,)), ((0, 1), (0, 2))), preferred_element_type=wide)
     scores = scores.reshape(batch, heads, length, keys)
-    scores = scores * (
-        1 / math.sqrt(max(to_int(features, "the size of a head"), 1)) if scale is None else fnp.asarray(scale, wide)
+    root = (
+        math.sqrt(max(features, 1)) if isinstance(features, int) else fnp.sqrt(fnp.asarray(maximum(features, 1), wide))
     )
+    scores = scores * (1 / root if scale is None else fnp.asarray(scale, wide))
     if bias is not None:
         scores = scores + fnp.broadcast_to(bias, scores.shape).astype(wide)
 

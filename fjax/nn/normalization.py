@@ -9,7 +9,7 @@ from fjax._operands import ArrayLike, Axes, DTypeLike, check_choice, to_axis, to
 from fjax.backends.replays import replayed
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array
-from fjax.compiler.dims import Dim
+from fjax.compiler.dims import Dim, at_most
 from fjax.compiler.primitives import maths, views
 from fjax.compiler.primitives.elementwise import convert, stop_gradient
 from fjax.compiler.promotion import promote, to_array
@@ -26,7 +26,7 @@ def _masked(x: Array, where: ArrayLike | None, fill: float) -> Array:
 
 def _peak(x: Array, axis: Axes) -> Array:
     """What to subtract so that `exp` cannot overflow. It cancels out, so it needs no derivative."""
-    return fnp.max(stop_gradient(x), axis, keepdims=True, initial=-math.inf if x.size == 0 else None)
+    return fnp.max(stop_gradient(x), axis, keepdims=True, initial=None if at_most(1, x.size) else -math.inf)
 
 
 def _widened(x: Array) -> Array:

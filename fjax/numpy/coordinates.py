@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from fjax._operands import ArrayLike, DTypeLike, ShapeLike, check_choice, is_sequence, to_int, to_ints, to_shape
+from fjax._operands import ArrayLike, DTypeLike, ShapeLike, check_choice, is_sequence, to_dim, to_int, to_ints, to_shape
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array
-from fjax.compiler.dims import product
+from fjax.compiler.dims import Dim, at_most, product
 from fjax.compiler.errors import ArgumentError, DTypeError, ShapeError
 from fjax.compiler.primitive import replaced
 from fjax.compiler.primitives import views
@@ -52,9 +52,9 @@ def ix_(*args: ArrayLike) -> Positions:
     return tuple(results)
 
 
-def diag_indices(n: int, ndim: int = 2) -> Positions:
+def diag_indices(n: Dim, ndim: int = 2) -> Positions:
     """The index of the main diagonal of an array with `ndim` axes of size n."""
-    if to_int(n, "the size") < 0 or to_int(ndim, "the number of axes") < 0:
+    if to_dim(n, "the size") < 0 or to_int(ndim, "the number of axes") < 0:
         raise ArgumentError(f"no array has {ndim} axes of size {n}.", "Pass numbers that are not negative.")
     return (iota(int, n),) * ndim
 
@@ -64,7 +64,7 @@ def diag_indices_from(arr: ArrayLike) -> Positions:
     sizes = shape_of(arr)
     if len(sizes) < 2 or len(set(sizes)) > 1:
         raise ShapeError(f"the shape {sizes} has no main diagonal.", "Pass an array with two or more equal axes.")
-    return diag_indices(to_int(sizes[0], "the size"), len(sizes))
+    return diag_indices(sizes[0], len(sizes))
 
 
 def _triangle(find: Callable[..., Any], k: int, sizes: Sequence[Any]) -> Positions:
@@ -133,7 +133,7 @@ def ravel_multi_index(
     dtype = dtypes.default("i") if dtype is None else dtypes.canonical(dtype)
     if len(sizes) != len(arrays):
         raise ShapeError(f"the shape {sizes} has no positions on {len(arrays)} axes.", "Give one array for each axis.")
-    if dtypes.kind(dtype) not in "iu" or product(sizes) - 1 > dtypes.limits(dtype)[1]:
+    if dtypes.kind(dtype) not in "iu" or at_most(dtypes.limits(dtype)[1] + 2, product(sizes)):
         raise DTypeError(f"{dtype} cannot hold the flat positions of {sizes}.", "Pass a wide enough integer `dtype`.")
     pairs = [
         (bounded("ravel_multi_index", to_index(x, size, wrap=False), size, mode), size)

@@ -8,7 +8,7 @@ from fjax._api.devices import placed
 from fjax._operands import ArrayLike, DTypeLike, ShapeLike, check_choice, to_axis, to_dim, to_shape
 from fjax.compiler import dtypes, promotion
 from fjax.compiler.array import Array
-from fjax.compiler.dims import Dim, Polynomial
+from fjax.compiler.dims import Dim, Polynomial, maximum
 from fjax.compiler.errors import ArgumentError, ShapeError
 from fjax.compiler.ir import ArrayType
 from fjax.compiler.primitives import elementwise, maths, views
@@ -108,14 +108,16 @@ def arange(
     if stride == 0:
         raise ArgumentError("arange cannot have a step of 0.", "Pass a positive or a negative one.")
     if any(isinstance(x, float) for x in (first, last, stride)):
+        if any(isinstance(x, Polynomial) for x in (first, last, stride)):
+            raise ArgumentError("arange cannot mix symbolic sizes with floats.", "Pass integers, and a `dtype`.")
         count = math.ceil((last - first) / stride)
     else:
-        count = -((first - last) // stride)
+        count = (last - first + stride + (-1 if stride > 0 else 1)) // stride
     if not dtypes.is_inexact(dtype) and isinstance(stride, float):
         stride = int(first + stride) - int(first)  # As in NumPy, the first two elements set the step.
     is_plain = first == 0 and stride == 1
     wide = dtypes.FLOAT64 if dtypes.kind(dtype) == "f" and not is_plain else dtype  # Each element is rounded once.
-    result = elementwise.convert(shapes.iota(dtype if wide == dtype else dtypes.INT32, max(count, 0)), wide)
+    result = elementwise.convert(shapes.iota(dtype if wide == dtype else dtypes.INT32, maximum(count, 0)), wide)
     result = result if stride == 1 else result * promotion.cast(stride, wide)
     return elementwise.convert(result if first == 0 else elementwise.add(result, promotion.cast(first, wide)), dtype)
 
@@ -152,13 +154,16 @@ def linspace(
     shape = (count, *promotion.broadcast_shapes(first.shape, last.shape))
     intervals = count - 1 if endpoint else count
     steps = views.iota(shape, 0)
-    samples = _between(first, last, steps, max(intervals, 1))
+    samples = _between(first, last, steps, maximum(intervals, 1))
     if endpoint:  # Exactly `stop`, even after an infinite start.
         end = views.broadcast_to(elementwise.convert(last, samples.dtype), shape)
-        samples = elementwise.select(steps == max(intervals, 1), end, samples)
+        samples = elementwise.select(steps == maximum(intervals, 1), end, samples)
     samples = views.move_axis(samples, 0, to_axis(axis, len(shape)))
     samples = elementwise.convert(elementwise.Floor()(samples) if dtypes.kind(dtype) in "iu" else samples, dtype)
-    return (samples, (last - first) / (intervals if intervals > 0 else math.nan)) if retstep else samples
+    if not retstep:
+        return samples
+    spacing = (last - first) / intervals
+    return samples, elementwise.select(to_array(intervals) > 0, spacing, spacing * math.nan)
 
 
 def logspace(

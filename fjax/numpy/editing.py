@@ -8,13 +8,13 @@ import numpy as np
 from fjax._operands import ArrayLike, Axes, check_choice, refuse_in_place, reject, to_axes, to_int
 from fjax.compiler import dtypes, promotion
 from fjax.compiler.array import Array, Concrete
-from fjax.compiler.dims import static
+from fjax.compiler.dims import Dim, Polynomial, minimum, product
 from fjax.compiler.errors import IndexingError, ShapeError
 from fjax.compiler.primitive import replaced
 from fjax.compiler.primitives import views
 from fjax.compiler.promotion import to_array
 from fjax.lax.gathering import Mode
-from fjax.lax.slicing import to_index
+from fjax.lax.slicing import split, to_index
 from fjax.numpy.arithmetic import clip
 from fjax.numpy.conversion import array, asarray, strong
 from fjax.numpy.coordinates import bounded, diag_indices_from
@@ -58,12 +58,12 @@ def fill_diagonal(a: ArrayLike, val: ArrayLike, wrap: bool = False, *, inplace: 
     refuse_in_place("fill_diagonal", inplace)
     x = to_array(a)
     if x.ndim == 2:
-        rows, columns = static(x.shape)
-        count = (rows * columns + columns) // (columns + 1) if wrap else min(rows, columns)
+        rows, columns = x.shape
+        count = (rows * columns + columns) // (columns + 1) if wrap else minimum(rows, columns)
         step = columns + 1
     else:
-        count = len(diag_indices_from(x)[0])
-        step = sum(count**axis for axis in range(x.ndim))
+        count = diag_indices_from(x)[0].size
+        step = sum(product([count] * axis) for axis in range(x.ndim))
     return put(x, views.iota((count,), 0) * step, val, inplace=False)
 
 
@@ -76,8 +76,8 @@ def choose(a: ArrayLike, choices: Sequence[ArrayLike] | Array, out: Any = None, 
     return strong(take_along_axis(stack(options), numbers[None], 0, "clip")[0])
 
 
-def _positions(obj: Any, extent: int) -> Array:
-    positions = asarray(range(extent)[obj] if isinstance(obj, slice) else obj)
+def _positions(obj: Any, extent: Dim) -> Array:
+    positions = views.iota((extent,), 0)[obj] if isinstance(obj, slice) else asarray(obj)
     return positions if positions.size else asarray(positions, int)
 
 
@@ -86,7 +86,14 @@ def delete(
 ) -> Array:
     """The array without some slices along an axis. Traced positions need `assume_unique_indices`, to fix its shape."""
     x, axis = along(arr, axis)
-    extent = to_int(x.shape[axis], "the length of the axis")
+    if (
+        isinstance(length := x.shape[axis], Polynomial)
+        and isinstance(obj, int | Polynomial)
+        and -length <= obj < length
+    ):
+        before, _, after = split(x, (place := obj + length if obj < 0 else obj, 1, length - place - 1), axis)
+        return views.Concatenate(axis)(before, after)
+    extent = to_int(length, "the length of the axis")
     # Under `jit`, a constant stays one only in NumPy.
     positions = np.arange(extent)[obj] if isinstance(obj, slice) else obj
     if isinstance(positions, Array) and not isinstance(positions, Concrete) and assume_unique_indices:
@@ -105,7 +112,7 @@ def delete(
 def insert(arr: ArrayLike, obj: ArrayLike | slice, values: ArrayLike, axis: int | None = None) -> Array:
     """The array with values put in before some positions along an axis."""
     x, axis = along(arr, axis)
-    extent = to_int(x.shape[axis], "the length of the axis")
+    extent = x.shape[axis]
     positions = clip(to_index(_positions(obj, extent), extent), 0, extent)
     if positions.ndim > 1:
         raise ShapeError(f"insert cannot use the positions {positions.type}.", "Pass one, a vector or a slice.")

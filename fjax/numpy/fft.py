@@ -9,10 +9,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from fjax._namespaces import explain_missing_names
-from fjax._operands import ArrayLike, Axes, DTypeLike, check_choice, named, to_axes, to_axis, to_int, to_ints
+from fjax._operands import ArrayLike, Axes, DTypeLike, check_choice, named, to_axes, to_axis, to_dim, to_ints
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array
-from fjax.compiler.dims import static
+from fjax.compiler.dims import Dim, static
 from fjax.compiler.errors import ArgumentError, ShapeError
 from fjax.compiler.primitives import complex_parts, views
 from fjax.compiler.promotion import cast, to_array
@@ -85,29 +85,27 @@ def ihfft(a: ArrayLike, n: int | None = None, axis: int = -1, norm: str | None =
     return complex_parts.conj(rfft(a, n, axis, _OPPOSITE_NORMS.get(norm, norm)))
 
 
-def _frequencies(cycles: Array, n: int, d: ArrayLike, dtype: DTypeLike) -> Array:
+def _frequencies(cycles: Array, n: Dim, d: ArrayLike, dtype: DTypeLike) -> Array:
     dtype = dtypes.default("f") if dtype is None else dtypes.canonical(dtype)
     return cast(cycles, dtype) / cast(to_array(d) * n, dtype)
 
 
-def fftfreq(n: int, d: ArrayLike = 1.0, *, dtype: DTypeLike = None, device: Any = None) -> Array:
+def fftfreq(n: Dim, d: ArrayLike = 1.0, *, dtype: DTypeLike = None, device: Any = None) -> Array:
     """The frequency of each result of `fft`, for n samples that lie d apart."""
-    cycles = arange(n := to_int(n, "the number of samples"), device=device)
+    cycles = arange(n := to_dim(n, "the number of samples"), device=device)
     return _frequencies(where(cycles < (n + 1) // 2, cycles, cycles - n), n, d, dtype)
 
 
-def rfftfreq(n: int, d: ArrayLike = 1.0, *, dtype: DTypeLike = None, device: Any = None) -> Array:
+def rfftfreq(n: Dim, d: ArrayLike = 1.0, *, dtype: DTypeLike = None, device: Any = None) -> Array:
     """The frequency of each result of `rfft`, for n samples that lie d apart."""
-    n = to_int(n, "the number of samples")
+    n = to_dim(n, "the number of samples")
     return _frequencies(arange(n // 2 + 1, device=device), n, d, dtype)
 
 
 def _shift(x: ArrayLike, axes: Axes, direction: int) -> Array:
     array = to_array(x)
     axes = to_axes(axes, array.ndim)
-    return (
-        roll(array, [direction * (size // 2) for size in static(array.shape[a] for a in axes)], axes) if axes else array
-    )
+    return roll(array, [direction * (array.shape[a] // 2) for a in axes], axes) if axes else array
 
 
 def fftshift(x: ArrayLike, axes: Axes = None) -> Array:

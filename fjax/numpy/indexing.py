@@ -9,7 +9,7 @@ from fjax._operands import ArrayLike, to_dim
 from fjax.backends.placement import is_bare
 from fjax.compiler import dtypes, promotion
 from fjax.compiler.array import Array, scalar
-from fjax.compiler.dims import Dim, Polynomial, Shape
+from fjax.compiler.dims import Dim, Polynomial, Shape, at_most, maximum, minimum
 from fjax.compiler.errors import ConcretizationTypeError, IndexingError, NonConcreteBooleanIndexError, ShapeError
 from fjax.compiler.primitive import replaced, without
 from fjax.compiler.primitives import elementwise, views
@@ -42,18 +42,17 @@ def _range(part: slice, extent: Dim) -> _Range:
         ) from None
     if step == 0 or isinstance(step, Polynomial):
         raise IndexingError(f"a slice cannot have the step {step}.", "Use a fixed step that is not 0.")
-    step = step or 1
-    low, high = (0, extent) if step > 0 else (-1, extent - 1)
+    backwards, step = step is not None and step < 0, abs(step or 1)
 
-    def inside(bound: Dim) -> Dim:
-        return max(bound + extent, low) if bound < 0 else min(bound, high)
+    def edge(bound: Dim | None, default: Dim) -> Dim:
+        return default if bound is None else (bound + extent if bound < 0 else bound) + int(backwards)
 
-    start = (low if step > 0 else high) if first is None else inside(first)
-    stop = (high if step > 0 else low) if last is None else inside(last)
-    size = max(((stop - start if step > 0 else start - stop) + abs(step) - 1) // abs(step), 0)
-    if size in (0, 1):
-        return _Range(start if size else 0, size)
-    return _Range(start, size, step) if step > 0 else _Range(start + (size - 1) * step, size, -step, backwards=True)
+    low, high = (edge(last, 0), edge(first, extent)) if backwards else (edge(first, 0), edge(last, extent))
+    # The bounds are not clamped first, so that `x[3:]` and `x[:-3]` spell a symbolic size alike.
+    length = maximum(minimum(minimum(high - low, high), minimum(extent - low, extent)), 0)
+    size, edge_inside = (length + step - 1) // step, minimum(maximum(high if backwards else low, 0), extent)
+    start = edge_inside - views.spanned(size, step) if backwards else edge_inside
+    return _Range(start if size != 0 else 0, size) if size in (0, 1) else _Range(start, size, step, backwards)
 
 
 def _mask(part: Array) -> np.ndarray:
@@ -141,8 +140,8 @@ class Selection:
     def _pick(self, part: Dim | Array) -> None:
         extent = self.shape[self._axis]
         if not isinstance(part, Array):
-            position = part + extent if self.wrap and part < 0 else part
-            if 0 <= position < extent:
+            position = part + extent if self.wrap and at_most(part, -1) else part
+            if at_most(0, position) and at_most(position + 1, extent):
                 self.ranges[self._axis] = _Range(position, 1)
                 return
         positions = self.positions[self._axis] = to_index(part, extent, self.wrap)
@@ -205,9 +204,18 @@ class Selection:
 
     def write(self, operation: str, x: Array, values: Array, mode: GatherScatterMode, unique: bool = False) -> Array:
         """x, with values of its dtype combined into the selection by one of `Scatter`'s operations."""
-        values, count = self._from_result(values), len(self.points)
+        values = self._from_result(values)
         if 0 in self.result or 0 in x.shape:
             return x
+        if any(not at_most(1, x.shape[axis]) for axis in self.positions):  # What lands on a spare row is cut off.
+            room = [maximum(n, 1) if axis in self.positions else n for axis, n in enumerate(x.shape)]
+            roomy = views.pad(x, [(0, new - old, 0) for new, old in zip(room, x.shape)])
+            written = self._scatter(operation, roomy, values, mode, unique)
+            return views.Slice((0,) * x.ndim, x.shape, (1,) * x.ndim)(written)
+        return self._scatter(operation, x, values, mode, unique)
+
+    def _scatter(self, operation: str, x: Array, values: Array, mode: GatherScatterMode, unique: bool) -> Array:
+        count = len(self.points)
         partial = {axis: span for axis, span in self.ranges.items() if span.size != x.shape[axis]}
         if not partial and not self.positions:
             values = views.reshape(values, x.shape)

@@ -1,9 +1,10 @@
 """Divisors of integers, and their bits."""
 
 from fjax import lax
-from fjax._operands import ArrayLike, check_choice, to_int
+from fjax._operands import ArrayLike, check_choice, to_dim
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array
+from fjax.compiler.dims import Dim, maximum
 from fjax.compiler.dtypes import UINT8
 from fjax.compiler.errors import DTypeError
 from fjax.compiler.primitives import elementwise, views
@@ -58,12 +59,12 @@ def packbits(a: ArrayLike, axis: int | None = None, bitorder: str = "big") -> Ar
     x, axis = along(truth(_integers("packbits", a, kinds="biu")[0]), axis)
     bits = moveaxis(elementwise.convert(x, UINT8), axis, -1)
     *others, length = bits.shape
-    bits = views.pad(bits, [(0, 0, 0)] * len(others) + [(0, -length % 8, 0)])
+    bits = views.pad(bits, [(0, 0, 0)] * len(others) + [(0, (length + 7) // 8 * 8 - length, 0)])
     groups = views.reshape(bits, (*others, (length + 7) // 8, 8))
     return moveaxis((groups << _bit_places(bitorder)).sum(-1, UINT8), -1, axis)
 
 
-def unpackbits(a: ArrayLike, axis: int | None = None, count: int | None = None, bitorder: str = "big") -> Array:
+def unpackbits(a: ArrayLike, axis: int | None = None, count: Dim | None = None, bitorder: str = "big") -> Array:
     """The bits of uint8 values along an axis, cut or filled with zeros to `count`, or less `-count` if negative."""
     if to_array(a).dtype != UINT8:
         raise DTypeError(f"unpackbits needs uint8, and got {to_array(a).type}.", "Use `.view('uint8')`.")
@@ -71,6 +72,6 @@ def unpackbits(a: ArrayLike, axis: int | None = None, count: int | None = None, 
     *others, length = (octets := moveaxis(x, axis, -1)).shape
     bits = views.reshape((octets[..., None] >> _bit_places(bitorder)) & 1, (*others, 8 * length))
     if count is not None:
-        count = to_int(count, "the count")
-        bits = views.pad(bits, [(0, 0, 0)] * len(others) + [(0, max(count - 8 * length, 0), 0)])[..., :count]
+        count = to_dim(count, "the count")
+        bits = views.pad(bits, [(0, 0, 0)] * len(others) + [(0, maximum(count - 8 * length, 0), 0)])[..., :count]
     return moveaxis(bits, -1, axis)

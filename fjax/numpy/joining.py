@@ -20,6 +20,7 @@ from fjax._operands import (
 )
 from fjax.compiler import dtypes, promotion
 from fjax.compiler.array import Array
+from fjax.compiler.dims import Dim, at_most, maximum, minimum
 from fjax.compiler.errors import ArgumentError, ShapeError
 from fjax.compiler.primitive import replaced
 from fjax.compiler.primitives import views
@@ -135,7 +136,7 @@ def _split(ary: ArrayLike, cuts: Any, axis: int, evenly: bool) -> list[Array]:
             f"axis {axis} of {x.type} cannot be split into {count} equal sections.",
             "Pass a positive number that divides it, or use `array_split`.",
         )
-    return slicing.split(x, [extent // count + (index < extent % count) for index in range(count)], axis)
+    return slicing.split(x, [(extent + count - 1 - index) // count for index in range(count)], axis)
 
 
 def split(ary: ArrayLike, indices_or_sections: int | Sequence[int] | ArrayLike, axis: int = 0) -> list[Array]:
@@ -167,13 +168,15 @@ def _rotated(x: Array, shift: Any, axis: int) -> Array:
     extent, known = x.shape[axis], known_number(shift)
     if extent == 0:
         return x
-    if known is None:
-        return slicing.dynamic_slice_in_dim(views.Concatenate(axis)(x, x), extent - shift % extent, extent, axis)
-    moved = to_int(known, "a shift") % to_int(extent, "the length of the axis")
-    return views.Concatenate(axis)(*slicing.split(x, (extent - moved, moved), axis)[::-1]) if moved else x
+    if known is None or not (isinstance(extent, int) or at_most(abs(to_int(known, "a shift")), extent)):
+        start = extent - to_array(shift) % extent
+        return slicing.dynamic_slice_in_dim(views.Concatenate(axis)(x, x), start, extent, axis)
+    places = to_int(known, "a shift")
+    moved = places % extent if isinstance(extent, int) else places + extent * int(places < 0)
+    return views.Concatenate(axis)(*slicing.split(x, (extent - moved, moved), axis)[::-1]) if moved != 0 else x
 
 
-def roll(a: ArrayLike, shift: ArrayLike | Sequence[int], axis: Axes = None) -> Array:
+def roll(a: ArrayLike, shift: ArrayLike | Sequence[Dim], axis: Axes = None) -> Array:
     """Moves elements `shift` places along axes, or along the flattened array; those that fall off come round."""
     x = to_array(a)
     if axis is None:
@@ -198,8 +201,10 @@ def diff(
         parts = [to_array(part) for part in (prepend, x, append) if part is not None]
         row = replaced(x.shape, [axis], [1])
         x = concatenate([part if part.ndim else views.broadcast_to(part, row) for part in parts], axis)
-    for _ in range(min(n, x.shape[axis])):  # type: ignore[arg-type]
-        later, earlier = (views.slice_along(x, axis, start, x.shape[axis] - 1) for start in (1, 0))
+    extent = x.shape[axis]
+    for done in range(min(n, extent) if isinstance(extent, int) else n):
+        starts, count = (minimum(x.shape[axis], 1), 0), maximum(extent - done - 1, 0)
+        later, earlier = (views.slice_along(x, axis, start, count) for start in starts)
         x = later != earlier if x.dtype == dtypes.BOOL else later - earlier
     return x
 

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-from fjax._operands import ArrayLike, check_choice, is_sequence, reject, to_axis, to_dim, to_int
+from fjax._operands import ArrayLike, check_choice, is_sequence, reject, to_axis, to_dim
 from fjax.compiler import dtypes, promotion
 from fjax.compiler.array import Array
-from fjax.compiler.dims import Dim
+from fjax.compiler.dims import Dim, at_most, minimum
 from fjax.compiler.errors import ArgumentError, ShapeError
 from fjax.compiler.primitive import replaced
 from fjax.compiler.primitives import views
@@ -43,14 +43,13 @@ def _edge(x: Array, axis: int, width: Dim, _: None) -> Array:
 
 
 def _wrap(x: Array, axis: int, width: Dim, _: None) -> Array:
-    if width <= x.shape[axis]:
+    if at_most(width, x.shape[axis]):
         return views.slice_along(x, axis, 0, width)
     return take(x, views.iota((width,), 0) % x.shape[axis], axis, mode="clip")
 
 
 def _ramp(x: Array, axis: int, width: Dim, end: ArrayLike) -> Array:
-    edge, count = squeeze(_last(x, axis), axis), to_int(width, "a width")
-    inwards = linspace(end, edge, count, endpoint=False, dtype=x.dtype, axis=axis)
+    inwards = linspace(end, squeeze(_last(x, axis), axis), width, endpoint=False, dtype=x.dtype, axis=axis)
     return promotion.cast(flip(inwards, axis), x.dtype, x.weak_type)
 
 
@@ -61,7 +60,7 @@ def _mirror(repeats_edge: bool) -> _Border:
         half_period = extent if repeats_edge else extent - 1
         if half_period == 0:
             return _edge(x, axis, width, None)
-        if width <= half_period:
+        if at_most(width, half_period):
             values = flip(views.slice_along(x, axis, half_period - width, width), axis)
             return values if parity == "even" else 2 * last - values
         steps = views.iota((width,), 0)
@@ -81,7 +80,7 @@ def _mirror(repeats_edge: bool) -> _Border:
 
 def _statistic(reduce: Callable[..., Array]) -> _Border:
     def border(x: Array, axis: int, width: Dim, length: int | None) -> Array:
-        count = x.shape[axis] if length is None else min(to_int(length, "a stat_length"), x.shape[axis])
+        count = x.shape[axis] if length is None else minimum(to_dim(length, "a stat_length"), x.shape[axis])
         if count < 1:
             raise ArgumentError(f"pad cannot summarise {count} elements.", "Pass a positive `stat_length`.")
         value = reduce(_last(x, axis, count), axis, keepdims=True)
@@ -154,7 +153,7 @@ def pad(array: ArrayLike, pad_width: Any, mode: str | Callable[..., Any] = "cons
     for axis, ((low, high), (first, second)) in enumerate(zip(widths, options)):
         if low == high == 0:
             continue
-        if x.shape[axis] == 0 and border is not _constant:
+        if border is not _constant and x.shape[axis] < 1:
             raise ShapeError(f"the empty axis {axis} of {x.type} cannot be continued.", "Pad it with a constant.")
         before = flip(border(flip(x, axis), axis, low, first), axis)
         x = views.Concatenate(axis)(before, x, border(x, axis, high, second))

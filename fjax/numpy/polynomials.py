@@ -7,7 +7,7 @@ import numpy as np
 from fjax._operands import ArrayLike, check_choice, to_int
 from fjax.compiler import dtypes, promotion
 from fjax.compiler.array import Array
-from fjax.compiler.dims import static
+from fjax.compiler.dims import maximum, static
 from fjax.compiler.errors import ArgumentError, ShapeError
 from fjax.compiler.primitives import maths, views
 from fjax.compiler.primitives.elementwise import convert
@@ -50,10 +50,10 @@ def polyval(p: ArrayLike, x: ArrayLike, *, unroll: int = 16) -> Array:
     if not p.ndim:
         raise ShapeError("polyval cannot take a scalar for the coefficients.", "Pass a vector.")
     shape = promotion.broadcast_shapes(p.shape[1:], x.shape)
-    if not len(p):
+    if p.shape[0] < 1:
         return views.full(shape, 0, x.dtype)
     total: Array = views.broadcast_to(convert(p[0], p.dtype, p.weak_type and x.weak_type), shape)
-    if len(p) > _LONGEST_UNROLLED:
+    if not isinstance(p.shape[0], int) or len(p) > _LONGEST_UNROLLED:
         total, _ = scan(lambda total, coefficient: (total * x + coefficient, None), total, p[1:])
     else:
         for position in range(1, len(p)):
@@ -64,8 +64,8 @@ def polyval(p: ArrayLike, x: ArrayLike, *, unroll: int = 16) -> Array:
 def polyadd(a1: ArrayLike, a2: ArrayLike) -> Array:
     """The sum of two polynomials."""
     terms = [x if x.ndim else ravel(x) for x in promotion.promote_dtypes(a1, a2)]
-    length = max(map(len, terms))
-    first, second = (views.pad(x, [(length - len(x), 0, 0), *[(0, 0, 0)] * (x.ndim - 1)]) for x in terms)
+    length = maximum(terms[0].shape[0], terms[1].shape[0])
+    first, second = (views.pad(x, [(length - x.shape[0], 0, 0), *[(0, 0, 0)] * (x.ndim - 1)]) for x in terms)
     return first + second
 
 

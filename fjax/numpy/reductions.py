@@ -11,7 +11,7 @@ from fjax._operands import ArrayLike, Axes, DTypeLike, reject, to_axes, to_axis
 from fjax.backends.replays import replayed
 from fjax.compiler import dtypes, expr, promotion
 from fjax.compiler.array import Array, scalar
-from fjax.compiler.dims import Dim, product
+from fjax.compiler.dims import Dim, Polynomial, at_most, product
 from fjax.compiler.dtypes import DType
 from fjax.compiler.errors import ArgumentError, DTypeError, ShapeError
 from fjax.compiler.primitive import replaced
@@ -114,7 +114,7 @@ def _extreme(name: str, a: ArrayLike, axis: Axes, keepdims: bool, initial: Any, 
     x = to_array(a)
     if initial is None and where is not None:
         raise ArgumentError(f"{name} with `where` may have nothing to choose from.", "Pass `initial` too.")
-    if initial is None and x.size == 0 and builtins.any(x.shape[i] == 0 for i in to_axes(axis, x.ndim)):
+    if initial is None and not at_most(1, x.size) and builtins.any(x.shape[i] < 1 for i in to_axes(axis, x.ndim)):
         raise ShapeError(f"{name} of {x.type} has nothing to choose from.", "Pass `initial`, for an empty axis.")
     return _reduce(name, x, axis, keepdims, initial, where)
 
@@ -245,8 +245,8 @@ def _variance(
         excess = squared_magnitude(drift / count) * count
         total = total - logic.where(total < math.inf, elementwise.minimum(excess, elementwise.stop_gradient(total)), 0)
     freedom = count - ddof
-    if isinstance(freedom, Array):
-        return logic.where(freedom > 0, total / freedom, math.nan)
+    if isinstance(freedom, Array | Polynomial):
+        return logic.where(logic.greater(freedom, 0), total / freedom, math.nan)
     return total / (freedom if freedom > 0 else math.nan)
 
 

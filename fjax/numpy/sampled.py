@@ -6,7 +6,7 @@ from typing import Any
 from fjax._operands import ArrayLike, Axes, DTypeLike, check_choice, to_axes, to_axis
 from fjax.compiler import dtypes, promotion
 from fjax.compiler.array import Array
-from fjax.compiler.dims import at_most, static
+from fjax.compiler.dims import at_most
 from fjax.compiler.errors import ArgumentError, DTypeError, ShapeError
 from fjax.compiler.primitives import views
 from fjax.compiler.promotion import to_array
@@ -56,7 +56,7 @@ def interp(
 
 def _slopes(f: Array, spacing: Array, edge_order: int) -> Array:
     """Along the last axis, from the parabola through each sample and its neighbours."""
-    if not at_most(edge_order + 1, f.shape[-1]):
+    if f.shape[-1] < edge_order + 1:
         raise ShapeError(f"{f.shape[-1]} samples have no slope of order {edge_order}.", "Pass more along each axis.")
     if spacing.shape not in ((), f.shape[-1:]):
         raise ShapeError(
@@ -119,20 +119,21 @@ def unwrap(p: ArrayLike, discont: ArrayLike | None = None, axis: int = -1, perio
     short = (steps + half) % period - half
     short = where((short == half - period) & (steps > 0), half, short)
     added = cumsum(where(abs(steps) < (period / 2 if discont is None else discont), 0, short - steps), -1)
-    added = views.pad(added, [(0, 0, 0)] * (x.ndim - 1) + [(int(x.shape[-1] != 0), 0, 0)])
+    added = views.pad(added, [(0, 0, 0)] * (x.ndim - 1) + [(x.shape[-1] - added.shape[-1], 0, 0)])
     return views.move_axis(x + added, x.ndim - 1, axis)
 
 
 def _slide(name: str, a: ArrayLike, v: ArrayLike, mode: str, precision: PrecisionLike, dtype: DTypeLike) -> Array:
     check_choice(f"{name}'s mode", mode, ("full", "same", "valid"))
     long, short = promotion.promote_dtypes(a, v, inexact=True)
-    if long.ndim != 1 or short.ndim != 1 or long.size == 0 or short.size == 0:
+    if long.ndim != 1 or short.ndim != 1 or long.size < 1 or short.size < 1:
         raise ShapeError(f"{name} does not accept {long.type} and {short.type}.", "Pass two vectors with elements.")
     if name == "correlate":
         short = short[::-1].conj()
-    if is_swapped := not at_most(short.size, long.size):
+    # Which is the longer matters only where the result is cut.
+    if is_swapped := at_most(long.size + 1, short.size) if mode == "full" else long.size < short.size:
         long, short = short, long
-    (taps,) = static(short.shape)
+    taps = short.size
     early = (taps - 1) // 2 if is_swapped and name == "correlate" else taps // 2
     widths = {"full": (taps - 1, taps - 1), "same": (early, taps - 1 - early), "valid": (0, 0)}[mode]
     image, kernel = long[None, None], short[None, None, ::-1]

@@ -8,7 +8,7 @@ from fjax._api.devices import beside
 from fjax._operands import ArrayLike, check_choice, is_sequence, reject, to_axis, to_dim
 from fjax.compiler import dtypes, promotion
 from fjax.compiler.array import Array
-from fjax.compiler.dims import Dim, at_most, row_major_strides, static
+from fjax.compiler.dims import Dim, at_most, maximum, row_major_strides, static
 from fjax.compiler.errors import ArgumentError, ConcretizationTypeError, IndexingError, ShapeError
 from fjax.compiler.primitive import replaced, without
 from fjax.compiler.primitives import views
@@ -169,7 +169,7 @@ def _coordinates(name: str, a: ArrayLike, size: int | None, fill_value: Any) -> 
     flat = true_positions(name, ravel(convert(x, dtypes.BOOL)), size)
     if x.ndim == 1 and size is None:
         return (flat,)
-    found = [flat // stride % n if x.size else flat for stride, n in zip(row_major_strides(x.shape), x.shape)]
+    found = [flat // maximum(stride, 1) % n for stride, n in zip(row_major_strides(x.shape), x.shape)]
     if size is None or fill_value is None:  # The position past the end wraps round to 0 on every axis.
         return tuple(found)
     return tuple(fill_slices(row, flat < x.size, fill) for row, fill in zip(found, fills))
@@ -212,11 +212,11 @@ def compress(
     reject("compress", out=out)
     (x, axis), mask = along(a, axis), convert(to_array(condition), dtypes.BOOL)
     length = x.shape[axis]
-    if mask.ndim != 1 or (at_most(length + 1, mask.size) and size is None and mask[length:].any()):
+    if mask.ndim != 1 or (size is None and mask.size > length and mask[length:].any()):
         raise ShapeError(
             f"the condition {mask.type} does not fit axis {axis} of {x.type}.", "Give a truth value for each slice."
         )
-    if size is not None and at_most(length + 1, to_dim(size)):
+    if size is not None and to_dim(size) > length:
         raise ArgumentError(f"{size} slices cannot be kept out of {length}.", "Pass a smaller size.")
     positions = true_positions("compress", views.pad(mask, [(0, length - mask.size, 0)]), size)
     return views.move_axis(slices_at(views.move_axis(x, axis, 0), positions, fill_value), 0, axis)

@@ -51,7 +51,7 @@ def _runs(x: Array, equal_nan: bool = True) -> tuple[Array, Array, Array]:
     differs = later != earlier
     if equal_nan and dtypes.is_inexact(x.dtype):
         differs &= (later == later) | (earlier == earlier)
-    is_first = views.pad(differs.any(1), [(int(length != 0), 0, 0)], scalar(True, dtypes.BOOL))
+    is_first = views.pad(differs.any(1), [(length - differs.shape[0], 0, 0)], scalar(True, dtypes.BOOL))
     return convert(order, dtypes.default("i")), views.reshape(rows, x.shape), is_first
 
 

@@ -6,10 +6,11 @@ from typing import Any
 from fjax._operands import ArrayLike, Axes, ShapeLike, check_choice, reject, to_axes, to_axis, to_int, to_ints, to_shape
 from fjax.compiler import promotion
 from fjax.compiler.array import Array
-from fjax.compiler.dims import Dim, Shape, divide_exactly, product
+from fjax.compiler.dims import Dim, Polynomial, Shape, at_most, divide_exactly, maximum, minimum, product
 from fjax.compiler.errors import ShapeError, UnsupportedError
 from fjax.compiler.primitive import inserted, without
 from fjax.compiler.primitives import views
+from fjax.compiler.primitives.elementwise import select
 from fjax.compiler.promotion import to_array
 from fjax.lax import shapes
 from fjax.numpy.conversion import asarray, strong
@@ -44,7 +45,8 @@ def _completed(x: Array, sizes: Shape) -> Shape:
     if missing is None:
         raise ShapeError(
             f"reshape cannot turn {x.type} ({x.size} elements) into the shape {sizes}.",
-            "At most one size may be -1, and the others must divide the number of elements.",
+            "At most one size may be -1, and the others must divide the number of elements."
+            + ' Declare a symbolic size as a multiple, as in "4*n".' * isinstance(x.size, Polynomial),
         )
     return tuple(missing if dim == -1 else dim for dim in sizes)
 
@@ -103,6 +105,8 @@ def moveaxis(a: ArrayLike, source: int | Sequence[int], destination: int | Seque
 def squeeze(a: ArrayLike, axis: Axes = None) -> Array:
     """Removes axes of size 1; by default, all of them."""
     x = to_array(a)
+    if axis is None and any(isinstance(dim, Polynomial) and not at_most(2, dim) for dim in x.shape):
+        raise ShapeError(f"squeeze cannot tell which axes of {x.type} have the size 1.", "Name them, with `axis`.")
     return shapes.squeeze(
         x, [i for i, dim in enumerate(x.shape) if dim == 1] if axis is None else to_ints(axis, "an axis")
     )
@@ -179,10 +183,14 @@ def diagonal(a: ArrayLike, offset: int = 0, axis1: int = 0, axis2: int = 1) -> A
     x, offset = moveaxis(a, (axis1, axis2), (-2, -1)), to_int(offset, "the offset")
     *others, rows, columns = x.shape
     row, column = max(-offset, 0), max(offset, 0)
-    length = max(min(rows - row, columns - column), 0)
+    length = maximum(minimum(rows - row, columns - column), 0)
+    if not (isinstance(rows, int) and isinstance(columns, int)):  # A step along the flattened matrix must be fixed.
+        starts = (*[0] * len(others), minimum(row, rows), minimum(column, columns))
+        square = views.Slice(starts, (*others, length, length), (1,) * x.ndim)(x)
+        return square[..., views.iota((length,), 0), views.iota((length,), 0)]
     start = row * columns + column if length != 0 else 0
     flat = views.reshape(x, (*others, rows * columns))
-    return views.slice_along(flat, len(others), start, length, to_int(columns, "the width of a matrix") + 1)
+    return views.slice_along(flat, len(others), start, length, columns + 1)
 
 
 def diag(v: ArrayLike, k: int = 0) -> Array:
@@ -192,7 +200,11 @@ def diag(v: ArrayLike, k: int = 0) -> Array:
         return diagonal(x, k)
     if x.ndim != 1:
         raise ShapeError(f"diag needs a vector or a matrix, and got {x.type}.", "Use `diagonal` for more axes.")
-    side = len(x) + abs(k)
+    side = x.size + abs(k)
+    if not isinstance(side, int):
+        is_on = views.iota((side, side), 1) - views.iota((side, side), 0) == k
+        line = views.broadcast_to(views.pad(x, [(max(k, 0), max(-k, 0), 0)]), (side, side))
+        return select(is_on, line, views.zeros(x.type.with_shape(())))
     if not len(x):
         return views.zeros(x.type.with_shape((side, side)))
     before = k if k >= 0 else -k * side
@@ -229,4 +241,6 @@ def resize(a: ArrayLike, new_shape: ShapeLike) -> Array:
     if x.size == 0:
         return views.zeros(x.type.with_shape(sizes))
     count = product(sizes)
-    return views.reshape(views.slice_along(tile(x, -(-count // len(x))), 0, 0, count), sizes)
+    if isinstance(count, int) and isinstance(x.size, int):
+        return views.reshape(views.slice_along(tile(x, -(-count // x.size)), 0, 0, count), sizes)
+    return views.reshape(x[views.iota((count,), 0) % x.size], sizes)

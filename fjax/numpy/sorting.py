@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from fjax._operands import ArrayLike, DTypeLike, check_choice, reject, to_axis, to_int
+from fjax._operands import ArrayLike, DTypeLike, check_choice, reject, to_axis, to_dim
 from fjax.compiler import dtypes, promotion
 from fjax.compiler.array import Array, scalar
+from fjax.compiler.dims import Dim
 from fjax.compiler.errors import ArgumentError, ShapeError
 from fjax.compiler.primitives import elementwise, views
 from fjax.compiler.primitives.elementwise import convert, select
@@ -68,13 +69,13 @@ def lexsort(keys: ArrayLike | Sequence[ArrayLike], axis: int = -1) -> Array:
     return convert(sorted_positions(arrays[::-1], to_axis(axis, arrays[0].ndim)), dtypes.default("i"))
 
 
-def _split_at(a: ArrayLike, kth: int, axis: int) -> tuple[Array, int, Array, int]:
+def _split_at(a: ArrayLike, kth: int, axis: int) -> tuple[Array, int, Array, Dim]:
     """The array, the axis, the positions that sort it, and how many elements go up to the kth."""
     x, axis = along(a, axis)
     length: Any = x.shape[axis]
-    if not -length <= (kth := to_int(kth, "kth")) < length:
+    if not -length <= (place := to_dim(kth, "kth")) < length:
         raise ArgumentError(f"kth cannot be {kth} along axis {axis} of {x.type}.", "Name a position on that axis.")
-    return x, axis, sorted_positions([x], axis), kth % length + 1
+    return x, axis, sorted_positions([x], axis), (place + length if place < 0 else place) + 1
 
 
 def partition(a: ArrayLike, kth: int, axis: int = -1) -> Array:
@@ -88,7 +89,7 @@ def argpartition(a: ArrayLike, kth: int, axis: int = -1) -> Array:
     """Positions that partition an array: of the kth + 1 least elements in order, and then of the rest as they lie."""
     _, axis, positions, count = _split_at(a, kth, axis)
     ranks = sorted_positions([positions], axis)
-    return sorted_positions([select(ranks < count, ranks, scalar(count, ranks.dtype))], axis)
+    return sorted_positions([select(ranks < count, ranks, promotion.cast(count, ranks.dtype))], axis)
 
 
 def _ranks_among_both(table: Array, queries: Array) -> tuple[Array, Array]:
@@ -96,7 +97,7 @@ def _ranks_among_both(table: Array, queries: Array) -> tuple[Array, Array]:
     both = views.Concatenate(0)(table, queries)
     parts = [searchsorted(sort(part), part) for part in (both.real, both.imag)]
     by_real, by_imaginary = (convert(part, dtypes.INT64) for part in parts)
-    ranks = elementwise.add(elementwise.mul(by_real, scalar(both.size, dtypes.INT64)), by_imaginary)
+    ranks = elementwise.add(elementwise.mul(by_real, promotion.cast(both.size, dtypes.INT64)), by_imaginary)
     return views.slice_along(ranks, 0, 0, table.size), views.slice_along(ranks, 0, table.size, queries.size)
 
 

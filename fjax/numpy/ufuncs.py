@@ -123,7 +123,7 @@ class ufunc(functools.partial[Array]):  # A partial is called from C, so `add(x,
 
     def _accumulate(self, a: ArrayLike, axis: int, dtype: DTypeLike) -> Array:
         rows = moveaxis(self._operand(a, dtype), axis, 0)
-        if len(rows) > 1:
+        if rows.shape[0] >= 1:
             _, later = lax.scan(lambda total, x: (self._combined(total, x),) * 2, rows[0], rows[1:])
             rows = views.Concatenate(0)(rows[:1], later)
         return moveaxis(rows, 0, axis)
@@ -135,10 +135,10 @@ class ufunc(functools.partial[Array]):  # A partial is called from C, so `add(x,
 
     def _reduceat(self, a: ArrayLike, indices: Any, axis: int, dtype: DTypeLike) -> Array:
         rows = moveaxis(self._operand(a, dtype), axis, 0)
-        starts = to_index(asarray(indices), len(rows))
+        starts = to_index(asarray(indices), rows.shape[0])
         if starts.ndim != 1:
             raise ShapeError(f"reduceat cannot use the indices {starts.type}.", "Pass a vector.")
-        stops = views.pad(starts, [(-1, 1, 0)], promotion.cast(len(rows), starts.dtype)) if starts.size else starts
+        stops = views.pad(starts, [(-1, 1, 0)], promotion.cast(rows.shape[0], starts.dtype)) if starts.size else starts
         spread = (slice(None), *[None] * (rows.ndim - 1))
 
         def step(totals: Array, pair: tuple[Array, Array]) -> tuple[Array, None]:
@@ -146,7 +146,7 @@ class ufunc(functools.partial[Array]):  # A partial is called from C, so `add(x,
             inside = (starts < position) & (position < stops)
             return logic.where(inside[spread], self._combined(totals, row), totals), None
 
-        result, _ = lax.scan(step, take(rows, starts, 0, mode="clip"), (views.iota((len(rows),), 0), rows))
+        result, _ = lax.scan(step, take(rows, starts, 0, mode="clip"), (views.iota(rows.shape[:1], 0), rows))
         return promotion.cast(moveaxis(result, 0, axis), rows.dtype, dtype is None and to_array(a).weak_type)
 
     def at(self, a: ArrayLike, indices: Any, b: ArrayLike | None = None, /, *, inplace: bool = True) -> Array:

@@ -5,10 +5,10 @@ from typing import Any
 
 from fjax import lax
 from fjax import numpy as fnp
-from fjax._operands import ArrayLike, DTypeLike, ShapeLike, check_choice, reject, to_axis, to_int
+from fjax._operands import ArrayLike, DTypeLike, ShapeLike, check_choice, reject, to_axis
 from fjax.compiler import dtypes, promotion
 from fjax.compiler.array import Array
-from fjax.compiler.dims import Shape, estimate, product
+from fjax.compiler.dims import Shape, product
 from fjax.compiler.dtypes import DType
 from fjax.compiler.errors import ArgumentError, DTypeError
 from fjax.compiler.primitive import without
@@ -82,8 +82,8 @@ def randint(
 
 def _distinct(scores: Array, axis: int, shape: Shape) -> Array:
     """The places of the best scores along an axis, in order along the axes that `shape` has in front of the others."""
-    count = to_int(product(shape[: len(shape) + 1 - scores.ndim]), "the number of draws")
-    if count > estimate(scores.shape[axis]):
+    count = product(shape[: len(shape) + 1 - scores.ndim])
+    if count > scores.shape[axis]:
         raise ArgumentError(
             f"categorical cannot draw {count} of {scores.shape[axis]} categories without replacement.", "Draw fewer."
         )

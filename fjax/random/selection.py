@@ -1,14 +1,13 @@
 """Shuffles, and draws from a given array. For one key, each gives the elements that JAX gives."""
 
-import math
 from typing import Any
 
 from fjax import lax
 from fjax import numpy as fnp
-from fjax._operands import ArrayLike, ShapeLike, reject, to_axis, to_int, to_shape
+from fjax._operands import ArrayLike, ShapeLike, reject, to_axis, to_dim, to_shape
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array
-from fjax.compiler.dims import estimate, product
+from fjax.compiler.dims import at_most, product
 from fjax.compiler.errors import ArgumentError, ShapeError
 from fjax.compiler.promotion import promote, to_array
 from fjax.random.continuous import gumbel, uniform
@@ -17,12 +16,17 @@ from fjax.random.keys import random_bits, split
 
 __all__ = ["choice", "permutation"]
 
+_SHUFFLED_BY_ROUNDS = (1, 1625, 2_642_245)  # The most elements for 0, 1 and 2 rounds: n ** 3 < 2 ** (32 * rounds).
+
 
 def _shuffled(key: ArrayLike, x: Array, axis: int) -> Array:
     """Sorts by random words, often enough that two elements are unlikely to tie every time."""
-    for _ in range(math.ceil(3 * math.log(max(estimate(x.size), 1)) / math.log(2**32 - 1))):
+    for enough in _SHUFFLED_BY_ROUNDS:
+        if at_most(x.size, enough):
+            break
         key, sort_key = split(key)
-        _, x = lax.sort_key_val(random_bits(sort_key, x.shape, dtypes.UINT32), x, axis)
+        step = lambda x, key=sort_key: lax.sort_key_val(random_bits(key, x.shape, dtypes.UINT32), x, axis)[1]
+        x = step(x) if isinstance(x.size, int) else lax.cond(to_array(x.size) > enough, step, lambda x: x, x)
     return x
 
 
@@ -35,7 +39,7 @@ def permutation(
 ) -> Array:
     """An array shuffled along an axis, or `arange(x)` for an integer. If `independent`, each line has its own order."""
     reject("permutation", out_sharding=out_sharding)
-    array = fnp.arange(to_int(x, "the number of elements to permute")) if _is_count(x) else to_array(x)
+    array = fnp.arange(to_dim(x, "the number of elements to permute")) if _is_count(x) else to_array(x)
     axis = to_axis(axis, array.ndim)
     if independent or (array.ndim == 1 and array.dtype != dtypes.KEY):
         return _shuffled(key, array, axis)
@@ -54,8 +58,8 @@ def choice(
     """Elements of an array along an axis, or of `arange(a)`, drawn evenly or with chances proportional to p."""
     shape, array = to_shape(shape), None if _is_count(a) else to_array(a)
     axis = to_axis(axis, 1 if array is None else array.ndim)
-    count, wanted = to_int(a if array is None else array.shape[axis], "the number of choices"), product(shape)
-    if wanted != 0 and (count <= 0 or (not replace and estimate(wanted) > count)):
+    count, wanted = to_dim(a if array is None else array.shape[axis], "the number of choices"), product(shape)
+    if wanted != 0 and (count <= 0 or (not replace and wanted > count)):
         raise ArgumentError(
             f"choice cannot draw {wanted} of {count} elements{'' if replace else ' without replacement'}.",
             "Draw fewer, or offer more.",
@@ -75,5 +79,5 @@ def choice(
         places = fnp.searchsorted(totals, totals[-1] * (1 - uniform(key, shape, totals.dtype))).astype(int)
     else:
         scores = gumbel(key, (count,), chances.dtype, mode) + fnp.log(chances)
-        places = lax.top_k(scores, to_int(wanted, "the number of draws"))[1].astype(int).reshape(shape)
+        places = lax.top_k(scores, wanted)[1].astype(int).reshape(shape)
     return places if array is None else fnp.take(array, places, axis, mode="clip")

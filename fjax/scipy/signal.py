@@ -7,7 +7,7 @@ from fjax import lax
 from fjax._namespaces import explain_missing_names
 from fjax._operands import ArrayLike, check_choice, reject, to_axes
 from fjax.compiler.array import Array
-from fjax.compiler.dims import static
+from fjax.compiler.dims import Dim, estimate, maximum, minimum, static
 from fjax.compiler.errors import ShapeError
 from fjax.compiler.primitives.complex_parts import conj, is_complex
 from fjax.compiler.promotion import promote_dtypes
@@ -26,23 +26,23 @@ def _operands(name: str, in1: ArrayLike, in2: ArrayLike, mode: str, ndim: int | 
     return [x, y]
 
 
-def _kept(x: Array, y: Array, mode: str, axes: Sequence[int], late: bool = False) -> list[tuple[int, int]]:
+def _kept(x: Array, y: Array, mode: str, axes: Sequence[int], late: bool = False) -> list[tuple[Dim, Dim]]:
     """(start, stop) of the part of the full convolution that a mode keeps. `late` rounds its centre up."""
-    sizes = [static((x.shape[axis], y.shape[axis])) for axis in axes]
+    sizes = [(x.shape[axis], y.shape[axis]) for axis in axes]
     if mode == "full":
         return [(0, m + n - 1) for m, n in sizes]
     if mode == "same":
         return [((n - 1 + late) // 2, (n - 1 + late) // 2 + m) for m, n in sizes]
-    if any(m < n for m, n in sizes) and any(m > n for m, n in sizes):
+    if len(sizes) > 1 and any(m < n for m, n in sizes) and any(m > n for m, n in sizes):
         raise ShapeError(f'{x.type} and {y.type} have no "valid" overlap.', "One must fit inside the other.")
-    return [(min(pair) - 1, max(pair)) for pair in sizes]
+    return [(minimum(m, n) - 1, maximum(m, n)) for m, n in sizes]
 
 
 def _direct(x: Array, y: Array, mode: str, late: bool = False) -> Array:
     if not x.ndim:
         return x * y
     kept = _kept(x, y, mode, range(x.ndim), late)
-    image, kernel = sorted((x, y), key=lambda each: static([each.size]), reverse=True)
+    image, kernel = sorted((x, y), key=lambda each: estimate(each.size), reverse=True)
     padding = [(n - 1 - start, stop - m) for (start, stop), m, n in zip(kept, image.shape, kernel.shape)]
     return lax.conv_general_dilated(image[None, None], jnp.flip(kernel)[None, None], (1,) * x.ndim, padding)[0, 0]
 
@@ -53,7 +53,7 @@ def fftconvolve(in1: ArrayLike, in2: ArrayLike, mode: str = "full", axes: Sequen
     over = to_axes(axes, x.ndim)
     if not over:
         return x * y
-    sizes = [1 << (stop - 1).bit_length() for _, stop in _kept(x, y, "full", over)]
+    sizes = [1 << (stop - 1).bit_length() for stop in static(stop for _, stop in _kept(x, y, "full", over))]
     forward, backward = (fft.fftn, fft.ifftn) if is_complex(x) else (fft.rfftn, fft.irfftn)
     result = backward(forward(x, sizes, over) * forward(y, sizes, over), sizes, over)
     for axis, (start, stop) in zip(over, _kept(x, y, mode, over)):
