@@ -1,0 +1,173 @@
+"""Replays a program through the rules, folding what is constant and expanding what has no rule."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+import fjax
+from fjax.backends import reference
+from fjax.compiler import dims, dtypes, sizing
+from fjax.compiler.array import Array
+from fjax.compiler.dims import Dim
+from fjax.compiler.errors import UnsupportedError
+from fjax.compiler.ir import ArrayType, Equation, Program
+from fjax.compiler.passes.simplify import Kept, simplify
+from fjax.compiler.passes.split_complex import split_complex
+from fjax.compiler.primitive import Primitive
+from fjax.compiler.primitives.callbacks import Callback
+from fjax.compiler.primitives.complex_parts import is_complex
+from fjax.compiler.primitives.contractions import Convolve
+from fjax.compiler.primitives.elementwise import Elementwise
+from fjax.compiler.primitives.fourier import Fourier
+from fjax.compiler.primitives.views import Broadcast
+from fjax.compiler.tracing import evaluate
+from fjax.compiler.transforms.prune import drop_dead_code, has_effects
+from fjax.export._model import Model
+from fjax.export._onnx import (  # noqa: F401  (they register their rules)
+    arithmetic,
+    contractions,
+    control,
+    fourier,
+    indexing,
+    maths,
+    movement,
+    ordering,
+    reductions,
+)
+from fjax.export._onnx.fusions import fused
+from fjax.export._onnx.graph import Graph, Scope, Tensor
+from fjax.export._onnx.values import RULES, Building, Value, aligned, common_layout, constant, lift, placed, zeros
+
+# A constant is computed now unless it outgrows its operands by so much that the file is better off without it.
+_FOLDED_BYTES = 1 << 20
+_FOLDED_GROWTH = 1.5
+
+
+class _Converter(Building):
+    def process(self, primitive: Primitive, operands: Sequence[Array]) -> list[Array]:
+        types = primitive.result_types([x.type for x in operands])
+        if not has_effects(primitive) and all(type.size == 0 or type.dtype == dtypes.FLOAT0 for type in types):
+            return [zeros(type) for type in types]
+        values = [lift(x) for x in operands]
+        if (folded := self._folded(primitive, values, types)) is not None:
+            return folded
+        rule = RULES.get(type(primitive))
+        made = rule(primitive, *values) if rule else None
+        made = primitive.expand(*values) if made is None else made
+        if made is None:
+            raise UnsupportedError(
+                f"{primitive.name} cannot be expressed in ONNX.",
+                "Do that step outside the exported function, or ship the model with `serialize`.",
+            )
+        results = [lift(x) for x in ([made] if isinstance(made, Array) else made)]
+        assert all(x.type.matches(type) for x, type in zip(results, types, strict=True)), primitive
+        if rule and isinstance(primitive, Elementwise):
+            return [fused(primitive, values, results[0])]
+        return list(results)
+
+    def _folded(self, primitive: Primitive, values: list[Value], types: Sequence[ArrayType]) -> list[Array] | None:
+        if any(x.tensor.data is None for x in values) or isinstance(primitive, Broadcast | Callback):
+            return None
+        if any(primitive.programs()) or primitive.named_axes():
+            return None
+        most = max(_FOLDED_BYTES, _FOLDED_GROWTH * sum(x.tensor.data.nbytes for x in values))  # type: ignore[union-attr]
+        if isinstance(primitive, Elementwise):
+            layout = common_layout(values)
+            stored = [tensor.data.view(x.type.dtype) for tensor, x in zip(aligned(values, layout), values)]  # type: ignore[union-attr]
+            operands = np.broadcast_arrays(*stored)
+            if operands[0].size * types[0].dtype.itemsize > most:
+                return None
+            compact = constant(_computed(primitive, operands)[0])
+            return [placed(compact.tensor, layout, values, types[0].dtype)]
+        shapes = [x.shape for x in (*values, *types)]
+        if sizing.symbols_of(Program((), [Equation(primitive, (), (), None)], ())) or sizing.names_in(sum(shapes, ())):
+            return None
+        if sum(dims.estimate(type.size) * type.dtype.itemsize for type in types) > most:
+            return None
+        return [constant(x) for x in _computed(primitive, [x.elements() for x in values])]
+
+
+def _computed(primitive: Primitive, operands: Sequence[np.ndarray]) -> list[np.ndarray]:
+    with np.errstate(all="ignore"):
+        return primitive.interpret(reference.run, operands)
+
+
+def _equations(program: Program) -> Iterator[Equation]:
+    for equation in program.equations:
+        yield equation
+        for _, inner in equation.primitive.programs():
+            yield from _equations(inner)
+
+
+def _without_complex(program: Program) -> Program:
+    """Complex values remain only next to Fourier transforms, and as weights."""
+    users = [e.primitive for e in _equations(program) if any(is_complex(x.type) for x in (*e.inputs, *e.outputs))]
+    if not users:
+        return program
+    kept: Kept = (Fourier,) if any(isinstance(each, Convolve) for each in users) else (Fourier, Convolve)
+    return split_complex(drop_dead_code(simplify(program, kept)), kept)
+
+
+def _check_interface(model: Model) -> None:
+    for name, type in zip(model.input_names + model.output_names, model.input_types + model.program.output_types):
+        if is_complex(type):
+            raise UnsupportedError(
+                f"{name} of {model.name} is {type}, and ONNX Runtime has no complex tensors.",
+                "Pass or return its `.real` and `.imag` instead.",
+            )
+        if type.dtype == dtypes.FLOAT0:
+            raise UnsupportedError(f"{name} of {model.name} is {type}, which ONNX lacks.", "Leave it out.")
+
+
+def _sized_inputs(graph: Graph, types: Sequence[ArrayType]) -> list[Tensor]:
+    """Adds the inputs, and finds the symbols from their shapes.
+
+    ONNX Runtime checks only fixed sizes, so the inputs pass through a node that fails if the others do not fit.
+    """
+    inputs = [graph.input(type.shape, type.dtype) for type in types]
+    given = lambda x, axis: graph.node("Shape", [x], (1,), dtypes.INT64, start=axis, end=axis + 1)
+    for name, position, axis in sizing._solving_order(types)[0]:
+        dim, size = types[position].shape[axis], given(inputs[position], axis)
+        offset, next = (dims.substitute(dim, {name: value}) for value in (0, 1))
+        size = size if offset == 0 else graph.combine("Sub", size, graph.sizes([offset]))
+        graph.symbols[name] = size if next - offset == 1 else graph.combine("Div", size, graph.sizes([next - offset]))
+    pairs = [
+        (given(x, axis), graph.sizes([dim]))
+        for x in inputs
+        for axis, dim in enumerate(x.shape)
+        if not isinstance(dim, int)
+    ]
+    facts: list[Dim] = [fact for _, fact in sizing._constraints(types)]
+    errors = [graph.combine("Sub", size, wanted) for size, wanted in pairs if size is not wanted]
+    if not errors and not facts:
+        return inputs
+    margins = [graph.sizes([fact]) for fact in facts]
+    margins += [graph.combine("Sub", size, graph.sizes([1])) for size in graph.symbols.values()]
+    errors += [graph.combine("Min", margin, graph.sizes([0])) for margin in margins]
+    total = graph.combine("Add", *(graph.node("Abs", [error], (1,), dtypes.INT64) for error in errors))
+    label: dict[str, Any] = {"label": "the sizes of the inputs do not fit their declaration"}
+    zero = graph.node("Gather", [graph.sizes([0]), total], (1,), dtypes.INT64, **label)
+    checked = lambda x: [x, graph.combine("Add", graph.sizes(x.shape), zero)]
+    return [
+        graph.node("Reshape", checked(x), x.shape, x.dtype, allowzero=1, label="checked")
+        if sizing.names_in(x.shape)
+        else x
+        for x in inputs
+    ]
+
+
+def convert_model(model: Model) -> Scope:
+    _check_interface(model)
+    converter = _Converter()
+    # Rules use int64 and float64, whatever the model does.
+    with fjax.enable_x64(True):
+        program = _without_complex(drop_dead_code(model.program))
+        with converter:
+            tensors = _sized_inputs(converter.graph, model.input_types)
+            inputs = [Value(tensor, dtype=type.dtype) for tensor, type in zip(tensors, model.input_types)]
+            results = evaluate(program, [*map(constant, model.weights), *inputs])
+            converter.graph.scopes[0].outputs = [lift(x).dense() for x in results]
+    return converter.graph.scopes[0]

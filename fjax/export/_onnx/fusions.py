@@ -1,0 +1,189 @@
+"""Finds the operators that stand for several primitives, such as `Relu`, `Softmax` and `LayerNormalization`.
+
+Each elementwise result and each reduction has a `Meaning`. A fusion reads those and makes a better tensor, and the
+nodes that it replaces are never written.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from fjax.compiler.dims import product, static
+from fjax.compiler.dtypes import FLOAT32
+from fjax.compiler.primitive import Primitive
+from fjax.export._onnx.graph import Tensor
+from fjax.export._onnx.values import Meaning, Value, aligned, building, graph, number
+
+Found = dict[str, Any]
+# A pattern is a name for any tensor, a number, a tuple of a meaning's name and patterns, or a list of alternatives.
+# A name matches one tensor throughout. All reductions are over the same axes, which are found as "axes".
+Pattern = str | float | tuple[Any, ...] | list[Any]
+Fusion = Callable[..., Tensor | None]
+
+_FUSIONS: list[tuple[Pattern, Fusion]] = []
+
+
+def _matched(pattern: Pattern, x: Tensor, found: Found) -> Found | None:
+    if isinstance(pattern, str):
+        return {**found, pattern: x} if found.get(pattern, x) is x else None
+    if isinstance(pattern, float):
+        return found if (value := number(x)) is not None and math.isclose(value, pattern, rel_tol=2e-7) else None
+    if isinstance(pattern, list):
+        return next((each for option in pattern if (each := _matched(option, x, found)) is not None), None)
+    meaning = building().meanings.get(x)
+    if meaning is None or meaning.name != pattern[0]:
+        return None
+    if meaning.name.startswith("reduce"):
+        if found.get("axes", meaning.parameter) != meaning.parameter:
+            return None
+        found = {**found, "axes": meaning.parameter}
+    for operands in [meaning.operands, *[meaning.operands[::-1]] * (meaning.name in ("add", "mul", "max", "min"))]:
+        result: Found | None = found
+        for part, operand in zip(pattern[1:], operands):
+            result = None if result is None else _matched(part, operand, result)
+        if result is not None:
+            return result
+    return None
+
+
+def _fuses(pattern: Pattern) -> Callable[[Fusion], Fusion]:
+    def register(fusion: Fusion) -> Fusion:
+        _FUSIONS.append((pattern, fusion))
+        return fusion
+
+    return register
+
+
+def fused(primitive: Primitive, operands: Sequence[Value], result: Value) -> Value:
+    """Notes what the result of an elementwise primitive means, and gives the best tensor for it."""
+    meanings, tensor = building().meanings, result.tensor
+    if tensor.node is None or any(x.tensor is tensor or not set(x.stored_axes) <= set(result.layout) for x in operands):
+        return result
+    name, inputs = primitive.name, tuple(aligned(operands, result.layout))
+    if name == "integer_pow" and getattr(primitive, "exponent", 0) == 2:
+        name, inputs = "mul", inputs * 2
+    meanings.setdefault(tensor, Meaning(name, inputs))
+    for pattern, fusion in _FUSIONS if tensor.dtype == FLOAT32 else ():
+        found = _matched(pattern, tensor, {})
+        if found is not None and (better := fusion(**found)) is not None and better.shape == tensor.shape:
+            meanings.setdefault(better, meanings[tensor])
+            return Value(better, result.layout, result.shape)
+    return result
+
+
+def _unary(operator: str, x: Tensor, *rest: Tensor, **attributes: Any) -> Tensor:
+    return graph().node(operator, [x, *rest], x.shape, FLOAT32, **attributes)
+
+
+@_fuses([("mul", "x", 1.0), ("div", "x", 1.0)])
+def _unchanged(x: Tensor) -> Tensor | None:
+    return x
+
+
+@_fuses(("max", "x", 0.0))
+def _relu(x: Tensor) -> Tensor:
+    return _unary("Relu", x)
+
+
+@_fuses(("min", ("max", "x", "low"), "high"))
+def _clip(x: Tensor, low: Tensor, high: Tensor) -> Tensor | None:
+    x, low = (low, x) if number(low) is None else (x, low)
+    if number(low) is None or number(high) is None or not -math.inf < number(low) <= number(high) < math.inf:
+        return None
+    return _unary("Clip", x, *(graph().reshape(bound, ()) for bound in (low, high)))
+
+
+@_fuses(("select", ("le", 0.0, "x"), "x", ("mul", "x", "slope")))
+def _leaky_relu(x: Tensor, slope: Tensor) -> Tensor | None:
+    return _unary("LeakyRelu", x, alpha=number(slope)) if 0 < (number(slope) or 0) < 1 else None
+
+
+_LINEAR = 2 * math.sqrt(2 / math.pi)
+
+
+@_fuses(("mul", "x", ("logistic", ("mul", "x", ("add", _LINEAR, ("mul", 0.044715 * _LINEAR, ("mul", "x", "x")))))))
+def _approximate_gelu(x: Tensor) -> Tensor:
+    return _unary("Gelu", x, approximate="tanh")
+
+
+@_fuses(("mul", ("mul", 0.5, "x"), ("erfc", ("mul", "x", -math.sqrt(0.5)))))
+def _gelu(x: Tensor) -> Tensor:
+    return _unary("Gelu", x)
+
+
+@_fuses(("mul", "value", ("logistic", "x")))
+def _gate(value: Tensor, x: Tensor) -> Tensor | None:
+    """The error is 1e-7 of the value that is let through."""
+    return _unary("Mul", value, _unary("Sigmoid", x)) if value.data is None and value.shape == x.shape else None
+
+
+_SHIFTED = ("sub", "x", ("reduce_max", "x"))
+
+
+@_fuses(("div", ("exp", _SHIFTED), ("reduce_add", ("exp", _SHIFTED))))
+def _softmax(x: Tensor, axes: tuple[int, ...]) -> Tensor | None:
+    return _unary("Softmax", x, axis=axes[0]) if len(axes) == 1 else None
+
+
+_PEAKS = ("convert", ("eq", _SHIFTED, 0.0))
+_REST = ("add", ("reduce_add", ("sub", ("exp", _SHIFTED), _PEAKS)), ("sub", ("reduce_add", _PEAKS), 1.0))
+
+
+@_fuses(("sub", _SHIFTED, [("log1p", _REST), ("log", ("reduce_add", ("exp", _SHIFTED)))]))
+def _log_softmax(x: Tensor, axes: tuple[int, ...]) -> Tensor | None:
+    return _unary("LogSoftmax", x, axis=axes[0]) if len(axes) == 1 else None
+
+
+_CENTRED = ("sub", "x", ("div", ("reduce_add", "x"), "count"))
+_VARIANCE = ("add", ("div", ("reduce_add", ("mul", _CENTRED, _CENTRED)), "count"), "epsilon")
+
+
+@_fuses([("mul", _CENTRED, ("rsqrt", _VARIANCE)), ("div", _CENTRED, ("sqrt", _VARIANCE))])
+def _standardised(x: Tensor, count: Tensor, epsilon: Tensor, axes: tuple[int, ...]) -> Tensor | None:
+    features = x.shape[axes[0] :]
+    if (
+        number(epsilon) is None
+        or product(features) != number(count)
+        or product(x.shape[a] for a in axes) != number(count)
+    ):
+        return None
+    scale = graph().constant(np.ones(static(features), FLOAT32))
+    return _unary("LayerNormalization", x, scale, axis=axes[0], epsilon=number(epsilon))
+
+
+def _with_weights(x: Tensor, weights: Tensor, position: int) -> Tensor | None:
+    """A normalisation that has no weights yet from this position on, with these as its scale (1) or its bias (2)."""
+    node = x.node
+    if node is None or node.operator != "LayerNormalization" or len(node.inputs) > 2:
+        return None
+    scale = node.inputs[1]
+    if weights.shape != scale.shape or (position == 1 and (scale.data is None or (scale.data != 1).any())):
+        return None
+    return _unary(node.operator, *node.inputs[:position], weights, **node.attributes)
+
+
+@_fuses(("mul", "x", "y"))
+def _scaled(x: Tensor, y: Tensor) -> Tensor | None:
+    return _with_weights(x, y, 1) or _with_weights(y, x, 1)
+
+
+@_fuses(("add", "x", "y"))
+def _biased(x: Tensor, y: Tensor) -> Tensor | None:
+    return _with_weights(x, y, 2) or _with_weights(y, x, 2)
+
+
+@_fuses(("div", "total", "divisor"))
+def _average_pool(total: Tensor, divisor: Tensor) -> Tensor | None:
+    """A sum of windows that is not divided stays a sum, which is exact for whole numbers."""
+    meaning = building().meanings.get(total)
+    if meaning is None or meaning.name != "window_sum" or divisor.data is None:
+        return None
+    if number(divisor) == meaning.parameter:
+        return meaning.operands[0]
+    with np.errstate(all="ignore"):
+        factors = graph().constant(meaning.parameter / divisor.data, FLOAT32)
+    return _unary("Mul", meaning.operands[0], factors) if number(divisor) is None else None

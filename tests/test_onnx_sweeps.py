@@ -1,0 +1,136 @@
+"""Every primitive, random programs, the API's tables and the benchmark's workloads, in ONNX Runtime."""
+
+import zlib
+from functools import partial
+
+import numpy as np
+import pytest
+import workloads
+from agreement import gradient, x64
+from oracle import _TOLERANCES, _VARIANTS, function_of
+from primitive_cases import CASES, MATRIX_CASES
+from random_programs import generate
+from test_api import TABLES
+from test_primitives import DIFFERENTIABLE, DTYPES, TYPED, build, build_in_dtype
+from through_onnx import assert_matches, expected, run, saved, session_of
+
+import fjax
+from fjax.errors import UnsupportedError
+
+REFUSED = {"callback", *MATRIX_CASES}
+# What the tables may be refused for.
+INEXPRESSIBLE = (
+    r"no complex tensors|which ONNX lacks|^(\w*callback|(triangular|tridiagonal)_solve|cholesky|pivot_order|lu|qr"
+    r"|hessenberg|eigh?|svd|schur) cannot be expressed"
+)
+
+
+def sampled(rows, share):
+    """One row in `share` runs in plain pytest."""
+    rows = [row if isinstance(row, tuple) else (row,) for row in rows]
+    return [
+        pytest.param(*row, marks=pytest.mark.slow if zlib.crc32(repr(row).encode()) % share else ()) for row in rows
+    ]
+
+
+def converted(names):
+    return [name for name in names if name not in REFUSED]
+
+
+def case(name, size):
+    function, draw, _ = build(name, size)
+    if name == "complex":
+        return (lambda m, *xs: [(y.real, y.imag) for y in function(m, *xs)]), draw()
+    return function, draw()
+
+
+@pytest.mark.parametrize(
+    ("name", "size"),
+    [(name, 9) for name in converted(CASES)] + sampled([(n, s) for n in converted(CASES) for s in (1, 2, 16, 33)], 20),
+)
+def test_primitive(name, size):
+    function, arguments = case(name, size)
+    assert_matches(partial(function, fjax), *arguments)
+
+
+@pytest.mark.parametrize("name", sorted(REFUSED))
+def test_refused_primitive_is_named_with_its_line(name):
+    function, arguments = case(name, 2)
+    with pytest.raises(UnsupportedError, match=r"(?s)cannot be expressed in ONNX.*_cases\.py:\d+"):
+        saved(lambda *xs: [abs(y) for y in fjax.tree.leaves(function(fjax, *xs))], *arguments)
+
+
+@pytest.mark.parametrize(("name", "size"), sampled([(n, s) for n in converted(DIFFERENTIABLE) for s in (1, 9, 16)], 6))
+def test_gradient_of_primitive(name, size):
+    function, arguments = case(name, size)
+    assert_matches(partial(gradient(function, arguments), fjax), *arguments, tolerance=1e-4)
+
+
+@pytest.mark.parametrize("name", sampled(converted(CASES), 6))
+def test_mapped_primitive(name):
+    function, arguments = case(name, 7)
+    stacked = [np.stack([x, np.flip(x), x], -1) for x in arguments]
+    assert_matches(fjax.vmap(partial(function, fjax), -1), *stacked)
+
+
+@pytest.mark.parametrize(("name", "dtype"), sampled([(n, d) for n in TYPED for d in (*DTYPES, "uint32", "uint64")], 4))
+def test_other_dtypes(name, dtype):
+    function, arguments = build_in_dtype(name, 17, dtype)
+    with x64():
+        assert_matches(partial(function, fjax), *arguments, tolerance=0)
+
+
+@pytest.mark.parametrize("seed", sampled(range(400), 20))
+def test_random_program(seed):
+    program, arguments = generate(seed)
+    assert_matches(partial(program, fjax), *arguments, tolerance=2e-4)
+
+
+@pytest.mark.parametrize("seed", sampled(range(3000, 3100), 20))
+def test_random_program_of_weights(seed):
+    program, (first, *weights) = generate(seed)
+    assert_matches(lambda x: program(fjax, x, *map(fjax.numpy.asarray, weights)), first, tolerance=2e-4)
+
+
+@pytest.mark.parametrize("seed", sampled(range(1000, 1150), 20))
+def test_gradient_of_random_program(seed):
+    with x64():  # In float32, a value that rounds to the other side of a ReLU's corner would change its gradient.
+        program, arguments = generate(seed, np.float64)
+        assert_matches(partial(gradient(program, arguments), fjax), *arguments, tolerance=1e-9)
+
+
+def table_rows():
+    modes = {row.values for table in TABLES for row in table.ROWS}
+    rows = {(text, variant) for text, mode in modes if isinstance(mode, tuple) for variant in mode}
+    return sorted(rows | {(text, "plain") for text, mode in modes if mode == "jit"})
+
+
+@pytest.mark.parametrize(("expression", "variant"), sampled(table_rows(), 60))
+def test_row_of_a_table(expression, variant):
+    function, arguments = function_of(expression, fjax)
+    if variant != "plain":
+        arguments = [np.asarray(_VARIANTS[variant](x)) for x in arguments]
+    try:
+        wanted = expected(function, *arguments)
+    except Exception:
+        assert variant != "plain"
+        pytest.skip("the function does not take such inputs")
+    try:
+        model = saved(function, *arguments)
+    except UnsupportedError as error:
+        with pytest.raises(UnsupportedError, match=INEXPRESSIBLE):
+            raise error
+        return
+    for got, want in zip(run(session_of(model), *arguments), wanted, strict=True):
+        assert (got.shape, got.dtype) == (want.shape, want.dtype)
+        if tolerance := _TOLERANCES.get(got.dtype.name):
+            np.testing.assert_allclose(got.astype(float), want.astype(float), rtol=tolerance, atol=tolerance)
+        else:
+            np.testing.assert_array_equal(got, want)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", workloads.NAMES)
+def test_workload(name):
+    function, _, arguments = workloads.load(name)
+    assert_matches(function, *fjax.tree.map(np.asarray, arguments), tolerance=1e-3)
