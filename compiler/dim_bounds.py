@@ -14,8 +14,8 @@ _CHAINED_FACTS = 3
 
 
 def _bare(dim: Dim) -> Dim:
-    """Without the constraints that its symbols carry, as the symbols in the constraints themselves are."""
-    strip = lambda x: x._replace(constraints=(), operands=tuple(map(_bare, x.operands)))
+    """Without the hints and constraints that its symbols carry, as the symbols in the constraints themselves are."""
+    strip = lambda x: Symbol(x.name, (), x.operation, tuple(map(_bare, x.operands)))
     return from_terms((tuple(sorted(map(strip, monomial))), c) for monomial, c in terms(dim))
 
 
@@ -110,14 +110,14 @@ def _value(dim: Dim, sizes: dict[str, int]) -> int:
 
 @lru_cache(maxsize=1 << 14)
 def is_never_negative(dim: Polynomial) -> bool:
-    facts = _facts(dim)
-    return _Proof(facts).holds(_bare(dim) if facts else dim)
+    return _Proof(_facts(dim)).holds(_bare(dim))
 
 
 @lru_cache(maxsize=1 << 12)
 def typical_value(dim: Polynomial) -> int:
-    """With each named size as near to the hint as its constraints allow."""
-    limits = {name: _limits(name, _facts(dim)) for name in dims.symbols_in(dim)}
-    return _value(
-        dim, {name: max(low, min(dims.SIZE_HINT, high or dims.SIZE_HINT)) for name, (low, high) in limits.items()}
-    )
+    """With each named size as near to its hint as its constraints allow."""
+    sizes, facts = {}, _facts(dim)
+    for each in dims.factors(dim):
+        low, high = _limits(each.name, facts)
+        sizes[each.name] = max(low, min(each.hint, high or each.hint))
+    return _value(dim, sizes)

@@ -12,7 +12,7 @@ import numpy as np
 
 from fjax.compiler.errors import InconclusiveDimensionOperation, ShapeError
 
-SIZE_HINT = 128  # What cost models take a symbol to be: a typical batch size or sequence length.
+SIZE_HINT = 128  # The least that cost models take a symbol to be: a typical batch size or sequence length.
 _LARGEST = 2**63 - 1  # Compiled code computes derived symbols in 64 bits.
 
 
@@ -26,6 +26,7 @@ class Symbol(NamedTuple):
     constraints: tuple[str, ...] = ()  # Such as "n >= 8": all that were declared with it.
     operation: str = ""
     operands: tuple[Dim, ...] = ()
+    hint: int = SIZE_HINT
 
 
 Monomial = tuple[Symbol, ...]  # Sorted, and repeated for powers.
@@ -261,7 +262,7 @@ def substitute(dim: Dim, sizes: Mapping[str, Dim]) -> Dim:
 
 def _substituted(each: Symbol, sizes: Mapping[str, Dim]) -> Dim:
     if not each.operation:
-        return sizes[each.name] if each.name in sizes else symbol(each.name, each.constraints)
+        return sizes[each.name] if each.name in sizes else from_terms([((each,), 1)])
     a, b = (substitute(operand, sizes) for operand in each.operands)
     if any(isinstance(x, int) and abs(x) > _LARGEST for x in (a, b)):
         raise ShapeError(f"the size {each.name} overflows 64 bits.", "Use smaller sizes.")

@@ -51,12 +51,12 @@ class Generated(NamedTuple):
     scratch_bytes: Dim  # For each thread, after the arena.
 
 
-def generate(plan: Plan, target: Target, is_timed: bool = False) -> Generated:
+def generate(plan: Plan, target: Target, is_timed: bool = False, name: str = ENTRY) -> Generated:
     """If it `is_timed`, the program logs when each kernel runs: see `stopwatch`."""
     main = _Main(plan, target, is_timed)
     main.steps(plan.steps)
     main.function.ret(0)
-    main.module.define(ENTRY, main.function)
+    main.module.define(name, main.function)
     return Generated(main.module, main.arena_bytes, main.scratch_bytes)
 
 
@@ -182,7 +182,7 @@ class _Main:
         if is_static and (volume(kernel.tasks) == 1 or kernel.cycles < PARALLEL_CYCLES):
             function.call_void(name, entries, self.dim(0), tasks, self.scratch)
         else:
-            grain = self.dim(max(volume(kernel.tasks) // _CHUNKS, 1))
+            grain = self.dim(max(volume(kernel.tasks) // _CHUNKS, 1)) if is_static else tasks / _CHUNKS
             arguments = entries, tasks, grain, self.scratch, self.dim(self.scratch_bytes), self.threads
             function.call_void("fjax_parallel", function.symbol(name), *arguments)
         if kernel.status:

@@ -63,7 +63,7 @@ class Image(NamedTuple):
 
 
 def _dim(fields: dict[str, Any]) -> Dim:
-    symbol = lambda name, _, operation, operands: dims.Symbol(name, (), operation, tuple(operands))
+    symbol = lambda name, _, operation, operands, hint: dims.Symbol(name, (), operation, tuple(operands))
     return dims.Polynomial(tuple((tuple(symbol(*x) for x in monomial), scale) for monomial, scale in fields["terms"]))
 
 

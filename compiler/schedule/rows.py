@@ -82,13 +82,17 @@ def row_bytes(stages: Sequence[Stage], rows: Dim) -> int:
 
 def joined_rows(rows: Dim, most: int) -> Dim:
     """How many rows remain when they are joined in equal groups of at most `most`."""
-    return rows // next(n for n in range(max(most, 1), 0, -1) if rows % n == 0) if isinstance(rows, int) else rows
+    return rows // largest_divisor(rows, most)
+
+
+def largest_divisor(dim: Dim, most: int) -> int:
+    return next(n for n in range(max(most, 1), 0, -1) if divide_exactly(dim, n) is not None)
 
 
 def by_rows(chain: Sequence[Stage], rows: Dim, private: Collection[Buffer]) -> tuple[Axis, list[Stage], list[Buffer]]:
     """An axis over the rows, the stages for one row, and the scratch that stands in for the `private` buffers."""
     row = Axis(rows)
-    scratch = {b: Buffer(b.dtype, size) for b in private if isinstance(size := divide_exactly(b.size, rows), int)}
+    scratch = {b: Buffer(b.dtype, size) for b in private if (size := divide_exactly(b.size, rows)) is not None}
     stages = []
     for stage in chain:
         axes, count = stored_order(stage), 0

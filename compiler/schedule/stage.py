@@ -242,7 +242,7 @@ def partition(spans: Sequence[Span], target: int, multiples: Mapping[Axis, int] 
         length = _block_length(extent, wanted, multiple) if is_static else wanted // multiple * multiple
         if length == 1:
             return Partition(tuple(spans[: cut + 1]), tuple(spans[cut + 1 :]), {})
-        block, within = Axis(-(-extent // length) if is_static else span.axis.extent), Axis(length)
+        block, within = Axis((span.axis.extent + (length - 1)) // length), Axis(length)
         blocks = Span(block, (span.count + (length - 1)) // length)
         rest = Span(within, (span.count - block.index * length).capped(length))
         return Partition(

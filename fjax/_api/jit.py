@@ -4,7 +4,7 @@ import functools
 import inspect
 import sys
 from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any, Protocol, cast, runtime_checkable
 from weakref import WeakKeyDictionary, WeakSet
@@ -41,6 +41,8 @@ from fjax.compiler.tracing import EAGER, Tracer, stage, state
 from fjax.tree_util import PyTreeDef, tree_flatten, tree_leaves, tree_structure
 
 if TYPE_CHECKING:
+    from concurrent.futures import Future
+
     from fjax._api.dynamic import Dynamic
 
 _MOST_COMPILES = 8  # Before a warning. Training, evaluation and their last short batches make four to six.
@@ -80,6 +82,12 @@ class Jitted(Protocol):
     """What `jit` returns."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+
+    def submit(self, *args: Any, **kwargs: Any) -> "Future[Any]":
+        """Starts the call on another thread, and returns a future of its result or its error, which can be awaited.
+
+        It sees the arguments and the settings as they are now, so NumPy arrays may be overwritten at once.
+        """
 
     def lower(self, *args: Any, **kwargs: Any) -> Lowered:
         """Traces the function for these arguments, which may be `ShapeDtypeStruct`s."""
@@ -196,7 +204,7 @@ class Dispatcher:
                 takers[type.size, type.dtype.itemsize] -= 1
         return (False,) * len(traced.captured) + tuple(flags)
 
-    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any], on_compiled: Callable[[], None] | None = None) -> Any:
         if settings.modes.disable_jit:
             return _checked(self.function)(*args, **kwargs)
         arguments = self.mark_statics(args, kwargs)
@@ -227,8 +235,20 @@ class Dispatcher:
         _, executable, captured, fast = entry
         is_watched = settings.modes.debug_nans or settings.modes.debug_infs or recordings
         self.recent = shortcut.always_miss if is_watched else fast
+        if on_compiled:
+            on_compiled()
         results = executable.call([*captured, *arrays])
         return check_finite(traced.result_structure.unflatten(results), "result", self.where)
+
+    def submit(self, /, *args: Any, **kwargs: Any) -> "Future[Any]":
+        from fjax._api.futures import submit
+
+        def split() -> tuple[_Arguments, list[Any]]:
+            donated = [x for i, x in enumerate(args) if self.donated.has_position(i, len(args))]
+            donated += [x for name, x in kwargs.items() if name in self.donated.names]
+            return self.mark_statics(args, kwargs), tree_leaves(donated)
+
+        return submit(self, split)
 
     def lower(self, /, *args: Any, **kwargs: Any) -> Lowered:
         return self._lower(args, kwargs, keeps_sizes=False)
@@ -312,7 +332,7 @@ def _wrap(dispatcher: Dispatcher) -> Jitted:
         return dispatcher.call(args, kwargs) if result is MISS else result
 
     vars(jitted).update(lower=dispatcher.lower, eval_shape=dispatcher.eval_shape, clear_cache=dispatcher.clear_cache)
-    vars(jitted).update(trace=dispatcher.lower, _cache_size=dispatcher.count_compilations)
+    vars(jitted).update(trace=dispatcher.lower, submit=dispatcher.submit, _cache_size=dispatcher.count_compilations)
     return cast(Jitted, jitted)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fjax._api.arguments import Names, leaf_names, to_arrays
 from fjax._api.devices import to_device
@@ -16,8 +16,11 @@ from fjax.compiler.ir import Equation, Program
 from fjax.compiler.primitive import Flags
 from fjax.compiler.sizing import Sizes, check_solvable, solve, symbols_of
 from fjax.compiler.tracing import EAGER, concrete, state
-from fjax.tree_util import PyTreeDef, tree_flatten
+from fjax.tree_util import PyTreeDef, tree_flatten, tree_leaves
 from fjax.tree_util._structure import check_same_structure
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
 
 BACKENDS = (*PLATFORMS, "reference")
 
@@ -174,6 +177,14 @@ class Compiled:
         from fjax._api import costs
 
         return costs.measure_memory(self._traced.program, self._lowered._donated, self._place.device.platform)
+
+    def submit(self, /, *args: Any, **kwargs: Any) -> "Future[Any]":
+        """As `Jitted.submit`."""
+        from fjax._api.futures import Ready, submit
+
+        flags = self._lowered._donated[len(self._traced.captured) :]
+        donated = lambda: [x for x, is_donated in zip(tree_leaves((args, kwargs)), flags) if is_donated]
+        return submit(Ready(self), lambda: ((args, kwargs), donated()))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if state.trace is not EAGER:

@@ -25,7 +25,7 @@ from fjax.compiler.schedule.cpu.vectorize import (
 from fjax.compiler.schedule.loops import Kernel
 from fjax.compiler.schedule.machine import Machine
 from fjax.compiler.schedule.repeats import Repeats
-from fjax.compiler.schedule.rows import by_rows, joined_rows, row_bytes, stored_order
+from fjax.compiler.schedule.rows import by_rows, joined_rows, largest_divisor, row_bytes, stored_order
 from fjax.compiler.schedule.splitting import LONGEST_CHAIN, SHORTEST_CHAIN
 from fjax.compiler.schedule.stage import Stage, coalesce_axes, make_kernel, unit_axis, volume
 
@@ -133,10 +133,8 @@ def _most_rows(stage: Stage, core: Core) -> Dim:
     axes = stored_order(stage)
     if axes and (transposed := transposed_axes(stage, core)):  # A row must leave it whole cache lines to read.
         extent = transposed[0].extent
-        parts = estimate(extent) // _TRANSPOSED_ROWS if isinstance(extent, int) else 1
-        return product(axis.extent for axis in axes[: axes.index(transposed[0])]) * next(
-            n for n in range(max(parts, 1), 0, -1) if estimate(extent) % n == 0
-        )
+        parts = largest_divisor(extent, estimate(extent) // _TRANSPOSED_ROWS)
+        return product(axis.extent for axis in axes[: axes.index(transposed[0])]) * parts
     if not (axes and (operands := factors(stage)) and (tiling := choose_tiling(coalesce_axes(stage), core))):
         vector = vector_axis(stage, core)[0]
         is_needed = vector in axes[:-1] and estimate(axes[-1].extent) < _SMALLEST_ROW
@@ -153,7 +151,7 @@ def _most_rows(stage: Stage, core: Core) -> Dim:
         if axis not in scalars.axes:
             break
         if axis not in vectors.axes and rest < fewest:
-            most = int(estimate(axis.extent) * rest / fewest) if is_huge and isinstance(axis.extent, int) else 0
-            return rows * next((parts for parts in range(most, 0, -1) if axis.extent % parts == 0), 1)
+            most = int(estimate(axis.extent) * rest / fewest) if is_huge else 0
+            return rows * largest_divisor(axis.extent, most)
         rows = rows * axis.extent
     return rows

@@ -1,7 +1,7 @@
 """Loops for contractions. Matmul, the convolution and both its gradients differ only in their strides.
 
-One operand is read as vectors along a column axis, and the other as scalars along row axes. A task takes one panel
-of columns and a block of rows. It sums them tile by tile into scratch, and then runs the epilogue over that.
+One operand is read as vectors along a column axis, and the other as scalars along row axes. A task takes a panel
+of columns, or a band of them, and a block of rows. It sums them tile by tile into scratch, and then runs the epilogue.
 """
 
 from __future__ import annotations
@@ -181,17 +181,19 @@ def _cover_rows(tile: Tile, rows: Span, band: Sequence[Span], tiling: Tiling) ->
         return () if count is ZERO else (Loop((Span(step, count), *band), (placed,)),)
 
     height, extent = tiling.height, tiling.row.extent if tiling.row else 1
-    # Blocks are whole tiles but for the last, whose remainder is the axis's. A symbolic one goes row by row.
-    left_over = extent % height if isinstance(extent, int) else 1
-    rest = repeated(rows.count % height // left_over, left_over, rows.count // height * height) if left_over else ()
-    return repeated(rows.count // height, height, ZERO) + rest
+    # Blocks are whole tiles but for the last, whose remainder is the axis's. A symbolic one goes in powers of two.
+    shorter = [extent % height] if isinstance(extent, int) else [n for n in (4, 2, 1) if n < height]
+    statements, left = (), rows.count
+    for tall in filter(None, [height, *shorter]):
+        statements, left = statements + repeated(left // tall, tall, rows.count - left), left % tall
+    return statements
 
 
 def schedule_tiles(stage: Stage, tiling: Tiling, core: Core, parallel: bool) -> Schedule:
     dtype, width, extent = tiling.vectors.dtype, tiling.width, tiling.column.extent
     rows = sorted(_row_spans(stage, tiling.scalars, tiling.vectors), key=lambda span: span.axis is tiling.row)
     batch = [span for span in stage.spans if span not in rows and span.axis is not tiling.column]
-    panel, lane = Axis(-(-extent // width) if isinstance(extent, int) else extent), Axis(width)
+    panel, lane = Axis((extent + (width - 1)) // width), Axis(width)
     panels = [Span(panel, constant(extent + width - 1) // width)] if panel.extent != 1 else []
     first = panel.index * width if panels else ZERO
 
@@ -199,7 +201,7 @@ def schedule_tiles(stage: Stage, tiling: Tiling, core: Core, parallel: bool) -> 
     band = Partition(tuple(panels), (), {})
     if tiling.streams:  # A task takes many panels, a few terms at a time.
         band = partition(panels, _band_panels(tiling, volume(batch) if parallel else _WANTED_TASKS, volume(rows)))
-    elif tiling.packs and isinstance(extent, int) and volume(batch + panels) >= _BANDED_PANELS:
+    elif tiling.packs and volume(batch + panels) >= _BANDED_PANELS:
         band = partition(panels, max(_BAND_BYTES // (width * dtype.itemsize), 1))
     first = Substitution(band.mapping)(first)
     columns = Span(lane, (extent - first).capped(width))

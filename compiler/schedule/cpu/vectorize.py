@@ -9,12 +9,13 @@ from typing import NamedTuple
 
 from fjax.compiler import dtypes, expr
 from fjax.compiler.dims import estimate, product
-from fjax.compiler.expr import Apply, Buffer, Load, Lookup, Span, load
+from fjax.compiler.expr import Apply, Buffer, Load, Lookup, Reduce, Span, load
 from fjax.compiler.index import Axis, Expr, Index
 from fjax.compiler.ir import memoized
 from fjax.compiler.lists import chosen, others
 from fjax.compiler.schedule.cpu.cores import Core
 from fjax.compiler.schedule.loops import Loop, Nest, Statement, Store, Transposition
+from fjax.compiler.schedule.splitting import LONGEST_CHAIN
 from fjax.compiler.schedule.stage import (
     Stage,
     coalesce_axes,
@@ -255,6 +256,12 @@ def _widened(spans: Sequence[Span], lanes: int) -> tuple[Span, ...]:
     return (*spans[:-1], spans[-1]._replace(lanes=lanes))
 
 
+def is_unbounded_sum(reductions: Sequence[Reduce]) -> bool:
+    """Such a sum may be far longer than `splitting` expected, so each block of it is added up on its own first."""
+    is_symbolic = any(not isinstance(span.axis.extent, int) for x in reductions for span in x.spans)
+    return is_symbolic and any(x.name == "add" and dtypes.kind(x.dtype) == "f" for x in reductions)
+
+
 def schedule_loops(stage: Stage, core: Core, parallel: bool) -> Schedule:
     if transposed := transposed_axes(stage, core):
         return _schedule_transposition(stage, transposed, core, parallel)
@@ -264,8 +271,13 @@ def schedule_loops(stage: Stage, core: Core, parallel: bool) -> Schedule:
         return _schedule_streams(stage, axis, core, cycles)
     lanes, is_outer = _lanes(stage, axis, core) if axis else 1, axis in stage.axes
     reduced = _in_loop_order(stage, stage.reduced, [axis])
+    blocks: dict[Axis, Index] = {}
+    if is_unbounded_sum(stage.reductions):
+        across = 1 if is_outer else lanes
+        cut = partition(reduced, LONGEST_CHAIN * across, {reduced[-1].axis: across})
+        reduced, blocks = [*cut.outer, *cut.inner], cut.mapping
     stage = stage.substitute(
-        {},
+        blocks,
         _in_loop_order(stage, stage.spans, [axis]),
         _widened(reduced, lanes) if reduced and not is_outer else reduced,
     )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 
 from fjax.compiler import dtypes
-from fjax.compiler.dims import Dim, estimate, product
+from fjax.compiler.dims import Dim, divide_exactly, estimate, product
 from fjax.compiler.expr import Apply, Buffer, Span, whole
 from fjax.compiler.index import At
 from fjax.compiler.ir import Equation
@@ -119,7 +119,8 @@ def _row_kernel(chain: Sequence[Stage], rows: Dim, private: Collection[Buffer]) 
     work = max(stage.iterations for stage in chain) // estimate(rows)
     threads = 2 * THREADS if work > _LONG_ROW else min(max(power_above(work // 2), WARP), THREADS)
     kept, room = [], spreading.scratch_room(chain, threads)
-    for buffer in sorted(private, key=lambda buffer: estimate(buffer.bytes)):
+    fixed = [buffer for buffer in private if isinstance(divide_exactly(buffer.size, rows), int)]
+    for buffer in sorted(fixed, key=lambda buffer: estimate(buffer.bytes)):
         room -= estimate(buffer.bytes) // estimate(rows) + spreading.WIDEST_ACCESS
         kept += [buffer] if room >= 0 else []
     row, stages, scratch = by_rows(chain, rows, kept)

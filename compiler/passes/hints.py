@@ -1,0 +1,33 @@
+"""Chooses what the cost models take symbolic sizes to be."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from fjax.compiler import dims
+from fjax.compiler.dims import Dim, Polynomial
+from fjax.compiler.ir import Program
+from fjax.compiler.sizing import resize, symbols_of
+
+_LARGE = 1 << 20  # Elements. A schedule for large inputs costs small ones little, but the reverse does not hold.
+
+
+def _sizes(program: Program) -> Iterator[Dim]:
+    yield from (var.type.size for var in program.inputs)
+    for equation in program.equations:
+        yield from (var.type.size for var in equation.outputs)
+        for _, inner in equation.primitive.programs():
+            yield from _sizes(inner)
+
+
+def choose_hints(program: Program) -> Program:
+    """The least power of two at which some value is large: a million for a vector's length, 128 for a batch of images."""
+    if not symbols_of(program):
+        return program
+    sizes = {size for size in _sizes(program) if isinstance(size, Polynomial)}
+    named = {x.name: x for size in sizes for x in dims.factors(size) if not x.operation}
+    hinted = lambda hint: {name: dims.from_terms([((x._replace(hint=hint),), 1)]) for name, x in named.items()}
+    hint = dims.SIZE_HINT
+    while hint < _LARGE and all(dims.estimate(dims.substitute(size, hinted(hint))) < _LARGE for size in sizes):
+        hint *= 2
+    return resize(program, hinted(hint))
