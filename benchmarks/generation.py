@@ -103,11 +103,11 @@ def main(options: argparse.Namespace) -> None:
     folder = gpt2.find(options.model or gpt2.DEFAULT_MODEL)
     text = gpt2.load(folder)[2].encode(" ".join(PROSE.split())).ids
     prompts = [text[:length] for length in options.lengths]
-    rounds = [
-        [alone(run, folder, prompts, options.tokens) for run in (run_fjax, run_transformers)]
-        for _ in range(options.rounds)
-    ]
-    size, reading = alone(read_weights, folder)
+    rounds, readings = [], []
+    for _ in range(options.rounds):
+        rounds.append([alone(run, folder, prompts, options.tokens) for run in (run_fjax, run_transformers)])
+        readings.append(alone(read_weights, folder))
+    size, reading = min(readings)
 
     print("| Prompt | New tokens | Prompt, ms | Transformers | × | Token, ms | Transformers | × | × in all | Same |")
     print("|--:|--:|--:|--:|--:|--:|--:|--:|--:|---|")

@@ -51,6 +51,8 @@ def forward(config, weights, cache, tokens, start):
         query, key, value = projected.reshape(x.shape[0], 3, config.n_head, -1).transpose(1, 2, 0, 3)
         keys, values = keys.at[:, positions].set(key), values.at[:, positions].set(value)
         updated.append((keys, values))
+        if layer == len(cache) - 1:  # From here on, only the last position matters.
+            x, query, positions = x[-1:], query[:, -1:], positions[-1:]
 
         is_visible = jnp.arange(keys.shape[1]) <= positions[:, None]
         scores = jnp.where(is_visible, query @ keys.mT / math.sqrt(key.shape[-1]), -jnp.inf)
@@ -97,10 +99,11 @@ def find(model):
     if Path(model).is_dir():
         return Path(model)
     try:
-        return Path(huggingface_hub.snapshot_download(model, allow_patterns=FILES))
+        paths = [huggingface_hub.hf_hub_download(model, name) for name in FILES]
     except Exception as error:  # The hub's client has many kinds.
         reason = str(error).strip().partition("\n")[0]
         raise ValueError(f"{model} is no folder, and could not be had from the Hugging Face hub: {reason}") from error
+    return Path(paths[0]).parent
 
 
 def load(model):
@@ -130,14 +133,14 @@ def main(options):
         raise ValueError("the prompt is not valid text in this terminal's encoding.")
     config, weights, tokenizer = load(options.model)
     prompt, printed = tokenizer.encode(options.prompt).ids, 0
-    tokens = list(prompt)
+    tokens, decode = list(prompt), partial(tokenizer.decode, skip_special_tokens=False)
     sys.stdout.reconfigure(errors="backslashreplace")
     for token in generate(config, weights, prompt, options.tokens, options.temperature, options.seed):
         tokens.append(token)
-        text = tokenizer.decode(tokens).rstrip("\N{REPLACEMENT CHARACTER}")  # A character may take several tokens.
+        text = decode(tokens).rstrip("\N{REPLACEMENT CHARACTER}")  # A character may take several tokens.
         print(text[printed:], end="", flush=True)
         printed = len(text)
-    print(tokenizer.decode(tokens)[printed:])
+    print(decode(tokens)[printed:])
 
 
 if __name__ == "__main__":
