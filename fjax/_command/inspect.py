@@ -7,10 +7,14 @@ import argparse
 import math
 import os
 import sys
+from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from fjax.errors import FjaxError
+from fjax.export._calling import programs_in
+from fjax.export._container import MAGIC
+from fjax.export._reader import read
 from fjax.train import CheckpointError, CheckpointNotFoundError, DamagedCheckpointError, _directory, _leaves
 from fjax.train._format import Reader
 from fjax.train._safetensors import DTYPES
@@ -102,15 +106,45 @@ def _show_folder(directory: Path) -> bool:
     return all([_show(path) for path in files])
 
 
+def _is_export(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(5) == MAGIC[:5]  # The rest shows a copy in text mode, which the reader then explains.
+
+
+def _show_export(path: Path) -> bool:
+    version, contents = read(blob := path.read_bytes())
+    (model, _, _, needs_x64), *vjps = contents.functions
+    print(f"{path}: exported function {model.name}, format version {version}, {len(blob):,} bytes")
+    rows = [["input", name, str(type)] for name, type in zip(model.input_names, model.input_types)]
+    rows += [["output", name, str(type)] for name, type in zip(model.output_names, model.program.output_types)]
+    _print_table(rows, ())
+    counts = Counter(e.primitive.name for program in programs_in(model.program) for e in program.equations)
+    elements, size = sum(x.size for x in model.weights), sum(x.nbytes for x in model.weights)
+    facts = {
+        "sizes": ", ".join([*model.symbols, *contents.constraints]),
+        "weights": f"{len(model.weights):,} arrays, {elements:,} elements, {size:,} bytes",
+        "operations": ", ".join(f"{count:,} {name}" for name, count in counts.most_common()),
+        "vjp_order": str(len(vjps)),
+        "precision": "64-bit values" * needs_x64,
+    }
+    _print_table([[f"{name}:", text] for name, text in facts.items() if text], ())
+    return True
+
+
 def _show_nothing(path: Path) -> bool:
     fault = "is not a regular file" if path.exists() else "does not exist"
-    raise CheckpointNotFoundError(f"{path} {fault}.", "Pass a directory of checkpoints, or a safetensors file.")
+    raise CheckpointNotFoundError(
+        f"{path} {fault}.", "Pass a directory of checkpoints, a safetensors file or an export."
+    )
 
 
 # The first that accepts a path shows it. Any other file is taken for safetensors, which has no magic number.
 _KINDS: Sequence[tuple[Callable[[Path], bool], Callable[[Path], bool]]] = (
     (lambda path: path.is_dir() and bool(_directory.checkpoint_steps(path)), _show_steps),
     (Path.is_dir, _show_folder),
+    (_is_export, _show_export),
     (Path.is_file, _show_safetensors),
 )
 
@@ -129,9 +163,12 @@ def main(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="fjax inspect",
         description="Lists the steps, paths, shapes and dtypes in a directory of checkpoints or a safetensors file, "
-        "and verifies their checksums. The exit status is 1 if anything is damaged or cannot be read.",
+        "or the inputs, outputs and weights of an exported function, and verifies their checksums. "
+        "The exit status is 1 if anything is damaged or cannot be read.",
     )
-    parser.add_argument("path", metavar="PATH", type=Path, help="a directory of checkpoints, or one file")
+    parser.add_argument(
+        "path", metavar="PATH", type=Path, help="a directory of checkpoints, a safetensors file, or an export"
+    )
     try:
         is_sound = _show(parser.parse_args(arguments).path)
         sys.stdout.flush()

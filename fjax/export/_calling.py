@@ -1,5 +1,6 @@
 """Calling a frozen model: compiled with its weights folded and packed, or as part of what a transform traces."""
 
+import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
@@ -14,18 +15,19 @@ from fjax._api.jit import _dispatchers, _remember
 from fjax.backends import placement
 from fjax.backends.devices import Device, Place
 from fjax.backends.executable import Executable, compile_program, recordings
-from fjax.compiler import dtypes, sizing
+from fjax.compiler import dims, dtypes, sizing
 from fjax.compiler.array import Array, Concrete
 from fjax.compiler.config import settings
-from fjax.compiler.dims import Dim
-from fjax.compiler.errors import DeletedArrayError, DTypeError
+from fjax.compiler.dims import Dim, Shape
+from fjax.compiler.errors import DeletedArrayError, DTypeError, ShapeError
 from fjax.compiler.ir import ArrayType, Program
 from fjax.compiler.lists import chosen, present, spread
 from fjax.compiler.primitive import Tangents
 from fjax.compiler.primitives import views
 from fjax.compiler.primitives.calls import Call, nonzero
-from fjax.compiler.primitives.custom import CustomFunction, OpaqueLinear
+from fjax.compiler.primitives.custom import CustomFunction, CustomJvp, OpaqueLinear
 from fjax.compiler.tracing import EAGER, concrete, state
+from fjax.export._container import MAX_ELEMENTS
 from fjax.export._model import Model
 from fjax.tree_util import PyTreeDef, tree_flatten
 from fjax.tree_util._structure import check_same_structure
@@ -33,14 +35,14 @@ from fjax.tree_util._structure import check_same_structure
 WIDE = (dtypes.INT64, dtypes.UINT64, dtypes.FLOAT64, dtypes.COMPLEX128)
 
 
-def programs_in(program: Program) -> Iterator[Program]:
-    """The program and all that it holds, each once."""
+def programs_in(program: Program, with_resized: bool = True) -> Iterator[Program]:
+    """The program and all that it holds, each once. A resized one is called with sizes for symbols of its own."""
     seen, pending = {id(program)}, [program]
     while pending:
         yield (current := pending.pop())
-        for equation in current.equations:
-            for _, inner in equation.primitive.programs():
-                if id(inner) not in seen:
+        for step, *_ in current.equations:
+            for _, inner in step.programs():
+                if id(inner) not in seen and (with_resized or not (isinstance(step, Call) and step.sizes)):
                     seen.add(id(inner))
                     pending.append(inner)
 
@@ -52,6 +54,10 @@ def has_wide_types(program: Program) -> bool:
         for atoms in (each.inputs, each.outputs, *(e.inputs + e.outputs for e in each.equations))
         for atom in atoms
     )
+
+
+def has_custom_rules(program: Program) -> bool:
+    return any(isinstance(e.primitive, CustomJvp) for each in programs_in(program) for e in each.equations)
 
 
 class Function(NamedTuple):
@@ -87,9 +93,23 @@ class Caller:
 
     def sizes(self, arrays: Sequence[Array]) -> tuple[tuple[str, Dim], ...]:
         found = sizing.solve(self.model.input_types, [x.type for x in arrays], self.names, self.where)
+        if all(type(size) is int for size in found.values()):
+            for shape in self.symbolic_shapes:
+                if math.prod(dims.evaluate(dim, found) or 1 for dim in shape) > MAX_ELEMENTS:  # type: ignore[arg-type]
+                    raise ShapeError(
+                        f"with the sizes {found}, {self.where} has an array of shape {shape}, "
+                        f"which is over the limit of {MAX_ELEMENTS:,} elements.",
+                        "Pass smaller arrays.",
+                    )
         return tuple(sorted(found.items()))
 
-    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    @cached_property
+    def symbolic_shapes(self) -> list[Shape]:
+        """Those in terms of the model's own symbols."""
+        types = {x.type for each in programs_in(self.model.program, False) for e in each.equations for x in e.outputs}
+        return list({type.shape for type in types if not all(isinstance(dim, int) for dim in type.shape)})
+
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any], on_compiled: Callable[[], None] | None = None) -> Any:
         model, in_tree, out_tree, _ = self.function
         leaves, structure = tree_flatten((args, kwargs))
         if structure != in_tree:
@@ -115,6 +135,8 @@ class Caller:
         executable, weights, fast = entry
         is_watched = settings.modes.debug_nans or settings.modes.debug_infs or recordings
         self.recent = shortcut.always_miss if is_watched else fast
+        if on_compiled:
+            on_compiled()
         return check_finite(out_tree.unflatten(executable.call([*weights, *arrays])), "result", self.where)
 
     def compile(self, sizes: tuple[tuple[str, Any], ...], place: Place) -> tuple[Executable, list[Array]]:

@@ -4,7 +4,7 @@ import inspect
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fjax._api import autodiff
 from fjax._api.arguments import argument_names, leaf_names, name_of, tangent_type
@@ -21,9 +21,14 @@ from fjax.compiler.lists import chosen, cut, merge, others
 from fjax.compiler.primitives import views
 from fjax.compiler.tracing import Tracer, stage
 from fjax.compiler.transforms.prune import prune
-from fjax.export._calling import Caller, Function, frozen_value, has_wide_types
+from fjax.export._calling import Caller, Function, frozen_value, has_custom_rules, has_wide_types
+from fjax.export._container import Invalid
 from fjax.export._model import Model
+from fjax.export._trees import read_tree
 from fjax.tree_util import PyTreeDef, tree_structure
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
 
 
 @dataclass(frozen=True, repr=False)
@@ -68,7 +73,7 @@ class Exported:
         is_loaded: bool = False,
     ) -> None:
         self._function, self._model, self._vjp, self._is_loaded = function, function.model, vjp, is_loaded
-        self._caller = Caller(function, vjp._caller if vjp else None)
+        self._caller = Caller(function, vjp._caller if vjp and has_custom_rules(function.model.program) else None)
         self.fun_name, self.platforms, self.disabled_safety_checks = function.model.name, platforms, checks
         self.in_tree, self.out_tree = function.in_tree, function.out_tree
         self.in_names, self.out_names = function.model.input_names, function.model.output_names
@@ -91,6 +96,12 @@ class Exported:
         result = self._caller.recent(args, kwargs)
         return self._caller.call(args, kwargs) if result is MISS else result
 
+    def submit(self, /, *args: Any, **kwargs: Any) -> "Future[Any]":
+        """Starts `call` on another thread, and returns a future, as `submit` of a jitted function does."""
+        from fjax._api.futures import submit
+
+        return submit(self._caller, lambda: ((args, kwargs), ()))
+
     def has_vjp(self) -> bool:
         """Whether `vjp` can be called. After `deserialize`, that is as many times over as `vjp_order` said."""
         return not self._is_loaded or self._vjp is not None
@@ -105,6 +116,21 @@ class Exported:
         if self._vjp is None:
             self._vjp = Exported(_derive_vjp(self._caller), self.platforms, self.disabled_safety_checks)
         return self._vjp
+
+    def serialize(self, vjp_order: int = 0) -> bytearray:
+        """The bytes of a file that `deserialize` reads, which also holds the first `vjp_order` derivatives.
+
+        Those are needed only to differentiate through a function with a rule of its own, such as `relu`.
+        """
+        from fjax.export._reader import MAX_VJP_ORDER
+        from fjax.export._writer import write
+
+        if not isinstance(vjp_order, int) or not 0 <= vjp_order <= MAX_VJP_ORDER:
+            raise ArgumentError(f"`vjp_order` cannot be {vjp_order!r}.", f"Pass from 0 to {MAX_VJP_ORDER}.")
+        chain = [self]
+        for _ in range(vjp_order):
+            chain.append(chain[-1].vjp())
+        return write([each._function for each in chain], self.platforms, list(map(repr, self.disabled_safety_checks)))
 
     def save_library(self, directory: str | os.PathLike[str], name: str = "model", target: str | None = None) -> Any:
         """Writes `lib<name>.so` and `<name>.h`, which need neither Python nor fjax. `target` names the CPU."""
@@ -171,6 +197,22 @@ def export(
     return freeze
 
 
+def deserialize(blob: bytes | bytearray | memoryview) -> Exported:
+    """Reads what `Exported.serialize` wrote. It runs no code from the bytes, and checks them before it compiles."""
+    from fjax.export._reader import invalid, read
+
+    _, contents = read(blob)
+    checks, exported = tuple(map(DisabledSafetyCheck, contents.disabled_checks)), None
+    for model, in_tree, out_tree, needs_x64 in reversed(contents.functions):
+        try:
+            function = Function(model, read_tree(in_tree), read_tree(out_tree), needs_x64)
+        except Invalid as error:
+            raise invalid(error) from None
+        exported = Exported(function, contents.platforms, checks, exported, is_loaded=True)
+    assert exported is not None
+    return exported
+
+
 def _freeze(
     name: str,
     program: Program,
@@ -204,7 +246,9 @@ def _derive_vjp(caller: Caller) -> Function:
         return merge(moves, shares, [views.zeros(tangent_type(type)) for type in others(inputs, moves)])
 
     name, types = f"{model.name}_vjp", [*inputs, *map(tangent_type, outputs)]
-    of_outputs, of_inputs = (tuple(f"cotangent of {x}" for x in each) for each in (model.output_names, model.input_names))
+    of_outputs, of_inputs = (
+        tuple(f"cotangent of {x}" for x in each) for each in (model.output_names, model.input_names)
+    )
     with caller.function.precision():
         trees = tree_structure((tuple(types), {})), tree_structure(inputs)
         return _freeze(name, *stage(backward, types, name), *trees, model.input_names + of_outputs, of_inputs)
