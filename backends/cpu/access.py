@@ -48,8 +48,13 @@ def load_strided(pointer: Value, stride: int, type: Type, mask: Value | None) ->
         return run.shuffle(
             [at + (stride - 1) * (at >= (stride - 1) * lanes) for at in range(0, lanes * stride, stride)]
         )
+    # A vector at a time: where LLVM splits a load whose mask is constant, it may read a part that is all masked off.
     wanted = _spread(_or_all(mask, pointer.function.constant(type, 0)), stride)
-    return load_contiguous(pointer, type.of(wanted.type.lanes), wanted).shuffle(range(0, lanes * stride, stride))
+    parts = [
+        load_contiguous(pointer.offset(start, type.of(1)), type, wanted.shuffle(range(start, start + lanes)))
+        for start in range(0, lanes * stride, lanes)
+    ]
+    return _joined(parts).shuffle(range(0, lanes * stride, stride))
 
 
 def _joined(vectors: list[Value]) -> Value:

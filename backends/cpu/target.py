@@ -1,7 +1,7 @@
 """The processors that code can be generated for."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import llvmlite.binding as llvm
@@ -46,18 +46,24 @@ def runnable_targets() -> tuple[str, ...]:
     return tuple(name for name, (_, needs, _) in _X86.items() if all(host.get(f[1:]) for f in needs.split(",")))
 
 
-@cache
-def named_target(name: str) -> Target:
+def portable_target(name: str) -> Target:
+    """For Linux, on every processor that has the target's instructions."""
     if name not in NAMES:
         raise ArgumentError(f"there is no CPU target called {name!r}.", f"Choose from {', '.join(NAMES)}.")
-    triple = llvm.get_process_triple()
     if name == "neon":
-        triple = triple if name in runnable_targets() else "aarch64-unknown-linux-gnu"
-        return Target(name, triple, "generic", "+neon", Core(16, 32, 1024 * _KIB))
-    cpu, features, core = _X86[name]
-    if name == runnable_targets()[0]:
-        cpu, features = llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
-    return Target(name, triple if triple.startswith("x86") else "x86_64-unknown-linux-gnu", cpu, features, core)
+        return Target(name, "aarch64-unknown-linux-gnu", "generic", "+neon", Core(16, 32, 1024 * _KIB))
+    return Target(name, "x86_64-unknown-linux-gnu", *_X86[name])
+
+
+@cache
+def named_target(name: str) -> Target:
+    """For this process where it can be, and tuned for this very processor if it is the best that this one runs."""
+    target, triple = portable_target(name), llvm.get_process_triple()
+    if target.is_x86 == triple.startswith("x86"):
+        target = replace(target, triple=triple)
+    if target.is_x86 and name == runnable_targets()[0]:
+        target = replace(target, cpu=llvm.get_host_cpu_name(), features=llvm.get_host_cpu_features().flatten())
+    return target
 
 
 def default_target() -> Target:

@@ -27,6 +27,8 @@ def bits_type(dtype: DType) -> Type:
 def ordered(bits: Value, dtype: DType, by_bits: bool = False) -> Value:
     """Unsigned integers that are in the order of the numbers with these bits. `Sort` explains `by_bits`."""
     sign, kind = 1 << (bits.type.bits - 1), dtypes.kind(dtype)
+    if kind == "b":  # A C caller's true may be any byte but 0.
+        return bits.ne(0).to(bits.type)
     if kind != "f":
         return bits ^ sign if kind == "i" else bits
     is_negative = bits >= sign

@@ -16,7 +16,7 @@ MAX_BYTES = 1 << 62  # More than any machine has, and little enough that roundin
 SMALL_BYTES = 256
 # Holds the parameters and optimiser state of a model of 20 million weights between one step and the next.
 MAX_CACHED_BYTES = 256 << 20
-_HUGE_PAGE_BYTES = 2 << 20
+HUGE_PAGE_BYTES = 2 << 20
 _CLASSES = 4 * MAX_BYTES.bit_length()
 
 # The pool, which ends in one stack per size class. A cached block's first word points to the block under it.
@@ -96,8 +96,8 @@ def _define_allocate(module: Module) -> None:
     """`allocate(size)` returns new memory, or null with MemoryError set if even emptying the caches does not help."""
     with define(module, "allocate", [I64], POINTER) as function:
         (size,) = function.parameters
-        result, huge = function.allocate(POINTER), size >= _HUGE_PAGE_BYTES
-        alignment = huge.select(function.constant(I64, _HUGE_PAGE_BYTES), ALIGNMENT)
+        result, huge = function.allocate(POINTER), size >= HUGE_PAGE_BYTES
+        alignment = huge.select(function.constant(I64, HUGE_PAGE_BYTES), ALIGNMENT)
         with function.when(function.call("posix_memalign", I32, result, alignment, size).ne(0), rarely=True):
             function.call_void("fjax_release_memory")
             with function.when(function.call("posix_memalign", I32, result, alignment, size).ne(0)):

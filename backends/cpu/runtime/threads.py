@@ -29,6 +29,7 @@ _OPAQUE_WORDS = 16  # Room for a `sigset_t` or a `pthread_attr_t` on every platf
 
 # The pool: two cache lines, then one slot per thread. All zeros is a pool that has no workers yet.
 _BUSY = Field(0)
+RESERVED = Field(8)  # Cores that other submitted calls are using, which a job leaves to them.
 _FINISHED = Field(CACHE_LINE)  # The chunks that workers have ever finished.
 _SLOT_BYTES = 2 * CACHE_LINE
 _FIRST_SLOT = 2 * CACHE_LINE
@@ -37,6 +38,7 @@ POOL_BYTES = _FIRST_SLOT + MAX_THREADS * _SLOT_BYTES
 # A slot starts with its range and its own copy of the job, 64 bytes in all, so a hand-off costs one cache miss.
 _TICKET = Field(0)  # The range's unclaimed chunks, shifted above the number of threads that may claim them.
 _ONE_CHUNK = 1 << 16
+_DISMISSAL = _ONE_CHUNK  # The ticket that ends a worker: it calls the worker, but is for no thread to claim.
 _RANGE_END = Field(8)
 # The kernel, its arguments, the tasks, the grain, the scratch and its bytes per thread.
 _JOB = [Field(16 + 8 * position, type) for position, type in enumerate([POINTER, POINTER, I64, I64, POINTER, I64])]
@@ -45,6 +47,7 @@ _STATE = Field(CACHE_LINE)
 _UNSTARTED, _AWAKE, _ASLEEP = range(3)
 _MUTEX = Field(CACHE_LINE + 8)  # At most 64 bytes.
 _CONDITION = Field(CACHE_LINE + 72)  # At most 48 bytes.
+_HANDLE = Field(CACHE_LINE + 120)  # Zero unless the worker was started.
 
 
 def emit(module: Module, target: Target) -> None:
@@ -53,6 +56,15 @@ def emit(module: Module, target: Target) -> None:
     _define_worker(module, target)
     _define_rouse(module)
     _define_parallel(module, target)
+
+
+def end_workers(function: Function) -> None:
+    """Joins the workers, unless a job is running. The pool stays taken, so any later job runs on its caller alone."""
+    with function.when(_BUSY.update(function.symbol("fjax_thread_pool"), "xchg", 1).eq(0)):
+        with function.loop(1, MAX_THREADS) as thread, function.when(_HANDLE.get(_slot(thread)).ne(0)):
+            _TICKET.update(_slot(thread), "xchg", _DISMISSAL)
+            function.call_void("rouse", thread)
+            function.call("pthread_join", I32, _HANDLE.get(_slot(thread)), null(function))
 
 
 def _slot(thread: Value) -> Value:
@@ -93,8 +105,10 @@ def _define_worker(module: Module, target: Target) -> None:
         slot = _slot(thread)
         system.flush_denormals(function, target)
         with function.forever():
-            threads = _TICKET.observe(slot) & (_ONE_CHUNK - 1)
-            function.call("drain", I64, thread, threads)
+            ticket = _TICKET.observe(slot)
+            with function.when(ticket.eq(_DISMISSAL), rarely=True):
+                function.ret(0)
+            function.call("drain", I64, thread, ticket & (_ONE_CHUNK - 1))
             deadline = system.nanoseconds(function, time.CLOCK_MONOTONIC) + SPIN_NANOSECONDS
             with function.forever() as called:
                 with function.loop(0, _PAUSES_PER_LOOK):
@@ -143,7 +157,8 @@ def _define_rouse(module: Module) -> None:
         set_mask = function.constant(I32, signal.SIG_SETMASK)
         function.call("sigfillset", I32, blocked)
         function.call("pthread_sigmask", I32, set_mask, blocked, previous)
-        function.call("pthread_create", I32, handle, attributes, function.symbol("worker"), thread.to(POINTER))
+        error = function.call("pthread_create", I32, handle, attributes, function.symbol("worker"), thread.to(POINTER))
+        _HANDLE.set(slot, error.eq(0).select(handle.load(I64), 0))
         function.call("pthread_sigmask", I32, set_mask, previous, null(function))
         function.call("pthread_attr_destroy", I32, attributes)
 
@@ -154,7 +169,8 @@ def _define_parallel(module: Module, target: Target) -> None:
         pool, alone = function.symbol("fjax_thread_pool"), function.label()
         grain = function.intrinsic("smax", grain, 1)
         chunks = (tasks > 0).select((tasks - 1) / grain + 1, 0)
-        threads = function.intrinsic("smin", function.intrinsic("smin", threads, MAX_THREADS), chunks)
+        threads = function.intrinsic("smin", threads, MAX_THREADS) - RESERVED.observe(pool)
+        threads = function.intrinsic("smin", threads, chunks)
         function.leave_if(threads <= 1, alone)
         function.leave_if(_BUSY.update(pool, "xchg", 1).ne(0), alone)
 

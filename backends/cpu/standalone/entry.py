@@ -1,0 +1,180 @@
+"""The function that a library exports: `i32 run(ptr inputs, ptr outputs, ptr sizes)`.
+
+It is compiled for the plainest processor of its family, and calls the program only once every check has passed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from fjax.backends.cpu.builder import F64, I32, I64, POINTER, Function, Module, Value, Variable
+from fjax.backends.cpu.codegen import Generated
+from fjax.backends.cpu.expressions import dim_value
+from fjax.backends.cpu.runtime import memory, system, threads
+from fjax.backends.cpu.runtime.system import WORD
+from fjax.backends.cpu.standalone import data, process, processor
+from fjax.backends.cpu.standalone.status import Status
+from fjax.backends.cpu.target import Target
+from fjax.compiler import dims
+from fjax.compiler.dim_text import parse_constraint
+from fjax.compiler.dims import Dim
+from fjax.compiler.ir import ArrayType
+from fjax.compiler.schedule.arena import aligned
+
+_LARGEST = memory.MAX_BYTES // 2  # Of any size, so that rounding cannot hide an overflow, nor a sum of a few make one.
+
+
+class Interface(NamedTuple):
+    name: str
+    inputs: Sequence[ArrayType]
+    outputs: Sequence[ArrayType]
+    symbols: Sequence[str]  # In the order of `sizes`.
+
+
+class Callee(NamedTuple):
+    """A program's `main`, whose arguments are its weights, the inputs, its constants and the outputs."""
+
+    name: str
+    generated: Generated
+    symbols: Sequence[str]
+    weights: Sequence[int]  # Offsets from `data.SYMBOL`.
+    constants: Sequence[int]
+    types: Iterable[ArrayType]  # Of every value in it.
+
+
+def source(interface: Interface, callee: Callee, target: Target) -> str:
+    """The entry point and the runtime, as LLVM IR."""
+    module = Module()
+    process.emit(module, target)
+    call = _Call(Function(module, [POINTER] * 3, I32), interface, target)
+    call.read_sizes()
+    call.check_sizes(callee)
+    call.check_buffers()
+    call.run(callee)
+    module.define(interface.name, call.function)
+    return module.text()
+
+
+def _bytes(type: ArrayType) -> Dim:
+    return type.size * type.dtype.itemsize
+
+
+def _item(pointers: Value, position: Value) -> Value:
+    return pointers.offset(position, POINTER).load(POINTER)
+
+
+def _magnitude(function: Function, dim: Dim, sizes: Mapping[str, Value]) -> Value:
+    """A float that is no less than the dimension, nor than any number that computing it passes through."""
+    total = function.constant(F64, 0)
+    for monomial, coefficient in dims.terms(dim):
+        term = function.constant(F64, min(abs(coefficient), 2 * _LARGEST))
+        for each in monomial:
+            parts = [_magnitude(function, operand, sizes) for operand in each.operands]
+            term = term * (sum(parts[1:], parts[0]) if parts else sizes[each.name].to(F64))
+        total = total + term
+    return total
+
+
+class _Call:
+    def __init__(self, function: Function, interface: Interface, target: Target) -> None:
+        self.function, self.interface, self.target = function, interface, target
+        self.inputs, self.outputs, _ = function.parameters
+        self.sizes: dict[str, Value] = {}
+        self.mode = processor.enter_float_mode(function, target)
+        status = function.call("prepare", I32)
+        self.fail_if(status.ne(Status.OK), status)
+
+    def finish(self, status: Value | int) -> None:
+        system.set_float_mode(self.function, self.target, self.mode)
+        self.function.ret(status)
+
+    def fail_if(self, condition: Value, status: Value | int) -> None:
+        with self.function.when(condition, rarely=True):
+            self.finish(status)
+
+    def dim(self, dim: Dim) -> Value:
+        return dim_value(self.function, dim, self.sizes)
+
+    def words(self, values: Sequence[Value]) -> Value:
+        array = self.function.allocate(I64, max(len(values), 1))
+        for position, value in enumerate(values):
+            array.offset(position, I64).store(value)
+        return array
+
+    def read_sizes(self) -> None:
+        given = self.function.parameters[2]
+        if self.interface.symbols:
+            self.fail_if(given.eq(0), Status.NULL_POINTER)
+        for position, name in enumerate(self.interface.symbols):
+            self.sizes[name] = given.offset(position, I64).load(I64)
+            self.fail_if(self.sizes[name] < 1, Status.BAD_SIZE)
+
+    def check_sizes(self, callee: Callee) -> None:
+        """After this, no size or offset overflows, and all that the compiler assumed of the symbols is so."""
+        types = [*self.interface.inputs, *self.interface.outputs]
+        declared = [dim for type in types for dim in type.shape]
+        facts = [fact for text in dims.constraints_of(declared) for fact in parse_constraint(text)]
+        _, arena_bytes, scratch_bytes = callee.generated
+        amounts = [*facts, *declared, *map(_bytes, [*types, *callee.types]), arena_bytes]
+        for amount in dict.fromkeys([*amounts, scratch_bytes * threads.MAX_THREADS]):
+            if not isinstance(amount, int) or amount > _LARGEST:
+                self.fail_if(~(_magnitude(self.function, amount, self.sizes) <= _LARGEST), Status.TOO_LARGE)
+        for fact in dict.fromkeys([*facts, *declared]):
+            if not isinstance(fact, int):
+                self.fail_if(self.dim(fact) < 0, Status.BAD_SIZE)
+
+    def check_buffers(self) -> None:
+        """An empty buffer may be null, as `malloc(0)` may."""
+        function, groups = self.function, []
+        for pointers, types in [(self.inputs, self.interface.inputs), (self.outputs, self.interface.outputs)]:
+            lengths = self.words([self.dim(_bytes(type)) for type in types])
+            groups.append((pointers, lengths))
+            if types:
+                self.fail_if(pointers.eq(0), Status.NULL_POINTER)
+            with function.loop(0, len(types)) as position:
+                is_empty = lengths.offset(position, I64).load(I64).eq(0)
+                self.fail_if(_item(pointers, position).eq(0) & ~is_empty, Status.NULL_POINTER)
+
+        def extent(group: tuple[Value, Value], position: Value) -> tuple[Value, Value]:
+            start = _item(group[0], position).to(I64)
+            return start, start + group[1].offset(position, I64).load(I64)
+
+        with function.loop(0, len(self.interface.outputs)) as position:
+            start, end = extent(groups[1], position)
+            for group, count in zip(groups, (function.constant(I64, len(self.interface.inputs)), position)):
+                with function.loop(0, count) as other:
+                    first, last = extent(group, other)
+                    shared = function.intrinsic("smax", start, first) < function.intrinsic("smin", end, last)
+                    self.fail_if(shared, Status.OVERLAP)
+
+    def stored(self, name: str, offsets: Sequence[int]) -> tuple[Value, int]:
+        """A table of addresses. The loader fills it in, so they may be any distance from the code."""
+        module = self.function.module
+        module.globals[data.SYMBOL] = "external hidden constant i8"
+        listed = ", ".join(f"ptr getelementptr (i8, ptr @{data.SYMBOL}, i64 {offset})" for offset in offsets)
+        module.globals[name] = f"internal constant [{len(offsets)} x ptr] [{listed}]"
+        return self.function.symbol(name), len(offsets)
+
+    def run(self, callee: Callee) -> None:
+        """The table of arguments lies before the program's arena."""
+        function, (_, arena_bytes, scratch_bytes) = self.function, callee.generated
+        groups = [
+            self.stored("weights", callee.weights),
+            (self.inputs, len(self.interface.inputs)),
+            self.stored("constants", callee.constants),
+            (self.outputs, len(self.interface.outputs)),
+        ]
+        table_bytes, count = self.dim(aligned(WORD * sum(n for _, n in groups))), process.thread_count(function)
+        needed = table_bytes + self.dim(arena_bytes) + self.dim(scratch_bytes) * count
+        table = function.call("lease_arena", POINTER, needed)
+        self.fail_if(table.eq(0), Status.NO_MEMORY)
+        cursor = Variable(table)
+        for pointers, length in groups:
+            with function.loop(0, length) as position:
+                cursor.get().store(_item(pointers, position))
+                cursor.set(cursor.get().offset(WORD))
+        sizes = self.words([self.sizes[name] for name in callee.symbols])
+        function.call(callee.name, I32, table, table.offset(table_bytes), sizes, count)  # Only Python makes one fail.
+        function.call_void("return_arena", table)
+        self.finish(Status.OK)
