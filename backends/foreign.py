@@ -43,6 +43,17 @@ def borrow(tensor: Unwrapped, place: Place, type: ArrayType | None = None, addre
     return Concrete(resident, type or ArrayType(tensor.view.shape, tensor.view.dtype))
 
 
+def is_borrowed(x: Concrete) -> bool:
+    """Whether the elements lie in another library's memory, on any device."""
+    if type(x.data) is OnGpu:
+        memory: Any = x.data.memory
+        return type(memory) is _Borrowed
+    owner: Any = x.known_value()
+    while (base := getattr(owner, "base", None)) is not None:
+        owner = base
+    return type(owner).__name__ == "PyCapsule" and "dltensor" in repr(owner)
+
+
 def gather(tensor: Unwrapped, place: Place, dtype: DType) -> Concrete:
     """A dense copy of a tensor with any strides and any alignment, as `dtype`."""
     shape, source = tensor.view.shape, tensor.view.dtype

@@ -19,7 +19,17 @@ from fjax.backends.cpu.runtime.signature import Signature, describe
 from fjax.backends.cpu.target import Target, named_target, runnable_targets
 from fjax.compiler.array import Concrete
 
-__all__ = ["Entry", "Signature", "cached_bytes", "make_entry", "release_memory", "source", "symbols", "thread_count"]
+__all__ = [
+    "Entry",
+    "Signature",
+    "cached_bytes",
+    "make_entry",
+    "release_memory",
+    "reserve_threads",
+    "source",
+    "symbols",
+    "thread_count",
+]
 
 Entry = Callable[..., list[Concrete] | None]
 
@@ -83,6 +93,12 @@ def make_entry(library: toolchain.Library, address: int, signature: Signature) -
     table = describe(signature, address, thread_count())
     function: Entry = _new_builtin(_address("fjax_method"), (table, signature, library), None)
     return function
+
+
+def reserve_threads(count: int) -> None:
+    """Kernels use this many threads fewer from now on. It never waits for the runtime to load."""
+    if _load.cache_info().currsize:
+        ctypes.c_int64.from_address(_load()["fjax_thread_pool"] + threads.RESERVED.offset).value = count
 
 
 def cached_bytes() -> int:
