@@ -70,7 +70,7 @@ class ShapedArray(ShapeDtypeStruct):
         return f"ShapedArray({str(self).lstrip('~')}{', weak_type=True' * self.weak_type})"
 
     def __str__(self) -> str:
-        name = "key<fry>" if self.dtype == dtypes.KEY else self.dtype.name
+        name = (self.dtype.names or [self.dtype.name])[0]  # Keys and float0 are records, named by their one field.
         return f"{'~' * self.weak_type}{name}[{','.join(map(str, self.shape))}]"
 
 
