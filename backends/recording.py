@@ -89,7 +89,8 @@ class Recording:
     ) -> Callable[[Sequence[Array]], list[Array]]:
         compilation = Compilation(optimize(program), donated, target, is_timed=True)
         linked = Linked(compilation.image(), program, donated, [stopwatch.LOG])
-        kernels = [Timed(work(each), each.sources, True) for each in stopwatch.kernels_of(compilation.plan)]
+        given: dict[str, Any] = dict(sizes)
+        kernels = [Timed(work(each, given), each.sources, True) for each in stopwatch.kernels_of(compilation.plan)]
         self.kernels += kernels
         words = ctypes.c_int64 * 3 * (1 + len(kernels) + stopwatch.MOST_RUNS)
         log, native = np.asarray(words.from_address(linked.library.address(stopwatch.LOG))), linked.load(sizes)
@@ -120,7 +121,7 @@ class Recording:
 
         def stopper(command: Launch | Call) -> Call:
             name = command.kernel if isinstance(command, Launch) else command.name
-            done = Work(name, 0, 0) if command.origin is None else work(command.origin)
+            done = Work(name, 0, 0) if command.origin is None else work(command.origin, given)
             self.kernels.append(kernel := Timed(done, command.sources, False))
 
             def stop(gpu: Gpu, _: Sequence[int]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from functools import lru_cache
 
@@ -105,7 +106,7 @@ def _value(dim: Dim, sizes: dict[str, int]) -> int:
         a, b = (_value(operand, sizes) for operand in symbol.operands)
         return max(a, b) if symbol.operation == "max" else a // max(b, 1)
 
-    return sum(coefficient * dims.product(map(of, monomial)) for monomial, coefficient in terms(dim))  # type: ignore[misc]
+    return sum(coefficient * math.prod(map(of, monomial)) for monomial, coefficient in terms(dim))
 
 
 @lru_cache(maxsize=1 << 14)

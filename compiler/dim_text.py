@@ -97,6 +97,7 @@ class _Parser:
         return self.bounded(int(word)) if word.isdigit() else dims.symbol(word, self._constraints)
 
 
+@lru_cache(maxsize=1024)
 def parse_dim(text: str, constraints: tuple[str, ...] = ()) -> Dim:
     """The inverse of `repr`. Its symbols carry the `constraints`."""
     for constraint in constraints:

@@ -182,7 +182,7 @@ def _floor_divide(dim: Dim, divisor: Dim) -> Dim:
     if (exact := divide_exactly(dim, divisor)) is not None:
         return exact
     if isinstance(divisor, int) and divisor < 0:
-        return -dim // -divisor
+        return _floor_divide(-dim, -divisor)
     if not at_most(1, divisor):
         raise InconclusiveDimensionOperation(f"cannot divide {dim} by {divisor}, which may be 0.", "Use a fixed size.")
     if isinstance(divisor, int):
@@ -193,7 +193,7 @@ def _floor_divide(dim: Dim, divisor: Dim) -> Dim:
             if coefficient == len(monomial) == 1 and monomial[0].operation == "floordiv":
                 inner, by = monomial[0].operands
                 if isinstance(by, int):
-                    return whole + (inner + by * (dim - from_terms([(monomial, 1)]))) // (by * divisor)
+                    return _sum(whole, (inner + by * (dim - from_terms([(monomial, 1)]))) // (by * divisor))
     else:
         whole = from_terms(t for pair in terms(dim) for t in terms(divide_exactly(from_terms([pair]), divisor) or 0))
         whole -= not at_most(whole * divisor, dim)
@@ -254,10 +254,7 @@ def substitute(dim: Dim, sizes: Mapping[str, Dim]) -> Dim:
     """The dimension with the named symbols replaced."""
     if isinstance(dim, int):
         return dim
-    total: Dim = 0
-    for monomial, coefficient in dim.terms:
-        total = total + coefficient * product(_substituted(each, sizes) for each in monomial)
-    return total
+    return sum(scale * product([_substituted(each, sizes) for each in monomial]) for monomial, scale in dim.terms)
 
 
 def _substituted(each: Symbol, sizes: Mapping[str, Dim]) -> Dim:

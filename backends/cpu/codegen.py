@@ -175,7 +175,7 @@ class _Main:
             self.functions[key] = _kernel(self.module, original, self.plan, self.target, is_repeated)
         function, name = self.function, self.functions[key]
         emitter, tasks = Emitter(function, self.target, {}, self.symbols), self.dim(1)
-        is_static = all(isinstance(span.axis.extent, int) for span in kernel.tasks)
+        is_static = all(isinstance(span.count.high, int) for span in kernel.tasks)
         for span in () if is_static else kernel.tasks:
             tasks = tasks * emitter.value(span.count)
         tasks = self.dim(volume(kernel.tasks)) if is_static else tasks

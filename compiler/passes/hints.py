@@ -21,7 +21,7 @@ def _sizes(program: Program) -> Iterator[Dim]:
 
 
 def choose_hints(program: Program) -> Program:
-    """The least power of two at which some value is large: a million for a vector's length, 128 for a batch of images."""
+    """The least power of two at which some value is large: a million for a vector, 128 for a batch of images."""
     if not symbols_of(program):
         return program
     sizes = {size for size in _sizes(program) if isinstance(size, Polynomial)}

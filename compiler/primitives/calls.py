@@ -51,7 +51,7 @@ class Call(Primitive):
         return resize(self.program, dict(self.sizes)) if self.sizes else self.program
 
     def _sized(self, types: Sequence[ArrayType]) -> Sequence[ArrayType]:
-        return resized(types, dict(self.sizes)) if self.sizes else types  # type: ignore[no-any-return]
+        return resized(types, dict(self.sizes)) if self.sizes else types
 
     def programs(self) -> Iterator[tuple[str, Program]]:
         yield "program", self.program

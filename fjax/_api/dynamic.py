@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence, Set
+from functools import cache, partial
 from typing import Any
 
 from fjax._api.arguments import Function, argument_names, name_of, parameter_name, signature_of
@@ -55,6 +56,7 @@ class Dynamic:
         if isinstance(constraints, str):
             constraints = [constraints]
         self._function, self._option, self._constraints = function, option, tuple(sorted(set(constraints)))
+        self._name = cache(partial(parameter_name, function))
         self._where = f"jit of {name_of(function)}"
         for text in self._constraints:
             parse_constraint(text)
@@ -71,8 +73,8 @@ class Dynamic:
         """The text for each leaf."""
         option = self._option
         if isinstance(option, tuple | list):
-            option = {parameter_name(self._function, position): each for position, each in enumerate(option)}
-        named = [(parameter_name(self._function, position), value) for position, value in enumerate(args)]
+            option = {self._name(position): each for position, each in enumerate(option)}
+        named = [(self._name(position), value) for position, value in enumerate(args)]
         for name, value in [*named, *sorted(kwargs.items())]:
             if not isinstance(value, Static):
                 prefix = option if isinstance(option, str) else option.get(name)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from itertools import pairwise
 
 from fjax.compiler.dims import Dim, at_most, estimate, maximum, minimum
 from fjax.compiler.expr import NotNegative
@@ -15,7 +16,7 @@ _MOST_AXES = 3
 
 
 def _interior(stage: Stage, axis: Axis) -> tuple[Dim, Dim] | None:
-    """The ends of the longest run of an axis over which no condition on that axis alone changes, if it is most of it."""
+    """The ends of the longest run of an axis in which no condition on it alone changes, if that is most of it."""
     if axis not in stage.whole_axes():
         return None
     cuts: set[Dim] = {0, axis.extent}
@@ -26,7 +27,7 @@ def _interior(stage: Stage, axis: Axis) -> tuple[Dim, Dim] | None:
                 cuts.add(-(base // scale) if scale > 0 else base // -scale + 1)
     is_near_an_end = lambda cut: any(isinstance(gap, int) and gap >= 0 for gap in (cut, axis.extent - cut))
     ordered = sorted(filter(is_near_an_end, cuts), key=estimate)
-    start, stop = max(zip(ordered, ordered[1:]), key=lambda ends: estimate(ends[1] - ends[0]))
+    start, stop = max(pairwise(ordered), key=lambda ends: estimate(ends[1] - ends[0]))
     is_most = INTERIOR_SHARE * estimate(axis.extent) <= estimate(stop - start) < estimate(axis.extent)
     return (start, stop) if is_most and isinstance(start, int) and isinstance(axis.extent - stop, int) else None
 

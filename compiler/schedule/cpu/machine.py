@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 from fjax.compiler.dims import Dim, estimate, product
 from fjax.compiler.expr import Buffer, Load, whole
@@ -11,7 +12,7 @@ from fjax.compiler.index import At, Axis
 from fjax.compiler.ir import memoized
 from fjax.compiler.schedule.cpu.borders import peel_borders
 from fjax.compiler.schedule.cpu.cores import Core
-from fjax.compiler.schedule.cpu.tiling import choose_tiling, factors, schedule_tiles, task_rows, tilings
+from fjax.compiler.schedule.cpu.tiling import choose_tiling, factors, schedule_tiles, task_rows, tilings, with_few_rows
 from fjax.compiler.schedule.cpu.vectorize import (
     PARALLEL_CYCLES,
     TASK_CYCLES,
@@ -108,6 +109,10 @@ class Cpu(Machine):
         return self._repeats.kernels(stages, rows, private, lambda: self._kernels(stages, rows, private))
 
     def _kernels(self, stages: Sequence[Stage], rows: Dim, private: Collection[Buffer]) -> list[Kernel]:
+        if len(stages) == 1 and (found := with_few_rows(coalesce_axes(stages[0]), self.core)):
+            few, is_few = found  # Both kernels are launched, and one has no tasks.
+            kernels = [make_kernel(stages, *self._schedule(part, parallel=True)) for part in (stages[0], few)]
+            return [replace(x, tasks=(whole(Axis(n)), *x.tasks)) for x, n in zip(kernels, (1 - is_few, is_few))]
         if len(stages) == 1:
             return [make_kernel([part], *self._schedule(part, parallel=True)) for part in peel_borders(stages[0])]
         row, own, scratch = by_rows(stages, self.task_rows(stages, rows) or rows, private)

@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from fjax.compiler import dtypes, expr
-from fjax.compiler.dims import estimate, product
+from fjax.compiler.dims import Dim, estimate, maximum, product
 from fjax.compiler.dtypes import DType
 from fjax.compiler.expr import Apply, Buffer, Load, Span, Substitution, load, whole
 from fjax.compiler.index import ZERO, Axis, Index, constant, weighted_sum
@@ -49,7 +49,10 @@ _ACCUMULATOR_BYTES = 128 * 1024
 _PACKED_FROM_TILES = 4  # A strided panel is copied to scratch if at least this many tiles read it.
 _BAND_BYTES = 192  # Narrower panels are packed side by side. On AVX2, two gained 5% over one, and four lost that again.
 _BANDED_PANELS = 16
+_WIDEST_STORED_PANEL = 384  # Bytes.
 _STREAMING_ROWS = 16
+_FEW_ROWS = 8
+_SMALLEST_REPACKED_BYTES = 128 * 1024  # Packing less takes a few microseconds, which is not worth a second kernel.
 _BAND_SUMS = 8192
 _WANTED_TASKS = 16
 _SMALLEST_TASK_CYCLES = 4000
@@ -84,6 +87,13 @@ def _row_spans(stage: Stage, scalars: Load, vectors: Load) -> list[Span]:
     return sorted(rows, key=lambda span: -spacing(stage.stores[0].offset, span.axis))
 
 
+def _stored_panels(stage: Stage, scalars: Load, vectors: Load, column: Axis) -> list[Span]:
+    """If the vectors lie packed already, as frozen weights do: the spans that count their panels."""
+    is_dense = min(spacing(vectors.offset, span.axis) for span in stage.reduced) == column.extent
+    own = [span for span in stage.spans if span.axis in vectors.axes - scalars.axes and span.axis is not column]
+    return own if is_dense and estimate(column.extent) * vectors.dtype.itemsize <= _WIDEST_STORED_PANEL else []
+
+
 def _tile_cycles(height: int, registers: int, lanes: int, depth: int) -> float:
     """Each term is bound by its multiply-adds, its loads, their latency, or the panel's way from the second cache."""
     term = max(height * registers / 2, (height + registers) * 0.6, _LATENCY, registers * lanes / 7)
@@ -107,6 +117,7 @@ def tilings(stage: Stage, column: Axis, core: Core) -> Iterator[Tiling]:
     nearest = min(spacing(vectors.offset, span.axis) for span in stage.reduced)
     packing = 2 if is_contiguous else lanes * (0.5 if nearest == 1 else 1.5)  # By copying, transposing or gathering.
     streams = is_contiguous and _is_streaming(stage, vectors, rows, core)
+    is_packed = bool(_stored_panels(stage, scalars, vectors, column))
     row_axes: list[Axis | None] = [span.axis for span in reversed(rows)] or [None]
     for registers, row in itertools.product(range(1, min(needed, _MOST_VECTORS) + 1), row_axes):
         tallest = min((core.vector_registers - registers - 1) // registers, _MOST_ROWS)
@@ -118,10 +129,12 @@ def tilings(stage: Stage, column: Axis, core: Core) -> Iterator[Tiling]:
         panel = (extent // height * full + last) * volume(rows) / extent
         if row is not row_axes[0]:
             panel *= 1.01  # Neighbouring rows share cache lines.
+        if row and not isinstance(row.extent, int):
+            panel *= 1.15  # It may leave short tiles, which a fixed axis beside it would not.
         if row and height > 8 and spacing(scalars.offset, row) * scalars.dtype.itemsize % 2048 == 0:
             panel *= 1.2  # These rows compete for the ways of a cache set.
         is_reread = volume(rows) >= _PACKED_FROM_TILES * height and not streams
-        packs = not is_contiguous or (nearest > 2 * width and is_reread)
+        packs = not is_contiguous or (nearest > 2 * width and is_reread and not is_packed)
         if not (packs or core.has_masks) and needed > registers and estimate(column.extent) % width:
             panel *= 1.3  # Every panel's loads are then masked, and the masks take registers from the sums.
         if packs:
@@ -140,6 +153,19 @@ def choose_tiling(stage: Stage, core: Core) -> Tiling | None:
     column = unit_axis(stage.stores[0].offset, stage.axes)
     best = min(tilings(stage, column, core), key=lambda tiling: tiling.cycles, default=None) if column else None
     return best if best and best.cycles < vector_axis(stage, core, may_copy=True)[1] else None
+
+
+def with_few_rows(stage: Stage, core: Core) -> tuple[Stage, Dim] | None:
+    """If a symbolic number of rows reads packed panels: the stage for too few to repay that, and 1 if it has so few."""
+    tiling = choose_tiling(stage, core)
+    if tiling is None or not tiling.packs or estimate(tiling.vectors.buffer.bytes) < _SMALLEST_REPACKED_BYTES:
+        return None
+    rows = _row_spans(stage, tiling.scalars, tiling.vectors)
+    if len(rows) != 1 or not rows[0].is_whole or isinstance(count := rows[0].axis.extent, int):
+        return None
+    few = Axis(_FEW_ROWS)
+    spans = [Span(few, constant(count)) if span in rows else span for span in stage.spans]
+    return stage.substitute({rows[0].axis: few.index}, spans), maximum(count, _FEW_ROWS + 1) - maximum(count, _FEW_ROWS)
 
 
 def task_rows(tiling: Tiling) -> int:
@@ -171,7 +197,7 @@ def _dense(dtype: DType, spans: Sequence[Span]) -> Load:
     return load(Buffer(dtype, product(span.axis.extent for span in spans)), row_major(span.axis for span in spans))
 
 
-def _cover_rows(tile: Tile, rows: Span, band: Sequence[Span], tiling: Tiling) -> tuple[Statement, ...]:
+def _cover_rows(tile: Tile, rows: Span, band: Sequence[Span], tiling: Tiling, is_whole: bool) -> tuple[Statement, ...]:
     """Repeats a tile, whose `row` is the axis of `rows`, down that span: whole tiles, and then what is left over."""
 
     def repeated(count: Index, height: int, start: Index) -> tuple[Statement, ...]:
@@ -182,8 +208,8 @@ def _cover_rows(tile: Tile, rows: Span, band: Sequence[Span], tiling: Tiling) ->
 
     height, extent = tiling.height, tiling.row.extent if tiling.row else 1
     # Blocks are whole tiles but for the last, whose remainder is the axis's. A symbolic one goes in powers of two.
-    shorter = [extent % height] if isinstance(extent, int) else [n for n in (4, 2, 1) if n < height]
-    statements, left = (), rows.count
+    shorter = [extent % height] if isinstance(extent, int) and is_whole else [n for n in (4, 2, 1) if n < height]
+    statements, left = tuple[Statement, ...](), rows.count
     for tall in filter(None, [height, *shorter]):
         statements, left = statements + repeated(left // tall, tall, rows.count - left), left % tall
     return statements
@@ -199,10 +225,14 @@ def schedule_tiles(stage: Stage, tiling: Tiling, core: Core, parallel: bool) -> 
 
     parallel = parallel and is_parallel(stage, tiling.cycles)
     band = Partition(tuple(panels), (), {})
+    stored = [] if tiling.packs else _stored_panels(stage, tiling.scalars, tiling.vectors, tiling.column)
     if tiling.streams:  # A task takes many panels, a few terms at a time.
         band = partition(panels, _band_panels(tiling, volume(batch) if parallel else _WANTED_TASKS, volume(rows)))
     elif tiling.packs and volume(batch + panels) >= _BANDED_PANELS:
         band = partition(panels, max(_BAND_BYTES // (width * dtype.itemsize), 1))
+    elif stored:
+        batch = [span for span in batch if span not in stored]
+        band = partition(stored + panels, max(_BAND_BYTES // (width * dtype.itemsize), volume(panels)))
     first = Substitution(band.mapping)(first)
     columns = Span(lane, (extent - first).capped(width))
     most_rows = (
@@ -214,10 +244,10 @@ def schedule_tiles(stage: Stage, tiling: Tiling, core: Core, parallel: bool) -> 
     order = lambda span: tuple(-spacing(read.offset, span.axis) for read in (tiling.vectors, tiling.scalars))
     is_reused = tiling.packs or volume(row_cut.inner) > tiling.height
     depth = STREAMS if tiling.streams else _DEPTH if is_reused else _UNSHARED_DEPTH
-    if tiling.packs and _has_far_rows(stage, tiling, core):
+    if (tiling.packs or (stored and is_reused)) and _has_far_rows(stage, tiling, core):
         depth = min(_LONG_DEPTH, core.cache_bytes // (2 * volume(band.inner) * width * dtype.itemsize))
     depth_cut = partition(sorted(stage.reduced, key=order), depth)
-    mapping = {tiling.column: first + lane.index, **row_cut.mapping, **depth_cut.mapping}
+    mapping = {tiling.column: first + lane.index, **band.mapping, **row_cut.mapping, **depth_cut.mapping}
     scalars, vectors = map(Substitution(mapping), (tiling.scalars, tiling.vectors))
 
     sums = _dense(dtype, [*row_cut.inner, *band.inner, columns])
@@ -232,7 +262,7 @@ def schedule_tiles(stage: Stage, tiling: Tiling, core: Core, parallel: bool) -> 
     is_later = expr.not_negative(weighted_sum((span.axis.index, 1) for span in depth_cut.outer) - 1)
     *other_rows, tiled = row_cut.inner or [whole(Axis(1))]
     tile = Tile(sums, scalars, vectors, tiled.axis, read, depth_cut.inner, is_later, tiling.streams)
-    block.append(Loop(tuple(other_rows), _cover_rows(tile, tiled, band.inner, tiling)))
+    block.append(Loop(tuple(other_rows), _cover_rows(tile, tiled, band.inner, tiling, all(x.is_whole for x in rows))))
 
     epilogue = stage.substitute({stage.reductions[0]: sums, **mapping}, [*row_cut.inner, *band.inner, columns])
     finish = schedule_loops(coalesce_axes(epilogue), core, parallel=False)

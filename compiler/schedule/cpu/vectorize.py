@@ -49,6 +49,7 @@ _STREAMED_COLUMNS = 2048
 _OWNERS = 4  # Each reads every index again.
 _OWNED_ROW_CYCLES = 60  # Plain sums of 32 or 64 floats for each index ran 15% slower that way.
 _STRIP = 256
+_UNALIGNED_RUN = 64  # Rows of any length start within a cache line, which short pieces of them would fetch twice.
 _LIGHT_BODY = 24  # A loop with more instructions than this is not bound by that latency.
 
 
@@ -302,7 +303,8 @@ def is_streamed(read: Load, spans: Sequence[Span], core: Core) -> bool:
 
 
 def _is_far_apart(stage: Stage, axis: Axis, core: Core) -> bool:
-    is_plain = not stage.ordered and all(x.axes >= set(stage.axes) for x in stage.reductions) and not stage.counting
+    is_regular = not stage.counting or (len(stage.reduced) == 1 and all(span.is_whole for span in stage.spans))
+    is_plain = not stage.ordered and all(x.axes >= set(stage.axes) for x in stage.reductions) and is_regular
     return is_plain and any(x.offset.stride(axis) == 1 and is_streamed(x, stage.reduced, core) for x in stage.loads)
 
 
@@ -330,7 +332,8 @@ def _schedule_transposition(stage: Stage, axes: tuple[Axis, Axis], core: Core, p
     cycles, lanes, tasks = stage.iterations * _TRANSPOSED_ELEMENT, register_lanes(stage, core), tuple[Span, ...]()
     stage = _in_strips(stage.substitute({}, _in_loop_order(stage, stage.spans, axes)), read.offset, lanes)
     if parallel and is_parallel(stage, cycles):
-        tasks, stage = _tasks(stage, cycles, {axes[0]: lanes, stage.axes[-1]: estimate(stage.axes[-1].extent)})
+        run = lanes if isinstance(axes[0].extent, int) else _UNALIGNED_RUN
+        tasks, stage = _tasks(stage, cycles, {axes[0]: run, stage.axes[-1]: estimate(stage.axes[-1].extent)})
     (*outer, rows, columns), (store,) = stage.spans, stage.stores
     assert isinstance(store.value, Load)
     block = Transposition(load(store.buffer, store.offset), store.value, rows, columns)
