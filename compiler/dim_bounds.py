@@ -121,4 +121,5 @@ def typical_value(dim: Polynomial) -> int:
     for each in dims.factors(dim):
         low, high = _limits(each.name, facts)
         sizes[each.name] = max(low, min(each.hint, high or each.hint))
-    return _value(dim, sizes)
+    value = _value(dim, sizes)
+    return max(value, 1) if is_never_negative(dim) else value  # Hints know nothing of constraints between sizes.

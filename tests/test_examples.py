@@ -17,6 +17,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from libraries import build, needs_compiler, needs_linker
 from PIL import Image
 from test_mnist import write_folder
 
@@ -306,3 +307,38 @@ def test_fine_tuning_changes_only_the_embedding_and_holds_one_row():
     as_bytes = lambda params: {(a, b): np.asarray(x).tobytes() for a in params for b, x in params[a].items()}
     assert len(as_bytes(before)) == 4 and as_bytes(after) == as_bytes(before)
     assert os.listdir() == ["out"]
+
+
+@pytest.fixture(scope="module")
+def deployed(trained, tmp_path_factory):
+    """The folder that deploy.py fills, and the label of the digit in it."""
+    pytest.importorskip("onnxruntime")
+    folder = tmp_path_factory.mktemp("deployed")
+    done = run("deploy.py", "--checkpoint", trained[0], "--output", folder)
+    assert done.returncode == 0, done.stderr
+    return folder, re.search(r"digit.raw: a (\d)", done.stdout)[1]
+
+
+@needs_linker
+@pytest.mark.parametrize("script, model", [("classify.py", "lenet.fjax"), ("classify_onnx.py", "lenet.onnx")])
+def test_a_fresh_process_reads_digits(script, model, deployed):
+    folder, label = deployed
+    prelude = without("lenet", "fjax.layers" if model == "lenet.fjax" else "fjax")
+    classify = lambda model, digits: run(script, folder / model, folder / digits, prelude=prelude)
+    assert classify(model, "digit.raw").stdout == f"prediction: {label}\n"
+    _, test = mnist.load()
+    (folder / "many.raw").write_bytes(test.images[:200].tobytes())
+    predictions = [int(line[-1]) for line in classify(model, "many.raw").stdout.splitlines()]
+    assert np.mean(predictions == test.labels[:200]) > 0.8
+    assert_refused(classify(model, "lenet.h"), "28 x 28 bytes")
+    assert_refused(classify("digit.raw", "digit.raw"), "")
+
+
+@needs_compiler
+def test_twenty_lines_of_c_read_a_digit(deployed):
+    (folder, label), source = deployed, EXAMPLES / "classify.c"
+    assert len(source.read_text().splitlines()) <= 20
+    program = build(source, folder, "lenet")
+    classify = lambda name: subprocess.run([program, folder / name], capture_output=True, text=True, env={})
+    assert classify("digit.raw").stdout == f"prediction: {label}\n"
+    assert_refused(classify("absent.raw"), "28 x 28 bytes")

@@ -175,8 +175,28 @@ def test_symbolic_sizes_are_given_in_the_order_of_the_inputs(tmp_path):
     with Loaded(exported.save_library(tmp_path)) as library:
         for rows, length in [(1, 1), (1, 9), (2, 1), (300, 8), (17, 1000), (1, 2)]:
             arguments = floats(rows, 24), floats(2 * length + 1)
-            got = assert_same_bits(library, exported, *arguments, sizes=[rows, length])
+            # A batch of one has code of its own, which is that of a model with this size fixed.
+            twin = frozen(function, spec("1, 24"), spec("2*length+1")) if rows == 1 else exported
+            got = assert_same_bits(library, twin, *arguments, sizes=[rows, length])
             assert_close(got, leaves(fjax.jit(function, backend="reference")(*arguments)), 2e-5, "reference")
+
+
+@pytest.mark.parametrize(
+    "function, shape, constraints, sizes",
+    [
+        (lambda x: (x[1:] - x[:-1], x[1:].sum(0), fnp.sort(x[1:], 0), x[1:].T @ x[1:]), "n, m", [], (1, 4)),
+        (lambda x: lax.scan(lambda total, row: (total + row, total), x[0], x[1:]), "n, m", [], (1, 3)),
+        (lambda x: x[:, : x.shape[0]], "n, m", ["m >= n"], (1, 3)),
+        (lambda x: x[1:].max(0), "n, m", ["n >= 2"], (2, 3)),
+        (lambda x: x[:, 0][x.shape[1] :].max(), "n, m", ["n >= m + 1"], (2, 1)),
+        (lambda x: x[::2], "n, m", ["mod(n, 2) == 0"], (2, 3)),
+    ],
+)
+def test_the_least_batch_that_the_constraints_allow(function, shape, constraints, sizes, tmp_path):
+    x, path = floats(*sizes), frozen(function, spec(shape, constraints=constraints)).save_library(tmp_path)
+    with Loaded(path) as library:
+        want = leaves(fjax.jit(function, backend="reference")(x))
+        assert_close(library.run([x], want, sizes), want, 1e-6, "reference")
 
 
 @pytest.mark.parametrize("megabytes", [32, pytest.param(600, marks=pytest.mark.slow)])

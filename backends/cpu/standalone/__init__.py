@@ -1,12 +1,12 @@
 """Makes a program and its weights into a shared library that needs only the C library.
 
-Three objects are linked: the program, as `codegen` prints it; the entry point, with the runtime; and the weights.
+It is linked from the program, as `codegen` prints it; the entry point, with the runtime; and the weights.
 """
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,17 +14,18 @@ import numpy as np
 
 from fjax.backends.cpu import codegen, toolchain
 from fjax.backends.cpu.compilation import Compilation
-from fjax.backends.cpu.executable import ENTRY
 from fjax.backends.cpu.standalone import data, entry, linker
 from fjax.backends.cpu.standalone.entry import Callee, Interface
 from fjax.backends.cpu.target import Target, portable_target
+from fjax.compiler import dims
 from fjax.compiler.errors import Source, UnsupportedError
 from fjax.compiler.ir import Equation, Program
 from fjax.compiler.passes import optimize
 from fjax.compiler.primitives.callbacks import Callback
 from fjax.compiler.primitives.collectives import Collective
 from fjax.compiler.primitives.matrices import SMALL_SIDE
-from fjax.compiler.schedule.loops import Invocation, Kernel, all_steps
+from fjax.compiler.schedule.loops import Invocation, Kernel, Plan, all_steps
+from fjax.compiler.sizing import resize
 
 __all__ = ["Interface", "Library"]
 
@@ -36,20 +37,28 @@ class Library:
         if sys.platform != "linux":
             raise UnsupportedError("a C library can be made only on Linux.", "Serialize the model, and save it there.")
         _refuse_collectives(program)
-        compilation = Compilation(optimize(program), (False,) * len(program.inputs), target)
-        _refuse_imports(compilation)
-        self._linkers, self._symbol, self._target = linker.find_linkers(target), interface.name, target
-        plan, generated = compilation.plan, compilation.generated
-        self._arrays = [*weights, *plan.constants]
+        self._symbol, self._target, self._arrays = interface.name, target, list(weights)
+        self._objects: dict[str, bytes] = {}
+        callees = [self._compile(program, len(weights), {})]
+        self._linkers = linker.find_linkers(target)
+        if batch := batch_symbol(interface):
+            callees.insert(0, self._compile(program, len(weights), {batch: 1}))
+        baseline = portable_target("sse2") if target.is_x86 else target
+        self._objects["entry.o"] = toolchain.object_code(entry.source(interface, callees, target), baseline)
+
+    def _compile(self, general: Program, weight_count: int, fixed: Mapping[str, int]) -> Callee:
+        """Adds the program's code and constants, for the calls that have the `fixed` sizes."""
+        name, target, program = f"fjax_main{len(self._objects)}", self._target, optimize(resize(general, fixed))
+        plan = Compilation(program, (False,) * len(program.inputs), target).plan
+        generated = codegen.generate(plan, target, name=name)
+        if generated.module.imports:
+            raise _name_importer(plan, target)
+        self._objects[f"{name}.o"] = toolchain.object_code(generated.module.text(), target)
+        first_constant = len(self._arrays)
+        self._arrays += plan.constants
         offsets = data.offsets(self._arrays)
-        types = dict.fromkeys(var.type for equation in _equations(compilation.program) for var in equation.outputs)
-        callee = Callee(ENTRY, generated, plan.symbols, offsets[: len(weights)], offsets[len(weights) : -1], types)
-        self._objects = {
-            "program.o": toolchain.object_code(generated.module.text(), target),
-            "entry.o": toolchain.object_code(
-                entry.source(interface, callee, target), portable_target("sse2") if target.is_x86 else target
-            ),
-        }
+        types = dict.fromkeys(var.type for equation in _equations(program) for var in equation.outputs)
+        return Callee(name, fixed, generated, plan.symbols, offsets[:weight_count], offsets[first_constant:-1], types)
 
     def link(self, path: Path) -> None:
         """Writes the library, and leaves what it was made from beside it."""
@@ -58,6 +67,18 @@ class Library:
         data.write_object(path.with_name("data.o"), self._arrays, self._target)
         objects = [path.with_name(name) for name in (*self._objects, "data.o")]
         linker.link(self._linkers, objects, path, self._symbol, self._target)
+
+
+def batch_symbol(interface: Interface) -> str | None:
+    """The first symbol that is an input's leading axis, if it may be 1. That size gets code of its own.
+
+    Code for any size is laid out for large ones, and one example at a time is how a deployed model is often called.
+    """
+    leading = [type.shape[0] for type in interface.inputs if type.shape]
+    name = next((str(dim) for dim in leading if str(dim) in interface.symbols), None)
+    if name is None or any(dims.at_most(dims.substitute(dim, {name: 1}), -1) for dim in interface.conditions):
+        return None
+    return name
 
 
 def _equations(program: Program) -> Iterator[Equation]:
@@ -80,23 +101,20 @@ def _refuse_collectives(program: Program) -> None:
             raise _refusal(what, source, "Export the function together with the vmap that names this axis.")
 
 
-def _refuse_imports(compilation: Compilation) -> None:
-    """Code that calls into this process imports an address. The first routine that does so by itself is named."""
-    if not compilation.generated.module.imports:
-        return
-    for step in all_steps(compilation.plan.steps):
-        if not isinstance(step, Kernel) or not isinstance(call := step.body[0], Invocation):
-            continue
-        if codegen.generate(replace(compilation.plan, steps=[step]), compilation.target).module.imports:
-            source = step.sources[0] if step.sources else None
-            if isinstance(call.routine, Callback):
-                raise _refusal(
-                    "a callback or a debug print, which calls Python", source, "Take it out of the function."
-                )
-            raise _refusal(
-                f"{call.routine.name} of {', '.join(map(str, call.types))}, which calls LAPACK",
-                source,
-                "Compute it outside the function, and pass the result in. A library can hold Cholesky and LU "
-                f"factorisations, solves, inverses and determinants of real matrices of up to {SMALL_SIDE} rows.",
-            )
-    raise AssertionError("only routines import addresses")
+def _name_importer(plan: Plan, target: Target) -> UnsupportedError:
+    """Code that calls into this process imports an address. This finds the first routine that does so by itself."""
+    kernel, call = next(
+        (step, step.body[0])
+        for step in all_steps(plan.steps)
+        if isinstance(step, Kernel) and step.body and isinstance(step.body[0], Invocation)
+        if codegen.generate(replace(plan, steps=[step]), target).module.imports
+    )
+    source = kernel.sources[0] if kernel.sources else None
+    if isinstance(call.routine, Callback):
+        return _refusal("a callback or a debug print, which calls Python", source, "Take it out of the function.")
+    return _refusal(
+        f"{call.routine.name} of {', '.join(map(str, call.types))}, which calls LAPACK",
+        source,
+        "Compute it outside the function, and pass the result in. A library can hold Cholesky and LU "
+        f"factorisations, solves, inverses and determinants of real matrices of up to {SMALL_SIDE} rows.",
+    )

@@ -6,6 +6,7 @@ It is compiled for the plainest processor of its family, and calls the program o
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from typing import NamedTuple
 
 from fjax.backends.cpu.builder import F64, I32, I64, POINTER, Function, Module, Value, Variable
@@ -31,11 +32,19 @@ class Interface(NamedTuple):
     outputs: Sequence[ArrayType]
     symbols: Sequence[str]  # In the order of `sizes`.
 
+    @property
+    def conditions(self) -> list[Dim]:
+        """Sizes are valid if none of these is negative."""
+        declared = [dim for type in (*self.inputs, *self.outputs) for dim in type.shape if not isinstance(dim, int)]
+        facts = [fact for text in dims.constraints_of(declared) for fact in parse_constraint(text)]
+        return list(dict.fromkeys([*facts, *declared]))
+
 
 class Callee(NamedTuple):
     """A program's `main`, whose arguments are its weights, the inputs, its constants and the outputs."""
 
     name: str
+    fixed: Mapping[str, int]  # It serves only the calls that have these sizes.
     generated: Generated
     symbols: Sequence[str]
     weights: Sequence[int]  # Offsets from `data.SYMBOL`.
@@ -43,15 +52,19 @@ class Callee(NamedTuple):
     types: Iterable[ArrayType]  # Of every value in it.
 
 
-def source(interface: Interface, callee: Callee, target: Target) -> str:
-    """The entry point and the runtime, as LLVM IR."""
+def source(interface: Interface, callees: Sequence[Callee], target: Target) -> str:
+    """The entry point and the runtime, as LLVM IR. A call goes to the first callee that serves it, as the last does."""
     module = Module()
     process.emit(module, target)
     call = _Call(Function(module, [POINTER] * 3, I32), interface, target)
     call.read_sizes()
-    call.check_sizes(callee)
+    call.check_sizes(callees)
     call.check_buffers()
-    call.run(callee)
+    for callee in callees:
+        with ExitStack() as stack:
+            for name, size in callee.fixed.items():
+                stack.enter_context(call.function.when(call.sizes[name].eq(size)))
+            call.run(callee)
     module.define(interface.name, call.function)
     return module.text()
 
@@ -110,19 +123,18 @@ class _Call:
             self.sizes[name] = given.offset(position, I64).load(I64)
             self.fail_if(self.sizes[name] < 1, Status.BAD_SIZE)
 
-    def check_sizes(self, callee: Callee) -> None:
+    def check_sizes(self, callees: Sequence[Callee]) -> None:
         """After this, no size or offset overflows, and all that the compiler assumed of the symbols is so."""
-        types = [*self.interface.inputs, *self.interface.outputs]
-        declared = [dim for type in types for dim in type.shape]
-        facts = [fact for text in dims.constraints_of(declared) for fact in parse_constraint(text)]
-        _, arena_bytes, scratch_bytes = callee.generated
-        amounts = [*facts, *declared, *map(_bytes, [*types, *callee.types]), arena_bytes]
-        for amount in dict.fromkeys([*amounts, scratch_bytes * threads.MAX_THREADS]):
+        conditions = self.interface.conditions
+        amounts = [*conditions, *map(_bytes, [*self.interface.inputs, *self.interface.outputs])]
+        for callee in callees:
+            _, arena_bytes, scratch_bytes = callee.generated
+            amounts += [*map(_bytes, callee.types), arena_bytes, scratch_bytes * threads.MAX_THREADS]
+        for amount in dict.fromkeys(amounts):
             if not isinstance(amount, int) or amount > _LARGEST:
                 self.fail_if(~(_magnitude(self.function, amount, self.sizes) <= _LARGEST), Status.TOO_LARGE)
-        for fact in dict.fromkeys([*facts, *declared]):
-            if not isinstance(fact, int):
-                self.fail_if(self.dim(fact) < 0, Status.BAD_SIZE)
+        for condition in conditions:
+            self.fail_if(self.dim(condition) < 0, Status.BAD_SIZE)
 
     def check_buffers(self) -> None:
         """An empty buffer may be null, as `malloc(0)` may."""
@@ -162,7 +174,7 @@ class _Call:
         groups = [
             self.stored("weights", callee.weights),
             (self.inputs, len(self.interface.inputs)),
-            self.stored("constants", callee.constants),
+            self.stored(f"{callee.name}_constants", callee.constants),
             (self.outputs, len(self.interface.outputs)),
         ]
         table_bytes, count = self.dim(aligned(WORD * sum(n for _, n in groups))), process.thread_count(function)
