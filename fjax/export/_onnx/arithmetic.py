@@ -111,6 +111,8 @@ def _select(select: elementwise.Select, condition: Value, if_true: Value, if_fal
     if (known := number(condition)) is not None:
         shape = select.common_shape(condition.type, if_true.type, if_false.type)
         return views.broadcast_to(if_true if known else if_false, shape)
+    if (negated := condition.tensor.source("Not")) is not None:
+        return select(Value(negated, condition.layout, condition.shape), if_false, if_true)
     if not _may_be_negative_zero(if_true):
         return apply("Where", condition, if_true, if_false)
     # ONNX Runtime keeps the sign of a zero only in the second branch, and would undo a `Not` by swapping them.

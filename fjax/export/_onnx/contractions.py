@@ -11,12 +11,7 @@ from fjax.compiler.dtypes import FLOAT32
 from fjax.compiler.primitives import views
 from fjax.compiler.primitives.contractions import Convolve, Dot
 from fjax.export._onnx.graph import Tensor
-from fjax.export._onnx.values import Value, converts, graph, kernel_dtype, lift, widened, zeros
-
-
-def _unpacked(tensor: Tensor, layout: list[int], shape: Shape, dtype: dtypes.DType) -> Value:
-    """A result whose axes lie in the order of `layout`, some of them joined."""
-    return Value(graph().reshape(graph().cast(tensor, dtype), [shape[axis] for axis in layout]), layout, shape)
+from fjax.export._onnx.values import Value, converts, graph, kernel_dtype, lift, ungrouped, widened, zeros
 
 
 @converts(Dot)
@@ -31,18 +26,20 @@ def _dot(dot: Dot, left: Value, right: Value) -> Array | None:
     rows, columns, pairs = left.in_stored_order(free[0]), right.in_stored_order(free[1]), dict(zip(*dot.contracted))
     inner = left.in_stored_order(pairs)
     paired, count = [pairs[axis] for axis in inner], len(dot.batched[0])
-    layout = [*range(count), *(count + free[0].index(axis) for axis in rows)]
-    layout += [count + len(rows) + free[1].index(axis) for axis in columns]
+    down = [count + free[0].index(axis) for axis in rows]
+    across = [count + len(rows) + free[1].index(axis) for axis in columns]
     is_turned = bool(columns) and right.stored_axes == [axis for axis in columns + paired if right.shape[axis] != 1]
     if is_turned and not count and dtypes.kind(left.dtype) == "f":  # Weights that are also a table are stored once.
         a, b = widened("Gemm", left.grouped([rows, inner])), widened("Gemm", right.grouped([columns, paired]))
         tensor = graph().node("Gemm", [a, b], (a.shape[0], b.shape[0]), a.dtype, transB=1)
+        groups = [down, across]
     else:
         own, other = ([(axis,) for axis in axes] for axes in dot.batched)
         leading = [*own, rows] if count or not rows else [(axis,) for axis in rows]
         a, b = widened("MatMul", left.grouped([*leading, inner])), right.grouped([*other, paired, columns])
         tensor = graph().node("MatMul", [a, widened("MatMul", b)], (*a.shape[:-1], b.shape[-1]), a.dtype)
-    return _unpacked(tensor, layout, result.shape, result.dtype)
+        groups = [*([axis] for axis in range(count)), *([down] if count or not rows else [[a] for a in down]), across]
+    return ungrouped(tensor, groups, result.shape, result.dtype)
 
 
 @converts(Convolve)
@@ -81,7 +78,7 @@ def _convolved(
         dilations=convolve.kernel_dilation,
         pads=tuple(pair[side] for side in (0, 1) for pair in pads),
     )
-    return _unpacked(tensor, [1, 0, last, *space], shape, image.dtype)
+    return ungrouped(tensor, [(1,), (0, last), *((axis,) for axis in space)], shape, image.dtype)
 
 
 def _transposed(convolve: Convolve, image: Value, kernel: Value) -> Array | None:

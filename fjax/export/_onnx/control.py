@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from fjax.compiler.array import Array
+from fjax.compiler.dims import at_most
 from fjax.compiler.dtypes import BOOL, INT64
 from fjax.compiler.ir import ArrayType
 from fjax.compiler.lists import cut
@@ -61,6 +62,8 @@ def _scan(scan: Scan, *operands: Value) -> Sequence[Array]:
         results = evaluate(scan.body, [*constants, *now, *(_row(x, position) for x in xs)])
         body.outputs = [goes_on, *_dense(results)]
     finals, stacks = cut(_node("Loop", inputs, types, body=body), len(carry))
+    if not at_most(1, scan.length):  # After no steps, ONNX Runtime does not know the shape of a row.
+        stacks = [Value(graph().restated(lift(y).dense(), graph().sizes(y.shape)), dtype=y.type.dtype) for y in stacks]
     return [*finals, *(views.Flip((0,))(y) if scan.reverse else y for y in stacks)]
 
 

@@ -22,7 +22,7 @@ from fjax.compiler.primitives.complex_parts import is_complex
 from fjax.compiler.primitives.contractions import Convolve
 from fjax.compiler.primitives.elementwise import Elementwise
 from fjax.compiler.primitives.fourier import Fourier
-from fjax.compiler.primitives.views import Broadcast
+from fjax.compiler.primitives.views import Broadcast, Reshape, Transpose
 from fjax.compiler.tracing import evaluate
 from fjax.compiler.transforms.prune import drop_dead_code, has_effects
 from fjax.export._model import Model
@@ -44,6 +44,7 @@ from fjax.export._onnx.values import RULES, Building, Value, aligned, common_lay
 # A constant is computed now unless it outgrows its operands by so much that the file is better off without it.
 _FOLDED_BYTES = 1 << 20
 _FOLDED_GROWTH = 1.5
+_NEVER_FOLDED = (Broadcast, Reshape, Transpose, Callback)  # The views of a weight share its tensor.
 
 
 class _Converter(Building):
@@ -69,7 +70,7 @@ class _Converter(Building):
         return list(results)
 
     def _folded(self, primitive: Primitive, values: list[Value], types: Sequence[ArrayType]) -> list[Array] | None:
-        if any(x.tensor.data is None for x in values) or isinstance(primitive, Broadcast | Callback):
+        if any(x.tensor.data is None for x in values) or isinstance(primitive, _NEVER_FOLDED):
             return None
         if any(primitive.programs()) or primitive.named_axes():
             return None
@@ -150,13 +151,8 @@ def _sized_inputs(graph: Graph, types: Sequence[ArrayType]) -> list[Tensor]:
     total = graph.combine("Add", *(graph.node("Abs", [error], (1,), dtypes.INT64) for error in errors))
     label: dict[str, Any] = {"label": "the sizes of the inputs do not fit their declaration"}
     zero = graph.node("Gather", [graph.sizes([0]), total], (1,), dtypes.INT64, **label)
-    checked = lambda x: [x, graph.combine("Add", graph.sizes(x.shape), zero)]
-    return [
-        graph.node("Reshape", checked(x), x.shape, x.dtype, allowzero=1, label="checked")
-        if sizing.names_in(x.shape)
-        else x
-        for x in inputs
-    ]
+    checked = lambda x: graph.restated(x, graph.combine("Add", graph.sizes(x.shape), zero))
+    return [checked(x) if sizing.names_in(x.shape) else x for x in inputs]
 
 
 def convert_model(model: Model) -> Scope:

@@ -34,14 +34,14 @@ def _matched(pattern: Pattern, x: Tensor, found: Found) -> Found | None:
         return found if (value := number(x)) is not None and math.isclose(value, pattern, rel_tol=2e-7) else None
     if isinstance(pattern, list):
         return next((each for option in pattern if (each := _matched(option, x, found)) is not None), None)
-    meaning = building().meanings.get(x)
-    if meaning is None or meaning.name != pattern[0]:
+    name, meaning = pattern[0], building().meanings[x].get(pattern[0])
+    if meaning is None:
         return None
-    if meaning.name.startswith("reduce"):
+    if name.startswith("reduce"):
         if found.get("axes", meaning.parameter) != meaning.parameter:
             return None
         found = {**found, "axes": meaning.parameter}
-    for operands in [meaning.operands, *[meaning.operands[::-1]] * (meaning.name in ("add", "mul", "max", "min"))]:
+    for operands in [meaning.operands, *[meaning.operands[::-1]] * (name in ("add", "mul", "max", "min"))]:
         result: Found | None = found
         for part, operand in zip(pattern[1:], operands):
             result = None if result is None else _matched(part, operand, result)
@@ -66,11 +66,11 @@ def fused(primitive: Primitive, operands: Sequence[Value], result: Value) -> Val
     name, inputs = primitive.name, tuple(aligned(operands, result.layout))
     if name == "integer_pow" and getattr(primitive, "exponent", 0) == 2:
         name, inputs = "mul", inputs * 2
-    meanings.setdefault(tensor, Meaning(name, inputs))
+    meanings[tensor][name] = Meaning(inputs)
     for pattern, fusion in _FUSIONS if tensor.dtype == FLOAT32 else ():
         found = _matched(pattern, tensor, {})
         if found is not None and (better := fusion(**found)) is not None and better.shape == tensor.shape:
-            meanings.setdefault(better, meanings[tensor])
+            meanings[better] = meanings[tensor] | meanings[better]
             return Value(better, result.layout, result.shape)
     return result
 
@@ -139,7 +139,10 @@ def _log_softmax(x: Tensor, axes: tuple[int, ...]) -> Tensor | None:
 
 
 _CENTRED = ("sub", "x", ("div", ("reduce_add", "x"), "count"))
-_VARIANCE = ("add", ("div", ("reduce_add", ("mul", _CENTRED, _CENTRED)), "count"), "epsilon")
+_SQUARES = ("reduce_add", ("mul", _CENTRED, _CENTRED))
+_DRIFT = ("div", ("reduce_add", _CENTRED), "count")  # The rounding of the mean, which `var` corrects for.
+_CORRECTION = ("select", ("lt", _SQUARES, math.inf), ("min", ("mul", ("mul", _DRIFT, _DRIFT), "count"), _SQUARES), 0.0)
+_VARIANCE = ("add", ("div", [_SQUARES, ("sub", _SQUARES, _CORRECTION)], "count"), "epsilon")
 
 
 @_fuses([("mul", _CENTRED, ("rsqrt", _VARIANCE)), ("div", _CENTRED, ("sqrt", _VARIANCE))])
@@ -171,6 +174,12 @@ def _scaled(x: Tensor, y: Tensor) -> Tensor | None:
     return _with_weights(x, y, 1) or _with_weights(y, x, 1)
 
 
+@_fuses(("div", ("mul", _CENTRED, "scale"), ("sqrt", _VARIANCE)))
+def _scaled_first(scale: Tensor, **found: Any) -> Tensor | None:
+    standardised = _standardised(**found)
+    return standardised and _with_weights(standardised, scale, 1)
+
+
 @_fuses(("add", "x", "y"))
 def _biased(x: Tensor, y: Tensor) -> Tensor | None:
     return _with_weights(x, y, 2) or _with_weights(y, x, 2)
@@ -179,8 +188,8 @@ def _biased(x: Tensor, y: Tensor) -> Tensor | None:
 @_fuses(("div", "total", "divisor"))
 def _average_pool(total: Tensor, divisor: Tensor) -> Tensor | None:
     """A sum of windows that is not divided stays a sum, which is exact for whole numbers."""
-    meaning = building().meanings.get(total)
-    if meaning is None or meaning.name != "window_sum" or divisor.data is None:
+    meaning = building().meanings[total].get("window_sum")
+    if meaning is None or divisor.data is None:
         return None
     if number(divisor) == meaning.parameter:
         return meaning.operands[0]

@@ -126,13 +126,17 @@ class Graph:
             return x
         if x.data is not None:
             return self.constant(x.data.reshape(static(shape)))
-        if (source := x.source("Reshape")) is not None and x.node and "label" not in x.node.attributes:
+        if (source := x.source("Reshape")) is not None and source.shape != x.shape:  # Or else it was `restated`.
             return self.reshape(source, shape)
         # Where it can, the shape is a constant, in which 0 keeps a size and -1 stands for what is left.
         asked = [n if isinstance(n, int) else 0 if x.shape[i : i + 1] == (n,) else -1 for i, n in enumerate(shape)]
         if asked.count(-1) <= 1 and all(at_most(1, dim) for dim in shape):
             return self.node("Reshape", [x, self.sizes(asked)], shape, x.dtype)
         return self.node("Reshape", [x, self.sizes(shape)], shape, x.dtype, allowzero=1)
+
+    def restated(self, x: Tensor, sizes: Tensor) -> Tensor:
+        """A reshape to the shape that it should already have, which is kept."""
+        return self.node("Reshape", [x, sizes], x.shape, x.dtype, allowzero=1)
 
     def expand(self, x: Tensor, shape: Sequence[Dim]) -> Tensor:
         """For a shape of the same rank."""

@@ -13,7 +13,19 @@ from fjax.compiler.primitive import replaced, without
 from fjax.compiler.primitives import elementwise, views
 from fjax.compiler.primitives.indexing import Gather, Indexed, Scatter
 from fjax.compiler.primitives.windows import Fold, Unfold, Window
-from fjax.export._onnx.values import Value, cast, choose, converts, graph, is_nan, lift, size_value, widened, zeros
+from fjax.export._onnx.values import (
+    Value,
+    cast,
+    choose,
+    converts,
+    graph,
+    is_nan,
+    lift,
+    size_value,
+    ungrouped,
+    widened,
+    zeros,
+)
 
 
 class _Windows(NamedTuple):
@@ -115,9 +127,7 @@ def _scattered(scatter: Scatter, operation: str, windows: _Windows, array: Array
         reduction = "none" if operation == "set" else operation
         result = graph().node("ScatterElements", inputs, table.shape, table.dtype, axis=1, reduction=reduction)
     kept = lift(views.slice_along(Value(graph().reshape(result, (outer, target.shape[1], inner))), 1, 0, count))
-    layout = [*before, *axes, *after]
-    tensor = graph().reshape(kept.dense(), [x.shape[axis] for axis in layout])
-    return cast(Value(tensor, layout, x.shape), x.type.dtype)
+    return ungrouped(kept.dense(), [before, axes, after], x.shape, x.type.dtype)
 
 
 def _taps(window: Window, count: Dim) -> Array:

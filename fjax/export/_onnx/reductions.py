@@ -6,7 +6,7 @@ ONNX Runtime's reductions drop NaNs, add floats one by one, and take integers th
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from fjax.compiler import dtypes, expr
@@ -34,6 +34,7 @@ from fjax.export._onnx.values import (
     lift,
     number,
     size_value,
+    ungrouped,
     widened,
 )
 
@@ -84,13 +85,13 @@ def _reduce(reduce: Reduce, x: Value) -> Array:
     filled = views.pad(x, [(0, int(may_be_empty(axis)), 0) for axis in range(x.ndim)], identity)
     result = lift(views.reshape(_exactly_reduced(operation, filled, axes), shape))
     if operation == "add" and (average := _pool("AveragePool", reduce, x)) is not None:
-        meaning = Meaning("window_sum", (average.arranged(result.layout),), product(reduce.reduced_shape([x.type])))
+        meaning = Meaning((average.arranged(result.layout),), product(reduce.reduced_shape([x.type])))
         if meaning.operands[0].shape == result.tensor.shape:
-            building().meanings[result.tensor] = meaning
+            building().meanings[result.tensor]["window_sum"] = meaning
     elif set(axes) <= set(x.layout):
         stored = tuple(sorted(map(x.layout.index, axes)))
         if result.tensor.shape == replaced(x.tensor.shape, stored, [1] * len(stored)):
-            building().meanings.setdefault(result.tensor, Meaning(f"reduce_{operation}", (x.tensor,), stored))
+            building().meanings[result.tensor][f"reduce_{operation}"] = Meaning((x.tensor,), stored)
     return result
 
 
@@ -110,7 +111,7 @@ def _exactly_reduced(operation: str, x: Array, axes: Sequence[int]) -> Array:
     return views.slice_along(Cumulative(operation, lines.ndim - 1)(lines), lines.ndim - 1, count - 1, 1)
 
 
-def _pool(operator: str, reduce: Reduce, windows: Value) -> Value | None:
+def _pool(operator: str, reduce: Reduce, windows: Value, before: Callable[[Array], Array] = lift) -> Value | None:
     """A reduction of all the taps of sliding windows, with the padding before them if the operator can do that."""
     unfold, operands = windows.origin
     if not isinstance(unfold, Unfold) or kernel_dtype(operator, windows.dtype) != FLOAT32:
@@ -126,18 +127,17 @@ def _pool(operator: str, reduce: Reduce, windows: Value) -> Value | None:
         is_narrow = all(isinstance(width, int) and width < size for width, size in zip(lows + highs, sizes * 2))
         if is_narrow and not any(gaps) and set(without(pad.widths, space)) <= {(0, 0, 0)}:
             x, pads = parts[0], lows + highs
+    x = lift(before(x))
     others = x.in_stored_order(without(range(x.ndim), space))
     wide = [axis for axis in others if x.shape[axis] != 1]
-    batch, channels = wide[:-1], wide[-1:]
-    planes = widened(operator, x.grouped([batch, channels, *((axis,) for axis in space)]))
+    groups = [wide[:-1], wide[-1:], *([axis] for axis in space)]
+    planes = widened(operator, x.grouped(groups))
     shape = windows.shape[: x.ndim]
     attributes: dict[str, Any] = {"kernel_shape": sizes, "strides": strides, "pads": pads}
     attributes |= {"dilations": dilations} if max(dilations) > 1 else {}
     attributes |= {"count_include_pad": 1} if operator == "AveragePool" else {}
     tensor = graph().node(operator, [planes], (*planes.shape[:2], *(shape[a] for a in space)), FLOAT32, **attributes)
-    layout = [*(batch or [None]), *(channels or [None]), *space]
-    tensor = graph().reshape(tensor, [1 if axis is None else shape[axis] for axis in layout])
-    return cast(Value(tensor, layout, shape), x.dtype)
+    return ungrouped(tensor, groups, shape, x.dtype)
 
 
 def _follows_convolution(x: Tensor | None) -> bool:
@@ -146,13 +146,17 @@ def _follows_convolution(x: Tensor | None) -> bool:
     return x is not None and x.node is not None
 
 
-def _max_pool(reduce: Reduce, windows: Value) -> Value | None:
-    """ONNX Runtime's `MaxPool` may drop a NaN, and turn -inf into the least finite number.
+def _max_pool(reduce: Reduce, windows: Value) -> Array | None:
+    """ONNX Runtime's `MaxPool` may drop a NaN, and turn -inf into the least finite number, so a second one finds those.
 
-    Any check of that would take a convolutional network out of its blocked layout, so there it is left to stand.
+    That would take a convolutional network out of its blocked layout, so after a convolution the first stands alone.
     """
     pooled = _pool("MaxPool", reduce, windows)
-    return pooled if pooled is not None and _follows_convolution(pooled.tensor) else None
+    if pooled is None or _follows_convolution(pooled.tensor):
+        return pooled
+    kinds = _pool("MaxPool", reduce, windows, lambda x: cast(x != -math.inf, x.dtype) + cast(is_nan(x), x.dtype))
+    assert kinds is not None
+    return choose(kinds == 2, math.nan, choose(kinds < 1, -math.inf, pooled))
 
 
 @converts(ArgReduce)

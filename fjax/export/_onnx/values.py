@@ -5,6 +5,7 @@ So operators broadcast for themselves, and a channels-last network stays in the 
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -41,7 +42,6 @@ _KERNELS: dict[str, tuple[DType, ...]] = {
 class Meaning(NamedTuple):
     """What a tensor was made to compute, however many nodes that took. Operands broadcast by NumPy's rule."""
 
-    name: str
     operands: tuple[Tensor, ...]
     parameter: Any = None
 
@@ -51,7 +51,7 @@ class Building(Trace):
 
     def __init__(self) -> None:
         self.graph = Graph()
-        self.meanings: dict[Tensor, Meaning] = {}
+        self.meanings: dict[Tensor, dict[str, Meaning]] = defaultdict(dict)  # By name.
 
 
 def building() -> Building:
@@ -138,6 +138,13 @@ def constant(data: np.ndarray) -> Value:
         return zeros(ArrayType(data.shape, data.dtype))
     compact = np.asarray(data[tuple(slice(None if stride else 1) for stride in data.strides)], data.dtype)
     return Value(graph().constant(compact.view(storage(data.dtype))), None, data.shape, data.dtype)
+
+
+def ungrouped(tensor: Tensor, groups: Sequence[Sequence[int]], shape: Shape, dtype: DType) -> Value:
+    """The inverse of `Value.grouped`. Axes of size 1 ask for no reshape, which would stand in the way of a fusion."""
+    layout = [axis for group in groups for axis in [*(axis for axis in group if shape[axis] != 1)] or [None]]
+    tensor = graph().reshape(graph().cast(tensor, storage(dtype)), [1 if a is None else shape[a] for a in layout])
+    return Value(tensor, layout, shape, dtype)
 
 
 def zeros(type: ArrayType) -> Value:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import glob
+import hashlib
 import itertools
 import zlib
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +38,10 @@ def _needed(outputs: Sequence[Tensor]) -> set[Tensor]:
     return found
 
 
+def _bytes(data: np.ndarray) -> memoryview:
+    return np.ascontiguousarray(data).reshape(-1).view(np.uint8).data
+
+
 class _Writer:
     def __init__(self, main: Scope) -> None:
         self.needed = _needed(main.outputs)
@@ -44,6 +49,7 @@ class _Writer:
         self.taken: set[str] = set()
         self.numbers = itertools.count(1)
         self.constants: dict[str, np.ndarray] = {}
+        self.contents: dict[Hashable, Tensor] = {}
 
     def unique(self, stem: str) -> str:
         name = stem
@@ -53,6 +59,10 @@ class _Writer:
         return name
 
     def name(self, x: Tensor) -> str:
+        if x.data is not None and x not in self.names:  # A weight that was folded twice is stored once.
+            content = x.shape, x.dtype, hashlib.sha256(_bytes(x.data)).digest()
+            if (first := self.contents.setdefault(content, x)) is not x:
+                self.names[x] = self.names[first]
         if x not in self.names:
             stem = x.node.operator.lower() if x.node else "carried" if x.data is None else "constant"
             self.names[x] = self.unique(stem)
@@ -115,7 +125,7 @@ def _store(graph: onnx.GraphProto, constants: dict[str, np.ndarray], path: Path)
         tensor.data_location = onnx.TensorProto.EXTERNAL
         tensor.external_data.add(key="offset", value=str(len(contents)))
         tensor.external_data.add(key="length", value=str(data.nbytes))
-        contents += np.ascontiguousarray(data).reshape(-1).view(np.uint8).data
+        contents += _bytes(data)
         external.append(tensor)
     if not external:
         return None
