@@ -194,7 +194,7 @@ def coalesce_axes(stage: Stage) -> Stage:
     scales = lambda axis, times=1: tuple(index.get(axis, 0) * times for index in indices)
     free, groups, mapping = stage.whole_axes() - stage.ordered, dict[Axis, list[Axis]](), dict[Axis, Index]()
     for spans in (stage.spans, stage.reduced):
-        axes = [span.axis for span in spans if span.axis in free]
+        axes = [span.axis for span in spans if span.axis in free and span.axis.extent != 1]  # It would join itself.
         by_scales = {scales(axis): axis for axis in axes if any(scales(axis))}
         outer_of = {axis: by_scales[key] for axis in axes if (key := scales(axis, axis.extent)) in by_scales}
         for innermost in axes:

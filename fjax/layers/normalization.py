@@ -10,7 +10,7 @@ from fjax._conventions import widened
 from fjax._operands import ArrayLike, DTypeLike, to_axes, to_axis
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array
-from fjax.compiler.dims import at_most, product
+from fjax.compiler.dims import at_most, maximum, product
 from fjax.compiler.errors import ShapeError
 from fjax.layers._checks import check_share, refuse, with_axes
 from fjax.layers._weights import Initializer
@@ -87,7 +87,9 @@ class BatchNorm(_Normalization):
         variance = self._average(centred * centred, others)
         kept, moved = self.momentum, 1 - self.momentum
         scope.update("mean", kept * old_mean + moved * mean.ravel())
-        scope.update("variance", kept * old_variance + moved * fnp.divide(count, count - 1) * variance.ravel())
+        scope.update(
+            "variance", kept * old_variance + moved * fnp.divide(count, maximum(count - 1, 1)) * variance.ravel()
+        )
         return self._finish(scope, x, centred, variance, (axis,))
 
     def _average(self, x: Array, axes: tuple[int, ...]) -> Array:

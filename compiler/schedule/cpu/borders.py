@@ -36,6 +36,8 @@ def _part(stage: Stage, axis: Axis, start: Dim, length: Dim, count: Dim) -> Stag
     """Runs over `count` positions from `start`. That is the `length`, unless a symbolic axis turns out very short."""
     if isinstance(start, int) and isinstance(count, int):
         return stage.restricted(axis, range(start, start + count))
+    if count == 1:
+        return stage.replace_axes({axis: []}, {axis: constant(start)})
     part = Axis(length)
     stage = stage.replace_axes({axis: [part]}, {axis: part.index + start})
     return replace(stage, spans=tuple(x._replace(count=constant(count)) if x.axis is part else x for x in stage.spans))
