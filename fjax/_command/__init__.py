@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 _SUBCOMMANDS = {
     "run": "run a Python script or module in which `import jax` yields fjax",
-    "inspect": "list what a checkpoint or a safetensors file holds, and check it for damage",
+    "inspect": "list what a checkpoint, a safetensors file or an export holds, and check it for damage",
     "doctor": "check the CPU, the GPUs and what is installed, and say how to mend what is broken",
 }
 

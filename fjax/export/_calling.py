@@ -25,6 +25,7 @@ from fjax.compiler.lists import chosen, present, spread
 from fjax.compiler.primitive import Tangents
 from fjax.compiler.primitives import views
 from fjax.compiler.primitives.calls import Call, nonzero
+from fjax.compiler.primitives.contractions import Convolve
 from fjax.compiler.primitives.custom import CustomFunction, CustomJvp, OpaqueLinear
 from fjax.compiler.tracing import EAGER, concrete, state
 from fjax.export._container import MAX_ELEMENTS
@@ -93,9 +94,10 @@ class Caller:
 
     def sizes(self, arrays: Sequence[Array]) -> tuple[tuple[str, Dim], ...]:
         found = sizing.solve(self.model.input_types, [x.type for x in arrays], self.names, self.where)
-        if all(type(size) is int for size in found.values()):
+        known = {name: size for name, size in found.items() if isinstance(size, int)}
+        if len(known) == len(found):
             for shape in self.symbolic_shapes:
-                if math.prod(dims.evaluate(dim, found) or 1 for dim in shape) > MAX_ELEMENTS:  # type: ignore[arg-type]
+                if abs(math.prod(dims.evaluate(dim, known) or 1 for dim in shape)) > MAX_ELEMENTS:
                     raise ShapeError(
                         f"with the sizes {found}, {self.where} has an array of shape {shape}, "
                         f"which is over the limit of {MAX_ELEMENTS:,} elements.",
@@ -105,9 +107,11 @@ class Caller:
 
     @cached_property
     def symbolic_shapes(self) -> list[Shape]:
-        """Those in terms of the model's own symbols."""
-        types = {x.type for each in programs_in(self.model.program, False) for e in each.equations for x in e.outputs}
-        return list({type.shape for type in types if not all(isinstance(dim, int) for dim in type.shape)})
+        """Those in the model's own symbols. Paddings count too, since two huge ones may cancel in a shape."""
+        equations = [equation for each in programs_in(self.model.program, False) for equation in each.equations]
+        shapes = {x.type.shape for equation in equations for x in equation.outputs}
+        shapes |= {(n,) for step, *_ in equations if isinstance(step, Convolve) for pair in step.padding for n in pair}
+        return [shape for shape in shapes if not all(isinstance(dim, int) for dim in shape)]
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any], on_compiled: Callable[[], None] | None = None) -> Any:
         model, in_tree, out_tree, _ = self.function

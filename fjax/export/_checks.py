@@ -136,7 +136,8 @@ def convolve(step: Any, image: ArrayType, kernel: ArrayType) -> None:
     require((image.shape[0], image.shape[-1]) == (kernel.shape[0], kernel.shape[-2]), "its groups or features differ")
     padded = (*image.shape[:2], *step._padded_space(image.shape), image.shape[-1])
     shape(padded)
-    shape(tuple(n * dilation for n, dilation in zip(image.shape[2:], step.image_dilation)))
+    growth = [tuple(abs(n) if isinstance(n, int) else 0 for n in widths) for widths in step._widths()]
+    shape(views.Pad(tuple(growth))._padded(image.shape))  # type: ignore[arg-type]  # Before negative widths cut it.
     unfold(Unfold(step._windows(kernel.shape)), image.with_shape(padded))
 
 

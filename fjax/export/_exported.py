@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any
 from fjax._api import autodiff
 from fjax._api.arguments import argument_names, leaf_names, name_of, tangent_type
 from fjax._api.jit import Dispatcher
-from fjax._api.shapes import ShapedArray
+from fjax._api.shapes import ShapedArray, ShapeDtypeStruct
 from fjax._api.shortcut import MISS
 from fjax.backends.devices import defaults
 from fjax.compiler import dtypes, sizing
 from fjax.compiler.array import Array
 from fjax.compiler.config import settings
+from fjax.compiler.dims import Polynomial
 from fjax.compiler.errors import ArgumentError, DifferentiationError
 from fjax.compiler.ir import ArrayType, Program
 from fjax.compiler.lists import chosen, cut, merge, others
@@ -25,10 +26,11 @@ from fjax.export._calling import Caller, Function, frozen_value, has_custom_rule
 from fjax.export._container import Invalid
 from fjax.export._model import Model
 from fjax.export._trees import read_tree
-from fjax.tree_util import PyTreeDef, tree_structure
+from fjax.tree_util import PyTreeDef, tree_leaves, tree_structure
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
+    from pathlib import Path
 
 
 @dataclass(frozen=True, repr=False)
@@ -132,19 +134,22 @@ class Exported:
             chain.append(chain[-1].vjp())
         return write([each._function for each in chain], self.platforms, list(map(repr, self.disabled_safety_checks)))
 
-    def save_library(self, directory: str | os.PathLike[str], name: str = "model", target: str | None = None) -> Any:
-        """Writes `lib<name>.so` and `<name>.h`, which need neither Python nor fjax. `target` names the CPU."""
+    def save_library(self, directory: str | os.PathLike[str], name: str = "model", target: str | None = None) -> "Path":
+        """Writes `lib<name>.so` and `<name>.h`, which need neither Python nor fjax. `target` names the CPU.
+
+        It returns the path of the library.
+        """
         from fjax.export._library import save_library
 
         with self._function.precision():
             return save_library(self._model, directory, name, target)
 
-    def save_onnx(self, path: str | os.PathLike[str]) -> Any:
+    def save_onnx(self, path: str | os.PathLike[str]) -> None:
         """Writes an ONNX model, which keeps the symbolic sizes."""
         from fjax.export._onnx import save_onnx
 
         with self._function.precision():
-            return save_onnx(self._model, path)
+            save_onnx(self._model, path)
 
     def __repr__(self) -> str:
         model = self._model
@@ -186,9 +191,13 @@ def export(
         raise ArgumentError(f"`disabled_checks` cannot be {disabled_checks!r}.", "Pass `DisabledSafetyCheck`s.")
 
     def freeze(*args: Any, **kwargs: Any) -> Exported:
-        lowered = dispatcher.lower(*args, **kwargs)
+        # Symbolic sizes that are given here stand. Otherwise the function's own `dynamic` ones apply.
+        marked = dispatcher.mark_statics(args, kwargs)
+        specs = [x for x in tree_leaves(marked) if isinstance(x, ShapeDtypeStruct | Array)]
+        is_symbolic = any(isinstance(dim, Polynomial) for x in specs for dim in x.shape)
+        lowered = dispatcher._lower(args, kwargs, keeps_sizes=is_symbolic)
         program, captured, out_tree = lowered._traced
-        inputs = argument_names(dispatcher.function, *dispatcher.mark_statics(args, kwargs))
+        inputs = argument_names(dispatcher.function, *marked)
         outputs = leaf_names(out_tree.unflatten(program.output_types), "result")
         names = [tuple(name[1:-1] for name in each) for each in (inputs, outputs)]
         function = _freeze(name_of(dispatcher.function), program, captured, lowered.in_tree, out_tree, *names)
