@@ -97,6 +97,13 @@ def test_one_model_runs_at_any_size(name):
     assert_matches_at(SYMBOLIC[name], [spec("m, n")], *examples)
 
 
+def test_another_export_and_mixed_precision_inside():
+    w = floats(3, 3)
+    inner = export.export(fjax.jit(lambda x: x @ w / x.shape[0]))(spec("k, 3"))
+    function = lambda x: (inner.call(jnp.tile(x, (2, 1))), fjax.amp.autocast(lambda x: x @ w)(x))
+    assert_matches_at(function, [spec("n, 3")], [floats(1, 3)], [floats(4, 3)])
+
+
 def test_sizes_are_found_from_formulas():
     m, n = export.symbolic_shape("m, n")
     specs = [fjax.ShapeDtypeStruct(shape, np.float32) for shape in ((2 * m + 1,), (m * n,))]

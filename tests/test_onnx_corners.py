@@ -70,11 +70,12 @@ def test_exact_float_arithmetic(dtype):
     def signed(x, y):
         rounded = lax.round(x), jnp.round(x), lax.floor(x), lax.ceil(x), lax.sign(x)
         chosen = jnp.where(y > 0, x, y), jnp.where(y > 0, x, 3), jnp.where(~(y > 0), 3, x)
-        return rounded, chosen, x * y, x / y, lax.rem(x, y), lax.nextafter(x, y), jnp.copysign(x, y)
+        return rounded, chosen, x * y, x / y, lax.rem(x, y), jnp.copysign(x, y)
 
     assert_identical(signed, *pairs(dtype), signed_zeros=True)
     ordered = lambda x, y: (lax.max(x, y), lax.min(x, y), x < y, x <= y, x != y, fjax.nn.relu6(x), x + y - x)
     assert_identical(ordered, *pairs(dtype))
+    assert_identical(lax.nextafter, *pairs(dtype))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

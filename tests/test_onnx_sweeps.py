@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 import pytest
 import workloads
-from agreement import gradient, x64
+from agreement import assert_close, gradient, x64
 from oracle import _TOLERANCES, _VARIANTS, function_of
 from primitive_cases import CASES, MATRIX_CASES
 from random_programs import generate
@@ -15,12 +15,13 @@ from test_primitives import DIFFERENTIABLE, DTYPES, TYPED, build, build_in_dtype
 from through_onnx import assert_matches, expected, run, saved, session_of
 
 import fjax
+import fjax.numpy as jnp
 from fjax.errors import UnsupportedError
 
 REFUSED = {"callback", *MATRIX_CASES}
 # What the tables may be refused for.
 INEXPRESSIBLE = (
-    r"no complex tensors|which ONNX lacks|^(\w*callback|(triangular|tridiagonal)_solve|cholesky|pivot_order|lu|qr"
+    r"no complex tensors|which ONNX lacks|needs an output|^(\w*callback|(triangular|tridiagonal)_solve|cholesky|pivot_order|lu|qr"
     r"|hessenberg|eigh?|svd|schur) cannot be expressed"
 )
 
@@ -35,6 +36,14 @@ def sampled(rows, share):
 
 def converted(names):
     return [name for name in names if name not in REFUSED]
+
+
+def assert_matches_when_mapped(function, arguments, tolerance):
+    mapped, batch = fjax.vmap(partial(function, fjax), -1), fjax.export.symbolic_shape("batch")
+    session = session_of(saved(mapped, *(fjax.ShapeDtypeStruct(x.shape + batch, x.dtype) for x in arguments)))
+    for count in (1, 3):
+        stacked = [np.stack([x, np.flip(x), x][:count], -1) for x in arguments]
+        assert_close(run(session, *stacked), expected(mapped, *stacked), tolerance, f"batch of {count}")
 
 
 def case(name, size):
@@ -67,10 +76,21 @@ def test_gradient_of_primitive(name, size):
 
 
 @pytest.mark.parametrize("name", sampled(converted(CASES), 6))
-def test_mapped_primitive(name):
-    function, arguments = case(name, 7)
-    stacked = [np.stack([x, np.flip(x), x], -1) for x in arguments]
-    assert_matches(fjax.vmap(partial(function, fjax), -1), *stacked)
+def test_primitive_mapped_over_a_symbolic_size(name):
+    assert_matches_when_mapped(*case(name, 7), 2e-5)
+
+
+@pytest.mark.parametrize("seed", sampled(range(2000, 2150), 20))
+def test_random_program_mapped_over_a_symbolic_size(seed):
+    assert_matches_when_mapped(*generate(seed), 2e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", converted(CASES))
+def test_primitive_in_the_opset_that_a_bitcast_needs(name):
+    function, arguments = case(name, 9)
+    model = assert_matches(lambda x, *rest: (jnp.signbit(x), function(fjax, *rest)), np.float32(-0.0), *arguments)
+    assert model.opset_import[0].version == 26
 
 
 @pytest.mark.parametrize(("name", "dtype"), sampled([(n, d) for n in TYPED for d in (*DTYPES, "uint32", "uint64")], 4))
@@ -133,4 +153,7 @@ def test_row_of_a_table(expression, variant):
 @pytest.mark.parametrize("name", workloads.NAMES)
 def test_workload(name):
     function, _, arguments = workloads.load(name)
-    assert_matches(function, *fjax.tree.map(np.asarray, arguments), tolerance=1e-3)
+    # The gradient of attention's key bias is zero but for rounding, which Adam magnifies to a whole step in float32.
+    with x64(is_wide := name == "transformer_train"):
+        widened = lambda x: x.astype(np.float64) if is_wide and x.dtype == np.float32 else x
+        assert_matches(function, *fjax.tree.map(widened, fjax.tree.map(np.asarray, arguments)), tolerance=1e-3)

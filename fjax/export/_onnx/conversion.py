@@ -74,16 +74,17 @@ class _Converter(Building):
             return None
         if any(primitive.programs()) or primitive.named_axes():
             return None
-        most = max(_FOLDED_BYTES, _FOLDED_GROWTH * sum(x.tensor.data.nbytes for x in values))  # type: ignore[union-attr]
+        given = sum(dims.estimate(dims.product(x.tensor.shape)) * x.tensor.dtype.itemsize for x in values)
+        most = max(_FOLDED_BYTES, _FOLDED_GROWTH * given)
         if isinstance(primitive, Elementwise):
             layout = common_layout(values)
-            stored = [tensor.data.view(x.type.dtype) for tensor, x in zip(aligned(values, layout), values)]  # type: ignore[union-attr]
+            stored = [Value(t, dtype=x.type.dtype).stored_elements() for t, x in zip(aligned(values, layout), values)]
             operands = np.broadcast_arrays(*stored)
             if operands[0].size * types[0].dtype.itemsize > most:
                 return None
             compact = constant(_computed(primitive, operands)[0])
             return [placed(compact.tensor, layout, values, types[0].dtype)]
-        shapes = [x.shape for x in (*values, *types)]
+        shapes = [x.shape for x in values] + [type.shape for type in types]
         if sizing.symbols_of(Program((), [Equation(primitive, (), (), None)], ())) or sizing.names_in(sum(shapes, ())):
             return None
         if sum(dims.estimate(type.size) * type.dtype.itemsize for type in types) > most:
@@ -113,6 +114,8 @@ def _without_complex(program: Program) -> Program:
 
 
 def _check_interface(model: Model) -> None:
+    if not model.output_names:
+        raise UnsupportedError(f"{model.name} returns no array, and ONNX Runtime needs an output.", "Return one.")
     for name, type in zip(model.input_names + model.output_names, model.input_types + model.program.output_types):
         if is_complex(type):
             raise UnsupportedError(

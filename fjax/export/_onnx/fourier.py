@@ -18,14 +18,14 @@ def _paired(pair: complex_parts.Complex, *parts: Value) -> Array:
     """Its tensor is a stand-in that no node reads."""
     type = pair.infer(*(x.type for x in parts))
     result = Value(Tensor(type.shape, type.dtype))
-    result.origin = pair, [lift(views.broadcast_to(x, type.shape)) for x in parts]
+    result.made_by = pair, [lift(views.broadcast_to(x, type.shape)) for x in parts]
     return result
 
 
 @converts(complex_parts.Real, complex_parts.Imag)
 def _part(part: complex_parts.Part, z: Value) -> Array:
     if z.tensor.data is None:
-        return z.origin[1][part.position]
+        return z.made_by[1][part.position]
     return Value(graph().constant(z.tensor.data.imag if part.position else z.tensor.data.real), z.layout, z.shape)
 
 

@@ -145,7 +145,7 @@ def _unfold(unfold: Unfold, x: Value) -> Array:
         result = views.move_axis(views.move_axis(taken, 1, taken.ndim - 1), 0, window.axis)
     made = lift(result)
     made = Value(made.tensor, made.layout, made.shape, made.type.dtype)
-    made.origin = unfold, (x,)
+    made.made_by = unfold, (x,)
     return made
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable
 from functools import cache
+from typing import Any
 
 import numpy as np
 
@@ -139,9 +140,9 @@ def _scaled_erfc_polynomial(degree: int) -> np.ndarray:
     """`(1 + 2a) exp(a²) erfc(a)`, which stays near 1 for every positive a."""
     from scipy.special import erfcx
 
-    def scaled(points: np.ndarray) -> np.ndarray:
+    def scaled(points: Any) -> Any:
         a = _ERFC_CENTRE * (1 + points) / (1 - points)
-        return np.asarray((1 + 2 * a) * erfcx(a))
+        return (1 + 2 * a) * erfcx(a)
 
     return np.polynomial.chebyshev.cheb2poly(np.polynomial.chebyshev.chebinterpolate(scaled, degree))[::-1]
 

@@ -124,7 +124,7 @@ def _pad(pad: views.Pad, x: Value, fill: Value) -> Array:
     inputs = [widened("Pad", tensor), graph().sizes(lows + highs), widened("Pad", fill.dense())]
     stored = tuple(low + size + high for low, size, high in zip(lows, tensor.shape, highs))
     result = cast(Value(graph().node("Pad", inputs, stored, inputs[0].dtype), layout, shape), x.type.dtype)
-    result.origin = pad, operands
+    result.made_by = pad, operands
     return result
 
 

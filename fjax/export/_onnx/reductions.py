@@ -113,7 +113,7 @@ def _exactly_reduced(operation: str, x: Array, axes: Sequence[int]) -> Array:
 
 def _pool(operator: str, reduce: Reduce, windows: Value, before: Callable[[Array], Array] = lift) -> Value | None:
     """A reduction of all the taps of sliding windows, with the padding before them if the operator can do that."""
-    unfold, operands = windows.origin
+    unfold, operands = windows.made_by
     if not isinstance(unfold, Unfold) or kernel_dtype(operator, windows.dtype) != FLOAT32:
         return None
     (x,), (space, sizes, strides, dilations) = operands, zip(*unfold.windows)
@@ -121,7 +121,7 @@ def _pool(operator: str, reduce: Reduce, windows: Value, before: Callable[[Array
         return None
     if not all(isinstance(size, int) and at_most(1, windows.shape[axis]) for axis, size in zip(space, sizes)):
         return None
-    pads, (pad, parts) = (0,) * (2 * len(space)), x.origin
+    pads, (pad, parts) = (0,) * (2 * len(space)), x.made_by
     if isinstance(pad, views.Pad) and number(parts[1]) == expr.identity(reduce.operation, x.dtype):
         lows, highs, gaps = zip(*(pad.widths[axis] for axis in space))
         is_narrow = all(isinstance(width, int) and width < size for width, size in zip(lows + highs, sizes * 2))

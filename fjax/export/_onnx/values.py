@@ -74,7 +74,7 @@ def converts(*kinds: type[Primitive]) -> Callable[[_Rule], _Rule]:
 class Value(Tracer):
     """It repeats its tensor along the axes that are not in its layout. Its type is never weak."""
 
-    __slots__ = ("layout", "origin", "tensor")
+    __slots__ = ("layout", "made_by", "tensor")
 
     def __init__(
         self,
@@ -87,7 +87,7 @@ class Value(Tracer):
         self.layout: Layout = tuple(None if n == 1 else axis for axis, n in zip(axes, tensor.shape, strict=True))
         self.type = ArrayType(tensor.shape if shape is None else shape, tensor.dtype if dtype is None else dtype)
         self.owner, self.tensor = state.trace, tensor
-        self.origin: tuple[Primitive | None, Sequence[Value]] = None, ()
+        self.made_by: tuple[Primitive | None, Sequence[Value]] = None, ()  # Noted only where a later rule looks back.
 
     @property
     def stored_axes(self) -> list[int]:
@@ -123,13 +123,17 @@ class Value(Tracer):
         layout = self.layout if set(axes) <= set(self.layout) else tuple(range(self.ndim))
         return self.arranged(layout, axes), layout
 
+    def stored_elements(self) -> np.ndarray:
+        """Of a constant, as its tensor holds them."""
+        assert self.tensor.data is not None
+        return self.tensor.data.view(self.type.dtype)
+
     def elements(self) -> np.ndarray:
         """Of a constant."""
-        data = self.arranged(range(self.ndim)).data
-        assert data is not None
         if self.type.dtype == dtypes.FLOAT0:
             return np.zeros(static(self.shape), dtypes.FLOAT0)
-        return np.broadcast_to(data.view(self.type.dtype), static(self.shape))
+        compact = Value(self.arranged(range(self.ndim)), dtype=self.type.dtype)
+        return np.broadcast_to(compact.stored_elements(), static(self.shape))
 
 
 def constant(data: np.ndarray) -> Value:
@@ -142,7 +146,9 @@ def constant(data: np.ndarray) -> Value:
 
 def ungrouped(tensor: Tensor, groups: Sequence[Sequence[int]], shape: Shape, dtype: DType) -> Value:
     """The inverse of `Value.grouped`. Axes of size 1 ask for no reshape, which would stand in the way of a fusion."""
-    layout = [axis for group in groups for axis in [*(axis for axis in group if shape[axis] != 1)] or [None]]
+    layout: list[int | None] = []
+    for group in groups:
+        layout += [axis for axis in group if shape[axis] != 1] or (None,)
     tensor = graph().reshape(graph().cast(tensor, storage(dtype)), [1 if a is None else shape[a] for a in layout])
     return Value(tensor, layout, shape, dtype)
 
