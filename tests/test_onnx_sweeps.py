@@ -21,8 +21,9 @@ from fjax.errors import UnsupportedError
 REFUSED = {"callback", *MATRIX_CASES}
 # What the tables may be refused for.
 INEXPRESSIBLE = (
-    r"no complex tensors|which ONNX lacks|needs an output|^(\w*callback|(triangular|tridiagonal)_solve|cholesky|pivot_order|lu|qr"
-    r"|hessenberg|eigh?|svd|schur) cannot be expressed"
+    r"no complex tensors|which ONNX lacks|needs an output"
+    r"|^(\w*callback|(triangular|tridiagonal)_solve|cholesky|pivot_order|lu|qr|hessenberg|eigh?|svd|schur)"
+    r" cannot be expressed"
 )
 
 
