@@ -377,6 +377,15 @@ def test_lapack_on_weights_alone_runs_before_shipping(tmp_path):
     check(lambda x: x @ fnp.linalg.inv(weight), [floats(2, 40)], tmp_path)
 
 
+def test_a_collective_over_an_outer_axis_is_named_with_its_line(tmp_path):
+    def total(x):
+        return lax.psum(x, "i")
+
+    with pytest.raises(errors.UnsupportedError, match=r"collective .* over 'i'") as caught:
+        fjax.vmap(lambda x: frozen(total, floats(2)).save_library(tmp_path), axis_name="i")(floats(3))
+    assert caught.value.source.line == total.__code__.co_firstlineno + 1
+
+
 def test_collectives_ship_with_the_map_that_names_their_axis(tmp_path):
     check(fjax.vmap(lambda x: x / lax.psum(x, "i"), axis_name="i"), [np.float32([1, 2, 5])], tmp_path)
 

@@ -291,3 +291,10 @@ def test_threads_share_a_scatter_of_rows_by_destination(operation):
         r"tasks i0 < 4:.*\n.*\n?.*clamp", fjax.jit(partial(scatter, fjax)).lower(*arguments).as_text("loops")
     )
     assert_agree(scatter, *arguments, with_jax=operation != "set")
+
+
+def test_pooling_is_not_cut_into_rows_that_straddle_its_channels():
+    def head(x, weights):
+        return lax.reduce_window(x, -np.inf, lax.max, (2, 2, 1), (2, 2, 1), "VALID").reshape(1, -1) @ weights
+
+    assert "%" not in text(head, (14, 14, 64), (3136, 512))

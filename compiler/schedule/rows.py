@@ -17,7 +17,7 @@ from fjax.compiler.schedule.aliasing import Aliases
 from fjax.compiler.schedule.graph import Graph
 from fjax.compiler.schedule.loops import Store
 from fjax.compiler.schedule.machine import Machine
-from fjax.compiler.schedule.stage import Stage, dense_digits, row_major, split_axes
+from fjax.compiler.schedule.stage import Stage, coalesce_axes, dense_digits, row_major, split_axes
 
 _MOST_STAGES = 24
 
@@ -58,6 +58,14 @@ def _shared_rows(stages: Sequence[Stage], rows: Dim, stage: Stage, machine: Mach
     return rows if rows == 1 else _common(rows, machine.most_rows(stage))
 
 
+def _cuts_lines(stage: Stage, rows: Dim) -> bool:
+    """Whether rows would straddle the stage's last axis, so that each element's place would take a division."""
+    axes, share = stored_order(coalesce_axes(stage)), divide_exactly(stage.size, rows)
+    if len(axes) < 2 or not isinstance(share, int) or not isinstance(line := axes[-1].extent, int):
+        return False
+    return share % line != 0 and line % share != 0
+
+
 def fuse_rows(graph: Graph, aliases: Aliases, machine: Machine) -> None:
     for node in graph.in_order():
         if len(node.stages) != 1 or node.overwrites:
@@ -71,7 +79,9 @@ def fuse_rows(graph: Graph, aliases: Aliases, machine: Machine) -> None:
                 continue
             rows = other.rows if len(other.stages) > 1 else _shared_rows([], 0, other.stages[0], machine)
             rows = _shared_rows(other.stages, rows, stage, machine)
-            if machine.task_rows(stages, rows) is not None and graph.absorb(other, node, stages):
+            if machine.task_rows(stages, rows) is None or any(_cuts_lines(each, rows) for each in stages):
+                continue
+            if graph.absorb(other, node, stages):
                 other.rows = rows
                 break
 

@@ -8,7 +8,6 @@ from pathlib import Path
 from fjax._files import replace_file
 from fjax.backends.cpu.standalone import Interface, Library
 from fjax.backends.cpu.target import default_target, portable_target
-from fjax.backends.frozen import freeze
 from fjax.compiler.errors import ArgumentError
 from fjax.export._library_header import header
 from fjax.export._model import Model
@@ -32,7 +31,7 @@ def save_library(
         raise ArgumentError(f"a library is saved in a directory, and {directory!r} is not a path.")
     processor, folder = portable_target(default_target().name if target is None else target), Path(directory)
     interface = Interface(f"{name}_run", model.input_types, model.program.output_types, model.symbols)
-    library = Library(*freeze(model.program, model.weights, "cpu", processor), interface, processor)
+    library = Library(model.program, model.weights, interface, processor)
     text, path = header(model, name, processor), folder / f"lib{name}.so"
     folder.mkdir(parents=True, exist_ok=True)
     # Renaming gives it a new inode, so a process that has the old library loaded is not disturbed.

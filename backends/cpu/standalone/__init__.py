@@ -17,6 +17,7 @@ from fjax.backends.cpu.compilation import Compilation
 from fjax.backends.cpu.standalone import data, entry, linker
 from fjax.backends.cpu.standalone.entry import Callee, Interface
 from fjax.backends.cpu.target import Target, portable_target
+from fjax.backends.frozen import freeze
 from fjax.compiler import dims
 from fjax.compiler.errors import Source, UnsupportedError
 from fjax.compiler.ir import Equation, Program
@@ -37,11 +38,12 @@ class Library:
         if sys.platform != "linux":
             raise UnsupportedError("a C library can be made only on Linux.", "Serialize the model, and save it there.")
         _refuse_collectives(program)
+        program, weights = freeze(program, weights, "cpu", target)
         self._symbol, self._target, self._arrays = interface.name, target, list(weights)
         self._objects: dict[str, bytes] = {}
         callees = [self._compile(program, len(weights), {})]
         self._linkers = linker.find_linkers(target)
-        if batch := batch_symbol(interface):
+        if batch := _batch_symbol(interface):
             callees.insert(0, self._compile(program, len(weights), {batch: 1}))
         baseline = portable_target("sse2") if target.is_x86 else target
         self._objects["entry.o"] = toolchain.object_code(entry.source(interface, callees, target), baseline)
@@ -69,7 +71,7 @@ class Library:
         linker.link(self._linkers, objects, path, self._symbol, self._target)
 
 
-def batch_symbol(interface: Interface) -> str | None:
+def _batch_symbol(interface: Interface) -> str | None:
     """The first symbol that is an input's leading axis, if it may be 1. That size gets code of its own.
 
     Code for any size is laid out for large ones, and one example at a time is how a deployed model is often called.
