@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from unittest import mock
 
-import jax
+import jax.export
 import ml_dtypes
 import numpy as np
 import pytest
@@ -70,8 +70,6 @@ def test_it_describes_itself_as_jax_does():
         every = [first, *loaded, first.vjp(), loaded[1].vjp()]
         facts = [repr((x.in_tree, x.in_avals, x.out_tree, x.out_avals, x.platforms, x.nr_devices)) for x in every]
         return facts, [x.has_vjp() for x in every], loaded[0].fun_name, type(first.serialize())
-
-    import jax.export  # noqa: F401
 
     assert described(fjax) == described(jax)
 
@@ -264,7 +262,7 @@ def gradient_of(function):
 
 @pytest.mark.parametrize("name", WITH_RULES)
 def test_a_custom_rule_is_kept_or_its_loss_is_reported(name):
-    function, x = WITH_RULES[name], floats(3, 6)
+    function, x = WITH_RULES[name], jnp.asarray(floats(3, 6))
     exported, expected = frozen(function, spec("n, 6")), gradient_of(function)(x)
     for kept in (exported, reloaded(exported, 1), reloaded(reloaded(exported, 2), 1)):
         close(gradient_of(kept.call)(x), expected)
@@ -372,7 +370,7 @@ def test_containers_are_written_by_their_registered_names():
     tree = [Pair(1.0, {2: 2.0, 1: None}), collections.OrderedDict(b=Tagged(3.0, "kg"), a=())]
     exported = frozen(lambda tree: fjax.tree.map(jnp.negative, tree), tree)
     with mock.patch.dict(export._trees._registered):
-        with pytest.raises(errors.StructureError, match="(?s)Pair.*register_namedtuple_serialization"):
+        with pytest.raises(errors.StructureError, match=r"(?s)Pair.*register_namedtuple_serialization"):
             exported.serialize()
         assert export.register_namedtuple_serialization(Pair, serialized_name="pair") is Pair
         coding = {"serialize_auxdata": lambda data: data[0].encode(), "deserialize_auxdata": lambda x: (x.decode(),)}

@@ -48,16 +48,18 @@ class ReducePrecision(Elementwise):
     kinds = "f"
 
     def _rounded(self, bits: Any, dtype: DType, choose: Callable[..., Any], number: Callable[[int], Any]) -> Any:
-        """On the bits as signed integers, which may be NumPy's or ours."""
+        """On the bits as signed integers, which may be NumPy's or ours. A bare number would narrow 64 bits to 32."""
         info, largest = dtypes.float_info(dtype), dtypes.limits(bits.dtype)[1]
         infinity, bias = (2**info.nexp - 1) << info.nmant, 2 ** (info.nexp - 1) - 1
-        size = original = bits & largest
+        size = original = bits & number(largest)
         if (dropped := info.nmant - self.mantissa_bits) > 0:
-            size = (size + (2 ** (dropped - 1) - 1) + (size >> dropped & 1)) & -(2**dropped)
+            size = size + number(2 ** (dropped - 1) - 1) + (size >> number(dropped) & number(1))
+            size = size & number(-(2**dropped))
         if self.exponent_bits < info.nexp:
-            exponent, reach = (size >> info.nmant) - bias, 2 ** (self.exponent_bits - 1) - 1
-            size = choose(exponent > reach, number(infinity), choose(exponent <= -reach, number(0), size))
-        return choose(original > infinity, bits, size | bits & ~largest)
+            exponent, reach = (size >> number(info.nmant)) - number(bias), 2 ** (self.exponent_bits - 1) - 1
+            size = choose(exponent <= number(-reach), number(0), size)
+            size = choose(exponent > number(reach), number(infinity), size)
+        return choose(original > number(infinity), bits, size | bits & number(~largest))
 
     def reference(self, x: np.ndarray) -> np.ndarray:
         signed = dtypes.signed(x.dtype)

@@ -44,6 +44,7 @@ if TYPE_CHECKING:
     from concurrent.futures import Future
 
     from fjax._api.dynamic import Dynamic
+    from fjax.export._calling import Caller
 
 _MOST_COMPILES = 8  # Before a warning. Training, evaluation and their last short batches make four to six.
 _MAX_SIGNATURES = 2048  # Per function. Bounds the memory of one whose static argument is new at every call.
@@ -51,7 +52,7 @@ _ANYWHERE = Destination()
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 _traces: WeakKeyDictionary[Function, dict[Hashable, Traced]] = WeakKeyDictionary()
-_dispatchers: WeakSet["Dispatcher"] = WeakSet()
+_dispatchers: WeakSet["Dispatcher | Caller"] = WeakSet()
 
 
 def _traces_of(function: Function) -> dict[Hashable, Traced]:

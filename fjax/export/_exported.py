@@ -75,7 +75,9 @@ class Exported:
         is_loaded: bool = False,
     ) -> None:
         self._function, self._model, self._vjp, self._is_loaded = function, function.model, vjp, is_loaded
-        self._caller = Caller(function, vjp._caller if vjp and has_custom_rules(function.model.program) else None)
+        self._caller: Caller = Caller(
+            function, vjp._caller if vjp and has_custom_rules(function.model.program) else None
+        )
         self.fun_name, self.platforms, self.disabled_safety_checks = function.model.name, platforms, checks
         self.in_tree, self.out_tree = function.in_tree, function.out_tree
         self.in_names, self.out_names = function.model.input_names, function.model.output_names

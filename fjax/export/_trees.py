@@ -132,7 +132,7 @@ def _example(node: Any) -> Any:
     kind, details, below = node
     children = list(map(_example, below))
     if kind != "registered":
-        cls = next(cls for cls, name in _BUILT_IN.items() if name == kind)
+        cls: Any = next(cls for cls, name in _BUILT_IN.items() if name == kind)
         return None if cls is NoneType else cls(children if details is None else zip(details, children))
     name, data = details
     known = next((each for each in _registered.values() if each.name == name), None)
