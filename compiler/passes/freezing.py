@@ -16,13 +16,14 @@ from fjax.compiler.ir import Atom, Equation, Literal, Program, Var, reader_count
 from fjax.compiler.lists import chosen, cut, others
 from fjax.compiler.passes.invariants import is_movable
 from fjax.compiler.passes.packing import pack_weights
+from fjax.compiler.passes.panels import keeps_order
 from fjax.compiler.passes.simplify import simplify
 from fjax.compiler.primitive import Flags, Operation, Primitive
 from fjax.compiler.primitives.calls import Call, Cond
 from fjax.compiler.primitives.contractions import Materialize
 from fjax.compiler.primitives.fourier import Fourier
 from fjax.compiler.primitives.loops import Scan, While
-from fjax.compiler.primitives.views import Reshape, Transpose, Uninitialized
+from fjax.compiler.primitives.views import Reshape, Uninitialized
 from fjax.compiler.schedule.cpu.cores import Core
 from fjax.compiler.sizing import symbols_of
 from fjax.compiler.transforms.prune import drop_dead_code, prune
@@ -194,14 +195,6 @@ def _lift_from_scan(
     return replace(scan, body=body, constant_count=len(constants)), [*constants, *carry, *others(xs, stacked), *rows]
 
 
-def _keeps_order(equation: Equation) -> bool:
-    """Whether the result is its operand's memory under another shape."""
-    if isinstance(turn := equation.primitive, Transpose):
-        order = [axis for axis in turn.order if equation.inputs[0].type.shape[axis] != 1]
-        return order == sorted(order)
-    return isinstance(equation.primitive, Reshape | Materialize)
-
-
 def _cut(program: Program, known: Flags, rules: _Rules) -> Halves:
     """Views of weights stay in the second half, unless a copy can take the weight's place or a product wants one."""
     constants, stay = _constants(program, known, rules), list[Equation]()
@@ -211,7 +204,7 @@ def _cut(program: Program, known: Flags, rules: _Rules) -> Halves:
         if equation.outputs and live.isdisjoint(equation.outputs) and equation.outputs[0] in constants:
             continue
         if equation.outputs and all(map(fits, equation.outputs)):
-            is_free = _keeps_order(equation) or (_is_view(equation) and equation.outputs[0] not in copied)
+            is_free = keeps_order(equation) or (_is_view(equation) and equation.outputs[0] not in copied)
             if not (is_free and fits(equation.inputs[0])):
                 continue
             if isinstance(equation.primitive, Materialize):
@@ -243,7 +236,7 @@ def _without_sole_views(
         chain = [equation]
         while (source := chain[-1].inputs[0]) in made and readers[source] == 1:
             chain.append(made[source])
-        if source not in made and readers[source] == 1 and not _keeps_order(equation):
+        if source not in made and readers[source] == 1 and not keeps_order(equation):
             for step in chain:
                 del made[step.outputs[0]]
     return [e for e in equations if not (e.outputs and _is_view(e) and fits(e.outputs[0])) or e.outputs[0] in made]

@@ -6,7 +6,7 @@ from fjax.compiler import dtypes
 from fjax.compiler.dims import estimate
 from fjax.compiler.expr import is_unrolled
 from fjax.compiler.ir import Atom, Equation, Literal, Program, Var
-from fjax.compiler.passes.panels import Steps, in_panels, upright, upright_order
+from fjax.compiler.passes.panels import Steps, in_panels, is_in_panels, keeps_order, upright, upright_order
 from fjax.compiler.primitive import Operation, Primitive, Routine
 from fjax.compiler.primitives.contractions import Dot
 from fjax.compiler.primitives.loops import While
@@ -41,10 +41,13 @@ def _hoist(loop: While, whole: Equation, packs: bool) -> list[Equation]:
     largest = max([_LARGEST_GROWTH, *(estimate(var.type.size) for var in body.inputs[:count])])
     is_invariant = lambda atom: isinstance(atom, Literal) or atom in outside
     before, inside, passed = list[Equation](), list[Equation](), list[Var]()
+    stored = set[Atom](body.inputs)  # The values that lie in memory in the order of their axes.
     for original in body.equations:
+        if keeps_order(original) and original.inputs[0] in stored:
+            stored.update(original.outputs)
         invariant = [atom in outside for atom in original.inputs]
         arranged = _in_panels(original) if packs and invariant == [False, True] else None
-        for equation in arranged or _with_weights_arranged(original, invariant, body):
+        for equation in arranged or _with_weights_arranged(original, invariant, stored):
             primitive, inputs, outputs, source = equation
             is_view = isinstance(primitive, Operation) and primitive.cost == 0
             fits = is_view or all(estimate(var.type.size) <= largest for var in outputs)
@@ -78,7 +81,7 @@ def _in_panels(equation: Equation) -> list[Equation] | None:
     return steps.finish()
 
 
-def _with_weights_arranged(equation: Equation, invariant: list[bool], body: Program) -> list[Equation]:
+def _with_weights_arranged(equation: Equation, invariant: list[bool], stored: set[Atom]) -> list[Equation]:
     """A contraction that reads constant weights in the order that its tiles want, so that no step transposes them."""
     dot = equation.primitive
     if not isinstance(dot, Dot) or invariant.count(True) != 1:
@@ -87,7 +90,8 @@ def _with_weights_arranged(equation: Equation, invariant: list[bool], body: Prog
     weights, other = equation.inputs[side], equation.inputs[1 - side]
     order = upright_order(dot, side, weights.type.ndim)
     fills_vectors = dot.free(side, weights.type.ndim) and (side == 1 or not dot.free(1, other.type.ndim))
-    if not fills_vectors or (weights in body.inputs and order == tuple(sorted(order))):
+    is_arranged = order == tuple(sorted(order)) or (side == 1 and is_in_panels(dot, weights))
+    if not fills_vectors or (weights in stored and is_arranged):
         return [equation]
     steps = Steps(equation)
     upright(steps, dot, equation.inputs, side)

@@ -4,17 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
+import numpy as np
+
 from fjax.compiler import dtypes
-from fjax.compiler.dims import estimate
+from fjax.compiler.dims import Shape, estimate
 from fjax.compiler.expr import is_unrolled
-from fjax.compiler.ir import Atom, Equation, Program, Var
+from fjax.compiler.ir import Atom, Equation, Literal, Program, Var
 from fjax.compiler.passes.panels import Steps, columns_of, in_panels, through_panels, upright
 from fjax.compiler.primitives.contractions import Dot
+from fjax.compiler.primitives.elementwise import Elementwise
 from fjax.compiler.primitives.indexing import Gather
-from fjax.compiler.primitives.views import Transpose, inverse
+from fjax.compiler.primitives.views import Broadcast, Pad, Reshape, Slice, Transpose, inverse
 from fjax.compiler.schedule.cpu.cores import Core
 
-_PANEL_VECTORS = 4
+# What a column costs in panels of so many vectors. One row of three has too few sums to hide a multiply-add's latency.
+_PANEL_COSTS = {4: 1.0, 6: 1.01, 3: 1.02}
 _TIED_SIZE = 1 << 16  # A larger table that a product reads too is looked up in its panels, and not kept twice.
 
 
@@ -36,7 +40,45 @@ def pack_weights(program: Program, weights: Collection[Atom], core: Core) -> Pro
             view = through_panels(steps, dot, steps(turn, table), width)
             steps(equation.primitive, steps(Transpose(inverse(turn.order)), view), *indices)
         equations += steps.finish() if steps.equations else [equation]
-    return Program(program.inputs, equations, program.outputs)
+    return Program(program.inputs, _trimming_late(program, equations, weights), program.outputs)
+
+
+def _trimming_late(program: Program, equations: list[Equation], weights: Collection[Atom]) -> list[Equation]:
+    """f(slice(product), bias) -> slice(f(product, pad(bias))), so that a padded product keeps its epilogue."""
+    original = {var for equation in program.equations for var in equation.outputs}
+    makers: dict[Atom, Equation] = {var: equation for equation in equations for var in equation.outputs}
+    padded: dict[Atom, Atom] = {}  # What each value is the first columns of.
+    result: list[Equation] = []
+
+    def widened(steps: Steps, atom: Atom, shape: Shape) -> Atom | None:
+        if atom in padded or not atom.type.shape:
+            return padded.get(atom, atom)
+        if atom in makers and isinstance(makers[atom].primitive, Broadcast):
+            atom = makers[atom].inputs[0]
+        if atom.type.shape[-1:] not in ((), (1,)):
+            if atom not in weights:
+                return None
+            widths = (*[(0, 0, 0)] * (atom.type.ndim - 1), (0, shape[-1] - atom.type.shape[-1], 0))
+            atom = steps(Pad(widths), atom, Literal(np.ones((), atom.type.dtype), atom.type.with_shape(())))
+        return steps(Broadcast(shape), atom)
+
+    for equation in equations:
+        primitive, inputs, outputs, _ = equation
+        steps, shapes = Steps(equation), {padded[atom].type.shape for atom in inputs if atom in padded}
+        if isinstance(primitive, Slice) and outputs[0] not in original:
+            padded[outputs[0]] = inputs[0]
+        elif shapes and isinstance(primitive, Reshape) and inputs[0].type.shape[-1:] == primitive.shape[-1:]:
+            padded[outputs[0]] = steps(Reshape((*primitive.shape[:-1], shapes.pop()[-1])), padded[inputs[0]])
+            result += steps.equations
+        elif len(shapes) == 1 and isinstance(primitive, Elementwise):
+            shape = shapes.pop()
+            if len(operands := [x for atom in inputs if (x := widened(steps, atom, shape))]) == len(inputs):
+                padded[outputs[0]] = wide = steps(primitive, *operands)
+                steps(Slice((0,) * len(shape), outputs[0].type.shape, (1,) * len(shape)), wide)
+                result += steps.finish()
+                continue
+        result.append(equation)
+    return result
 
 
 def _with_weights_right(equation: Equation, weights: Collection[Atom]) -> Dot | None:
@@ -57,9 +99,12 @@ def _with_weights_right(equation: Equation, weights: Collection[Atom]) -> Dot | 
 
 def _panel_width(dot: Dot, weights: Atom, core: Core) -> int | None:
     """None if whole rows serve as well."""
-    width = _PANEL_VECTORS * core.lanes(weights.type.dtype)
-    is_tiled = dtypes.kind(weights.type.dtype) in "fiu"
-    return width if is_tiled and columns_of(dot, weights) > 2 * width else None
+    lanes, columns = core.lanes(weights.type.dtype), columns_of(dot, weights)
+    if dtypes.kind(weights.type.dtype) not in "fiu" or columns <= 4 * lanes:
+        return None
+
+    cost = lambda vectors: (columns + -columns % (vectors * lanes)) * _PANEL_COSTS[vectors]
+    return min(_PANEL_COSTS, key=cost) * lanes
 
 
 def _multiply(steps: Steps, dot: Dot, is_swapped: bool, core: Core) -> None:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import numpy as np
 
-from fjax.compiler.dims import product, static
+from fjax.compiler.dims import estimate, product, static
 from fjax.compiler.ir import Atom, Equation, Literal, Var
 from fjax.compiler.primitive import Operation, shifted
 from fjax.compiler.primitives.contractions import Axes, Dot, Materialize
 from fjax.compiler.primitives.views import Pad, Reshape, Slice, Transpose, inverse
+
+_NARROWEST_PANEL = 12
 
 
 class Steps:
@@ -25,6 +27,14 @@ class Steps:
     def finish(self) -> list[Equation]:
         """The last one defines the original's result."""
         return [*self.equations[:-1], self.equations[-1]._replace(outputs=self.original.outputs)]
+
+
+def keeps_order(equation: Equation) -> bool:
+    """Whether the result is its operand's memory under another shape."""
+    if isinstance(turn := equation.primitive, Transpose):
+        order = [axis for axis in turn.order if equation.inputs[0].type.shape[axis] != 1]
+        return order == sorted(order)
+    return isinstance(equation.primitive, Reshape | Materialize)
 
 
 def upright_order(dot: Dot, side: int, ndim: int) -> Axes:
@@ -48,6 +58,12 @@ def _panels_first(dot: Dot) -> Axes:
     """From [*batch, *depth, panel, column] to [*batch, panel, *depth, column]."""
     batch, depth = len(dot.batched[1]), len(dot.contracted[1])
     return (*range(batch), batch + depth, *range(batch, batch + depth), batch + depth + 1)
+
+
+def is_in_panels(dot: Dot, weights: Atom) -> bool:
+    """Whether the right operand has the axes that `in_panels` gives it."""
+    is_split = upright_order(dot, 1, weights.type.ndim) == inverse(_panels_first(dot))
+    return is_split and estimate(weights.type.shape[-1]) >= _NARROWEST_PANEL
 
 
 def columns_of(dot: Dot, weights: Atom) -> int:

@@ -12,7 +12,15 @@ from fjax.compiler.index import At, Axis
 from fjax.compiler.ir import memoized
 from fjax.compiler.schedule.cpu.borders import peel_borders
 from fjax.compiler.schedule.cpu.cores import Core
-from fjax.compiler.schedule.cpu.tiling import choose_tiling, factors, schedule_tiles, task_rows, tilings, with_few_rows
+from fjax.compiler.schedule.cpu.tiling import (
+    choose_tiling,
+    factors,
+    schedule_tiles,
+    stored_panels,
+    task_rows,
+    tilings,
+    with_few_rows,
+)
 from fjax.compiler.schedule.cpu.vectorize import (
     PARALLEL_CYCLES,
     TASK_CYCLES,
@@ -78,6 +86,7 @@ class Cpu(Machine):
         if tiling := choose_tiling(stage, self.core):
             # Blocks of rows can be shared out too, but each reads all of the other operand.
             tasks = results / (tiling.width * min(task_rows(tiling), max(terms // 16, tiling.height)))
+            tasks = max(tasks, volume(stored_panels(stage, tiling.vectors, tiling.scalars, self.core)) / 2)
             wanted = min(_WANTED_TASKS / max(tasks, 1), tiling.cycles / PARALLEL_CYCLES)
             shortest = _SHORTEST_STREAM if tiling.streams else _SHORTEST_DEPTH
             return max(int(terms / wanted), shortest) if tasks < 4 and wanted >= 2 else None

@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from fjax.compiler import dtypes, expr
-from fjax.compiler.dims import Dim, estimate, maximum, product
+from fjax.compiler.dims import Dim, estimate, maximum, minimum, product
 from fjax.compiler.dtypes import DType
 from fjax.compiler.expr import Apply, Buffer, Load, Span, Substitution, load, whole
 from fjax.compiler.index import ZERO, Axis, Index, constant, weighted_sum
@@ -49,7 +49,9 @@ _ACCUMULATOR_BYTES = 128 * 1024
 _PACKED_FROM_TILES = 4  # A strided panel is copied to scratch if at least this many tiles read it.
 _BAND_BYTES = 192  # Narrower panels are packed side by side. On AVX2, two gained 5% over one, and four lost that again.
 _BANDED_PANELS = 16
-_WIDEST_STORED_PANEL = 384  # Bytes.
+# Packed panels that come from memory are read side by side. One at a time was 25% slower, and eight up to 20%.
+_STREAMED_PANELS = 4
+_STREAMED_DEPTH = 16
 _STREAMING_ROWS = 16
 _FEW_ROWS = 8
 _SMALLEST_REPACKED_BYTES = 128 * 1024  # Packing less takes a few microseconds, which is not worth a second kernel.
@@ -87,11 +89,18 @@ def _row_spans(stage: Stage, scalars: Load, vectors: Load) -> list[Span]:
     return sorted(rows, key=lambda span: -spacing(stage.stores[0].offset, span.axis))
 
 
-def _stored_panels(stage: Stage, scalars: Load, vectors: Load, column: Axis) -> list[Span]:
-    """If the vectors lie packed already, as frozen weights do: the spans that count their panels."""
-    is_dense = min(spacing(vectors.offset, span.axis) for span in stage.reduced) == column.extent
-    own = [span for span in stage.spans if span.axis in vectors.axes - scalars.axes and span.axis is not column]
-    return own if is_dense and estimate(column.extent) * vectors.dtype.itemsize <= _WIDEST_STORED_PANEL else []
+def stored_panels(stage: Stage, read: Load, other: Load, core: Core) -> list[Span]:
+    """If an operand lies packed already, as frozen weights do: the spans that count its panels."""
+    own = [span for span in stage.spans if span.axis in read.axes - other.axes]
+    column, lanes = unit_axis(read.offset, [span.axis for span in own]), core.lanes(read.dtype)
+    if column is None or column.extent not in range(3 * lanes, 7 * lanes, lanes):
+        return []
+    panels, size = [x for x in own if x.axis is not column], estimate(column.extent) * volume(stage.reduced)
+    return panels if [spacing(read.offset, span.axis) for span in panels] == [size] else []
+
+
+def _is_large_and_packed(stage: Stage, vectors: Load, scalars: Load, core: Core) -> bool:
+    return estimate(vectors.buffer.bytes) > 4 * core.cache_bytes and bool(stored_panels(stage, vectors, scalars, core))
 
 
 def _tile_cycles(height: int, registers: int, lanes: int, depth: int) -> float:
@@ -117,7 +126,10 @@ def tilings(stage: Stage, column: Axis, core: Core) -> Iterator[Tiling]:
     nearest = min(spacing(vectors.offset, span.axis) for span in stage.reduced)
     packing = 2 if is_contiguous else lanes * (0.5 if nearest == 1 else 1.5)  # By copying, transposing or gathering.
     streams = is_contiguous and _is_streaming(stage, vectors, rows, core)
-    is_packed = bool(_stored_panels(stage, scalars, vectors, column))
+    is_packed = is_contiguous and bool(stored_panels(stage, vectors, scalars, core))
+    streams |= is_packed and volume(rows) <= _STREAMING_ROWS and _is_large_and_packed(stage, vectors, scalars, core)
+    if stored_panels(stage, scalars, vectors, core):
+        batches *= 2  # Read as scalars, they would take a cache line for each term.
     row_axes: list[Axis | None] = [span.axis for span in reversed(rows)] or [None]
     for registers, row in itertools.product(range(1, min(needed, _MOST_VECTORS) + 1), row_axes):
         tallest = min((core.vector_registers - registers - 1) // registers, _MOST_ROWS)
@@ -158,7 +170,9 @@ def choose_tiling(stage: Stage, core: Core) -> Tiling | None:
 def with_few_rows(stage: Stage, core: Core) -> tuple[Stage, Dim] | None:
     """If a symbolic number of rows reads packed panels: the stage for too few to repay that, and 1 if it has so few."""
     tiling = choose_tiling(stage, core)
-    if tiling is None or not tiling.packs or estimate(tiling.vectors.buffer.bytes) < _SMALLEST_REPACKED_BYTES:
+    if tiling is None or estimate(tiling.vectors.buffer.bytes) < _SMALLEST_REPACKED_BYTES:
+        return None
+    if not (tiling.packs or _is_large_and_packed(stage, tiling.vectors, tiling.scalars, core)):
         return None
     rows = _row_spans(stage, tiling.scalars, tiling.vectors)
     if len(rows) != 1 or not rows[0].is_whole or isinstance(count := rows[0].axis.extent, int):
@@ -225,14 +239,14 @@ def schedule_tiles(stage: Stage, tiling: Tiling, core: Core, parallel: bool) -> 
 
     parallel = parallel and is_parallel(stage, tiling.cycles)
     band = Partition(tuple(panels), (), {})
-    stored = [] if tiling.packs else _stored_panels(stage, tiling.scalars, tiling.vectors, tiling.column)
-    if tiling.streams:  # A task takes many panels, a few terms at a time.
+    stored = [] if tiling.packs else stored_panels(stage, tiling.vectors, tiling.scalars, core)
+    if stored:  # A task takes whole panels, however narrow its tiles are.
+        batch = [span for span in batch if span not in stored]
+        band = partition(stored + panels, volume(panels) * (_STREAMED_PANELS if tiling.streams else 1))
+    elif tiling.streams:  # A task takes many panels, a few terms at a time.
         band = partition(panels, _band_panels(tiling, volume(batch) if parallel else _WANTED_TASKS, volume(rows)))
     elif tiling.packs and volume(batch + panels) >= _BANDED_PANELS:
         band = partition(panels, max(_BAND_BYTES // (width * dtype.itemsize), 1))
-    elif stored:
-        batch = [span for span in batch if span not in stored]
-        band = partition(stored + panels, max(_BAND_BYTES // (width * dtype.itemsize), volume(panels)))
     first = Substitution(band.mapping)(first)
     columns = Span(lane, (extent - first).capped(width))
     most_rows = (
@@ -244,7 +258,9 @@ def schedule_tiles(stage: Stage, tiling: Tiling, core: Core, parallel: bool) -> 
     order = lambda span: tuple(-spacing(read.offset, span.axis) for read in (tiling.vectors, tiling.scalars))
     is_reused = tiling.packs or volume(row_cut.inner) > tiling.height
     depth = STREAMS if tiling.streams else _DEPTH if is_reused else _UNSHARED_DEPTH
-    if (tiling.packs or (stored and is_reused)) and _has_far_rows(stage, tiling, core):
+    if stored and tiling.streams:
+        depth = _STREAMED_DEPTH
+    elif tiling.packs and _has_far_rows(stage, tiling, core):
         depth = min(_LONG_DEPTH, core.cache_bytes // (2 * volume(band.inner) * width * dtype.itemsize))
     depth_cut = partition(sorted(stage.reduced, key=order), depth)
     mapping = {tiling.column: first + lane.index, **band.mapping, **row_cut.mapping, **depth_cut.mapping}
@@ -267,6 +283,9 @@ def schedule_tiles(stage: Stage, tiling: Tiling, core: Core, parallel: bool) -> 
     epilogue = stage.substitute({stage.reductions[0]: sums, **mapping}, [*row_cut.inner, *band.inner, columns])
     finish = schedule_loops(coalesce_axes(epilogue), core, parallel=False)
     body = (Loop(depth_cut.outer, tuple(block)), *finish.body)
+    if (is_empty := 1 - minimum(product(span.axis.extent for span in depth_cut.outer), 1)) != 0:
+        zeros = Stage(epilogue.spans, (Store(sums.buffer, sums.offset, expr.const(0, dtype)),))  # No tile may run.
+        body = (Loop((whole(Axis(is_empty)),), schedule_loops(zeros, core, parallel=False).body), *body)
     # Consecutive tasks share the rows that they read, unless each packs a panel, whose source is then the larger.
     outer = (*batch, *band.outer, *row_cut.outer) if tiling.packs else (*batch, *row_cut.outer, *band.outer)
     cycles = tiling.cycles + finish.cycles * volume(outer)
