@@ -82,9 +82,9 @@ class Builder:
             self.shapes.append(shape)
 
 
-def generate(seed, dtype=np.float32):
+def generate(seed, dtype=np.float32, make_builder=Builder):
     """A function of (library, *arguments), and its arguments. One program in three is large enough for threads."""
-    builder = Builder(seed, dtype, 60_000 if seed % 3 == 0 else 600)
+    builder = make_builder(seed, dtype, 60_000 if seed % 3 == 0 else 600)
     builder.floats(builder.shape())
     for _ in range(builder.between(4, 18)):
         builder.grow()

@@ -17,7 +17,7 @@ from fjax.compiler.dims import Dim
 from fjax.compiler.expr import Buffer, Span
 from fjax.compiler.index import Axis, Expr, Index, Quotient, constant
 from fjax.compiler.ir import ArrayType
-from fjax.compiler.schedule.gpu.spreading import positions
+from fjax.compiler.schedule.gpu.spreading import THREADS, positions
 from fjax.compiler.schedule.loops import (
     Choose,
     Contraction,
@@ -103,12 +103,23 @@ class _Planner:
                 case Kernel(body=[Invocation() as call]):
                     commands += self._routine(call, step)
                 case Kernel(body=[MatrixProduct() as product]):
-                    pointers = map(self.pointer, (product.left.buffer, product.right.buffer, product.into))
-                    commands.append(
-                        Call("cuBLAS's matrix product", self._gemm(product), tuple(pointers), step.sources, step)
-                    )
+                    commands += self._product(product, step)
                 case Kernel():
                     commands.append(self._launch(step))
+        return [command for command in commands if not isinstance(command, Launch) or command.blocks]
+
+    def _product(self, product: MatrixProduct, kernel: Kernel) -> list[Command]:
+        left, right, into = map(self.pointer, (product.left.buffer, product.right.buffer, product.into))
+        commands: list[Command] = []
+        if not dims.at_most(1, product.depth.extent):  # cuBLAS takes no empty sum. The source serves every size.
+            line = "if (i64 at = blockIdx.x * (i64)blockDim.x + threadIdx.x; at < count) y[at] = {};"
+            name = self.unit.kernel("zeros", [f"{memory_type(into.dtype)}* y", "i64 count"], [line], THREADS, ())
+            count = 0 if self.size(product.depth.extent) else into.count
+            commands.append(Launch(name, -(-count // THREADS), THREADS, 0, (into, count), 64, kernel.sources))
+        if into.count and self.size(product.depth.extent):
+            commands.append(
+                Call("cuBLAS's matrix product", self._gemm(product), (left, right, into), kernel.sources, kernel)
+            )
         return commands
 
     def _gemm(self, product: MatrixProduct) -> Gemm:
@@ -138,7 +149,8 @@ class _Planner:
         site = Site(
             routine, types, [*operands], [*results], kernel.sources, self.unit, self.size(self.plan.arena_bytes)
         )
-        plan_routine(site)
+        if routine.has_effects or any(result.count for result in site.results):
+            plan_routine(site)
         self.arena_bytes = max(self.arena_bytes, site.arena_bytes)
         return site.commands
 

@@ -75,7 +75,7 @@ def _spread(out: Emitter, spread: Spread, threads: int) -> None:
     with ExitStack() as stack:
         if spread.block:
             own = f"({out.counter}){out.value(spread.block)} * {at_once} + {own}"
-        elif at_most(count, at_once):
+        elif at_most(1, count) and at_most(count, at_once):
             stack.enter_context(out.scope())
         else:  # Every thread makes every turn, since teams wait for each other.
             first = out.name("first")

@@ -13,7 +13,7 @@ import numpy as np
 
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array, Concrete, scalar
-from fjax.compiler.dims import product
+from fjax.compiler.dims import maximum, product
 from fjax.compiler.errors import UnsupportedError
 from fjax.compiler.ir import ArrayType, Program
 from fjax.compiler.passes.complex_formulas import FORMULAS
@@ -183,12 +183,16 @@ def _accumulate(running: Running, *operands: Array) -> Array:
             return [_COMBINERS[running.operation](total, *row)] * 2
         return [row[0] * total + row[1]] * 2
 
-    lines, rest = [views.move_axis(x, running.axis, 0) for x in operands], operands[0].shape[running.axis] - 1
+    length = operands[0].shape[running.axis]
+    rest = maximum(length - 1, 0)  # An axis that may be empty gets one element then.
+    widths = [(0, rest + 1 - length, 0), *[(0, 0, 0)] * (operands[0].ndim - 1)]
+    lines = [views.pad(views.move_axis(x, running.axis, 0), widths) for x in operands]
     first = views.slice_along(lines[-1], 0, rest if running.reverse else 0, 1)
     start = views.reshape(first, first.shape[1:])
     scan = Scan(stage_closed(step, [start.type] * (1 + len(lines))), rest, 0, 1, running.reverse)
     _, totals = scan.expand(start, *(views.slice_along(x, 0, int(not running.reverse), rest) for x in lines))
-    return views.move_axis(views.Concatenate(0)(*[first, totals][:: -1 if running.reverse else 1]), 0, running.axis)
+    joined = views.Concatenate(0)(*[first, totals][:: -1 if running.reverse else 1])
+    return views.move_axis(views.slice_along(joined, 0, 0, length), 0, running.axis)
 
 
 def _has_complex(program: Program) -> bool:

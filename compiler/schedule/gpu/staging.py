@@ -36,7 +36,10 @@ def through_tiles(stage: Stage, column: Axis, row: Axis, reads: list[Load]) -> t
     """Tasks, and the two stages of each: one copies a square of each read to scratch, and the other reads it there."""
     tasks, inner, mapping = [span for span in stage.spans if span.axis not in (row, column)], [], dict[Axis, Index]()
     for axis in (row, column):
-        blocks, within = tiles(axis.extent, WARP), Axis(min(estimate(axis.extent), WARP))
+        blocks, within = (
+            tiles(axis.extent, WARP),
+            Axis(min(axis.extent, WARP) if isinstance(axis.extent, int) else WARP),
+        )
         first = blocks.axis.index * WARP if blocks else ZERO
         tasks += [blocks] if blocks else []
         inner.append(Span(within, (axis.extent - first).capped(WARP)))

@@ -13,7 +13,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from fjax.compiler import dtypes
-from fjax.compiler.dims import estimate, product
+from fjax.compiler.dims import at_most, estimate, product
 from fjax.compiler.expr import Apply, Buffer, Load, Span, convert, load, walk
 from fjax.compiler.index import ZERO, Axis, Expr
 from fjax.compiler.ir import memoized
@@ -169,10 +169,10 @@ def _plain_load(value: Expr) -> Load | None:
 
 def _is_matrix(read: Load, batch: Axis, first: Axis, second: Axis) -> bool:
     """Whether one of its strides is 1, and the other steps over a whole line, as BLAS requires."""
-    apart, *strides = (estimate(read.offset.stride(axis) or 0) for axis in (batch, first, second))
-    extents = [estimate(axis.extent) for axis in (first, second)]
-    fits = max(*strides, *extents, estimate(batch.extent)) < 2**31 and apart >= 0
-    return fits and any(strides[unit] == 1 and strides[1 - unit] >= extents[unit] for unit in (0, 1))
+    apart, *strides = (read.offset.stride(axis) or 0 for axis in (batch, first, second))
+    extents = [axis.extent for axis in (first, second)]
+    fits = max(map(estimate, [*strides, *extents, batch.extent])) < 2**31 and at_most(0, apart)
+    return fits and any(strides[unit] == 1 and at_most(extents[unit], strides[1 - unit]) for unit in (0, 1))
 
 
 @memoized
