@@ -39,6 +39,7 @@ WORDS = ("add", "mul", "max", "min", "set", "first", "both", "values", "reduced"
 # Their results are not unique, or magnify rounding without bound, or they may be told a falsehood about overlaps.
 INCOMPARABLE = {"eig", "eigh", "svd", "schur", "qr", "hessenberg", "lu", "cholesky", "scatter", "rem", "bitcast"}
 INCOMPARABLE |= {"triangular_solve", "tridiagonal_solve", "tan", "digamma", "lgamma", "pow", "integer_pow"}
+INCOMPARABLE |= {"search", "nextafter"}  # The rows may not be sorted, and compiled code flushes denormals.
 
 
 def opened(blob):

@@ -21,6 +21,7 @@ import fjax
 import fjax.numpy as jnp
 from fjax import errors, export
 from fjax.backends.cpu import executable as cpu_executable
+from fjax.compiler.primitives.indexing import Gather, Scatter
 
 rng = np.random.default_rng(0)
 W, B = rng.standard_normal((6, 4), np.float32), rng.standard_normal(4, np.float32)
@@ -428,3 +429,15 @@ numpy.save("y.npy", export.deserialize(open("model.fjax", "rb").read()).call(num
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
     close(np.load(tmp_path / "y.npy"), rectified(x))
     assert str(Path(__file__).parent).encode() not in (tmp_path / "model.fjax").read_bytes()
+
+
+def test_a_broadcast_that_is_copied_as_a_transposition_of_symbolic_sizes():
+    exported = frozen(lambda x: jnp.broadcast_to(x, (5, x.shape[1], x.shape[1], 3)), spec("5, n, 1, 1"))
+    for n in (1, 7, 70):
+        np.testing.assert_array_equal(exported.call(x := floats(5, n, 1, 1)), np.broadcast_to(x, (5, n, n, 3)))
+
+
+def test_no_unsigned_indices_into_an_empty_array():
+    x, none = np.zeros(0, np.float32), np.zeros(0, np.uint16)
+    read, write = Gather((0,), (1,)), Scatter("add", (0,), (1,))
+    assert write.reference(x, read.reference(x, none), none).shape == (0,)

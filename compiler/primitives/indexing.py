@@ -110,7 +110,7 @@ class Gather(Indexed, Linear):
             firsts = [min(max(int(index), 0), last) for index, last in zip(indices, lasts)]
             window = [np.s_[first : first + size] for first, size in zip(firsts, static(self.sizes))]
             return np.asarray(x[replaced([np.s_[:]] * x.ndim, self.axes, window)])
-        starts = [np.clip(index, 0, last).astype(np.intp) for index, last in zip(indices, lasts)]
+        starts = [np.clip(index, 0, max(last, 0)).astype(np.intp) for index, last in zip(indices, lasts)]
         front, lead = range(len(self.axes)), indices[0].ndim
         values: np.ndarray = np.moveaxis(x, self.axes, front)[self._numpy_index(starts)]
         return np.moveaxis(values, [lead + i for i in front], [lead + axis for axis in self.axes])
@@ -175,7 +175,7 @@ class Scatter(Indexed):
         if (wide := self._accumulator(x.dtype, x.shape, indices[0].size)) != x.dtype:
             return self.reference(x.astype(wide), values.astype(wide), *indices).astype(x.dtype)
         result, lasts = x.copy(), static(self.last_starts(x.shape))
-        starts = [np.clip(index, 0, last).astype(np.intp).ravel() for index, last in zip(indices, lasts)]
+        starts = [np.clip(index, 0, max(last, 0)).astype(np.intp).ravel() for index, last in zip(indices, lasts)]
         kept = np.all([self.clamps | (start == index.ravel()) for start, index in zip(starts, indices)], axis=0)
         front = range(len(self.axes))
         values = values.reshape(indices[0].size, *values.shape[indices[0].ndim :])[kept]

@@ -226,10 +226,10 @@ def _in_strips(stage: Stage, leading: Index, lanes: int) -> Stage:
     return stage.substitute(cut.mapping, [*others(outer, closer), *cut.outer, *chosen(outer, closer), *cut.inner])
 
 
-def _tasks(stage: Stage, cycles: float, multiples: Mapping[Axis, int]) -> tuple[tuple[Span, ...], Stage]:
-    """Splits off the outer loops as tasks. Returns them, and the stage over the rest."""
+def _tasks(stage: Stage, cycles: float, multiples: Mapping[Axis, int], kept: int = 0) -> tuple[tuple[Span, ...], Stage]:
+    """Splits off the outer loops as tasks, but never the last `kept`. Returns them, and the stage over the rest."""
     spans = stage.spans
-    free = next((position for position, span in enumerate(spans) if span.axis in stage.ordered), len(spans))
+    free = next((position for position, span in enumerate(spans) if span.axis in stage.ordered), len(spans) - kept)
     uncut = {span.axis: estimate(span.axis.extent) for span in spans if not span.count.axes.isdisjoint(stage.axes)}
     cut = partition(spans[:free], max(int(TASK_CYCLES * volume(spans[:free]) / cycles), 1), {**multiples, **uncut})
     return cut.outer, stage.substitute(cut.mapping, [*cut.inner, *spans[free:]])
@@ -333,7 +333,9 @@ def _schedule_transposition(stage: Stage, axes: tuple[Axis, Axis], core: Core, p
     stage = _in_strips(stage.substitute({}, _in_loop_order(stage, stage.spans, axes)), read.offset, lanes)
     if parallel and is_parallel(stage, cycles):
         run = lanes if isinstance(axes[0].extent, int) else _UNALIGNED_RUN
-        tasks, stage = _tasks(stage, cycles, {axes[0]: run, stage.axes[-1]: estimate(stage.axes[-1].extent)})
+        width = stage.axes[-1].extent  # A symbolic one would be cut, which would leave a task no block of rows.
+        multiples = {axes[0]: run, stage.axes[-1]: estimate(width)}
+        tasks, stage = _tasks(stage, cycles, multiples, kept=0 if isinstance(width, int) else 1)
     (*outer, rows, columns), (store,) = stage.spans, stage.stores
     assert isinstance(store.value, Load)
     block = Transposition(load(store.buffer, store.offset), store.value, rows, columns)
