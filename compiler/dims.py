@@ -97,6 +97,8 @@ class Polynomial:
             "Use `fjax.numpy` on it, `lax.scan` or `lax.fori_loop` in place of `range`, or a fixed size.",
         )
 
+    sqrt = exp = log = log2 = log10 = __index__  # What NumPy's functions of these names call on an object.
+
     def __repr__(self) -> str:
         products = ["*".join([str(c)] * (c != 1 or not m) + [s.name for s in m]) for m, c in reversed(self.terms)]
         return "+".join(products).replace("+-", "-").replace("-1*", "-")

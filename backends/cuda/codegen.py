@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 
 from fjax.backends.cuda.blas import Gemm
 from fjax.backends.cuda.expressions import Emitter, fits_32_bits, size_name
@@ -32,6 +31,7 @@ from fjax.compiler.schedule.loops import (
     Step,
     blocks_of,
 )
+from fjax.compiler.sizing import resized
 from fjax.compiler.timing import timed
 
 
@@ -142,9 +142,7 @@ class _Planner:
         def whole(buffer: Buffer, type: ArrayType) -> Pointer:
             return self.pointer(buffer)._replace(dtype=type.dtype, count=self.size(type.size))
 
-        routine, types = call.routine, [type.with_shape(map(self.size, type.shape)) for type in call.types]
-        if varying := {name: x for name, x in vars(routine).items() if isinstance(x, dims.Polynomial)}:
-            routine = replace(routine, **{name: self.size(x) for name, x in varying.items()})  # type: ignore[type-var]
+        routine, types = resized((call.routine, call.types), self.sizes) if self.sizes else (call.routine, call.types)
         operands, results = map(whole, call.operands, types), map(whole, call.results, routine.result_types(types))
         site = Site(
             routine, types, [*operands], [*results], kernel.sources, self.unit, self.size(self.plan.arena_bytes)

@@ -58,7 +58,7 @@ class Callback(Routine):
                     f"Give pure_callback a `vmap_method` ({', '.join(VMAP_METHODS)}), or io_callback `ordered=False`.",
                 )
             case "sequential" | "sequential_unrolled":
-                batched = replace(batched, function=_for_each_example(self.function, mapped, size))
+                batched = replace(batched, function=_for_each_example(self.function, mapped))
             case "expand_dims" | "broadcast_all":
                 count = size if self.vmap_method == "broadcast_all" else 1
                 operands = [views.with_batch_axis(x, is_mapped, count) for x, is_mapped in zip(operands, mapped)]
@@ -72,12 +72,12 @@ class EffectfulCallback(Callback):
     has_effects = True
 
 
-def _for_each_example(function: HostFunction, mapped: Flags, size: Dim) -> HostFunction:
+def _for_each_example(function: HostFunction, mapped: Flags) -> HostFunction:
     def looped(operands: Sequence[np.ndarray], types: Sequence[ArrayType]) -> list[np.ndarray]:
         # An outer vmap wraps this loop in its own, so the first axis of each type is this one's.
         results = [np.empty(static(type.shape), type.dtype) for type in types]
         row_types = [type.with_shape(type.shape[1:]) for type in types]
-        for example in range(*static([size])):
+        for example in range(len(operands[mapped.index(True)])):
             rows = [x[example, ...] if is_mapped else x for x, is_mapped in zip(operands, mapped)]
             for result, row in zip(results, function(rows, row_types)):
                 result[example] = row

@@ -18,6 +18,7 @@ from fjax.compiler.primitive import Flags, Interpreter, Routine, Tangents, Unkno
 from fjax.compiler.primitives import views
 from fjax.compiler.primitives.complex_parts import conj
 from fjax.compiler.primitives.elementwise import add_tangents
+from fjax.compiler.primitives.loops import in_turn
 from fjax.compiler.primitives.matrices import (
     BLOCK,
     SMALL_SIDE,
@@ -47,6 +48,23 @@ class Solve(MatrixRoutine):
     def shapes(self, rows: int, columns: int, dtype: dtypes.DType) -> Results:
         return [((rows, columns), dtype)]
 
+    def result_types(self, types: Sequence[ArrayType]) -> Sequence[ArrayType]:
+        matrix, b = types
+        (result,) = super().result_types([matrix, b.with_shape((*b.shape[:-1], 1))])
+        return [result.with_shape((*result.shape[:-1], b.shape[-1]))]
+
+    def expand(self, *operands: Array) -> Sequence[Array] | None:
+        """A symbolic number of columns is solved in blocks of a fixed one."""
+        matrix, b = operands
+        *leading, columns = b.shape
+        if isinstance(columns, int):
+            return None
+        count, last = (columns + BLOCK - 1) // BLOCK, len(leading)
+        padded = views.pad(b, [(0, 0, 0)] * last + [(0, count * BLOCK - columns, 0)])
+        blocks = views.move_axis(views.reshape(padded, (*leading, count, BLOCK)), last, 0)
+        (solved,), _ = in_turn(self, [matrix, blocks], (False, True), count)
+        return [left(views.reshape(views.move_axis(solved, 0, last), padded.shape), columns)]
+
     def times(self, matrix: Array, x: Array) -> Array:
         """The product that this solve undoes, less any part that does not depend on `matrix`."""
         raise NotImplementedError
@@ -66,7 +84,7 @@ class Solve(MatrixRoutine):
         return [None, None if cotangents[0] is None else self.solve_transposed(operands[0], cotangents[0])]
 
     def vectorize(self, operands: Sequence[Array], mapped: Flags, size: Dim) -> tuple[Sequence[Array], Flags]:
-        if mapped[0] or not isinstance(size, int):
+        if mapped[0]:
             return super().vectorize(operands, mapped, size)
         return [as_more_columns(self, *operands)], (True,)
 

@@ -7,9 +7,20 @@ from typing import Any, Protocol, runtime_checkable
 from fjax import numpy as fnp
 from fjax import random
 from fjax._namespaces import explain_missing_names
-from fjax._operands import ArrayLike, DTypeLike, ShapeLike, check_choice, named, reject, to_axes, to_axis, to_ints
+from fjax._operands import (
+    ArrayLike,
+    DTypeLike,
+    ShapeLike,
+    check_choice,
+    named,
+    reject,
+    to_axes,
+    to_axis,
+    to_shape,
+)
 from fjax.compiler import dtypes, promotion
 from fjax.compiler.array import Array
+from fjax.compiler.dims import Shape, static
 from fjax.compiler.dtypes import DType
 from fjax.compiler.errors import ShapeError
 
@@ -37,10 +48,10 @@ class Initializer(Protocol):
     def __call__(self, key: Any, shape: ShapeLike, dtype: DTypeLike = None, out_sharding: Any = None) -> Array: ...
 
 
-def _initializer(draw: Callable[[Any, tuple[int, ...], DType], Array], default: DTypeLike) -> Initializer:
+def _initializer(draw: Callable[[Any, Shape, DType], Array], default: DTypeLike) -> Initializer:
     def init(key: Any, shape: ShapeLike, dtype: DTypeLike = default, out_sharding: Any = None) -> Array:
         reject("an initialiser", out_sharding=out_sharding)
-        return draw(key, to_ints(shape, "a size"), dtypes.canonical(dtype))
+        return draw(key, to_shape(shape), dtypes.canonical(dtype))
 
     return init
 
@@ -73,33 +84,34 @@ def truncated_normal(
 ) -> Initializer:
     """An initialiser of standard normal values between `lower` and `upper`, which are then multiplied by `stddev`."""
 
-    def draw(key: Any, shape: tuple[int, ...], dtype: DType) -> Array:
+    def draw(key: Any, shape: Shape, dtype: DType) -> Array:
         return random.truncated_normal(key, lower, upper, shape, dtype) * promotion.cast(stddev, dtype)
 
     return _initializer(draw, dtype)
 
 
-def _fans(shape: tuple[int, ...], in_axis: _Axes, out_axis: _Axes, batch_axis: _Axes) -> tuple[float, float]:
+def _fans(shape: Shape, in_axis: _Axes, out_axis: _Axes, batch_axis: _Axes) -> tuple[float, float]:
     """How many inputs reach one output, and the reverse. The axes that are not named are a window."""
     if len(shape) < 2 and in_axis == -2:
         raise ShapeError(
             f"weights of the shape {shape} have no separate axes for inputs and outputs.",
             "Use at least two axes, or name `in_axis` and `out_axis`.",
         )
+    sizes = static(shape)
     inputs, outputs, batch = (
-        math.prod(shape[axis] for axis in to_axes(axes, len(shape))) for axes in (in_axis, out_axis, batch_axis)
+        math.prod(sizes[axis] for axis in to_axes(axes, len(shape))) for axes in (in_axis, out_axis, batch_axis)
     )
-    window = math.prod(shape) / max(inputs * outputs * batch, 1)
+    window = math.prod(sizes) / max(inputs * outputs * batch, 1)
     return inputs * window, outputs * window
 
 
-def _in_disc(key: Any, shape: tuple[int, ...], dtype: DType, radius_squared: Callable[[Array], Array]) -> Array:
+def _in_disc(key: Any, shape: Shape, dtype: DType, radius_squared: Callable[[Array], Array]) -> Array:
     """Complex values in any direction, whose squared magnitude is a function of a uniform value."""
     radial, angular = (random.uniform(each, shape, dtypes.float_info(dtype).dtype) for each in random.split(key))
     return fnp.sqrt(radius_squared(radial)) * fnp.exp(2j * math.pi * angular)
 
 
-def _with_unit_variance(key: Any, shape: tuple[int, ...], dtype: DType, distribution: str) -> Array:
+def _with_unit_variance(key: Any, shape: Shape, dtype: DType, distribution: str) -> Array:
     if distribution == "normal":
         return random.normal(key, shape, dtype)
     if dtypes.kind(dtype) == "c":
@@ -128,7 +140,7 @@ def variance_scaling(
     check_choice("the mode", mode, tuple(_FANS))
     check_choice("the distribution", distribution, ("truncated_normal", "normal", "uniform"))
 
-    def draw(key: Any, shape: tuple[int, ...], dtype: DType) -> Array:
+    def draw(key: Any, shape: Shape, dtype: DType) -> Array:
         fan = _FANS[mode](*_fans(shape, in_axis, out_axis, batch_axis)) or 1
         return _with_unit_variance(key, shape, dtype, distribution) * fnp.sqrt(
             promotion.cast(fnp.divide(scale, fan), dtype)
@@ -157,7 +169,7 @@ lecun_uniform = _preset("lecun_uniform", 1.0, "fan_in", "uniform")
 def orthogonal(scale: ArrayLike = 1.0, column_axis: int = -1, dtype: DTypeLike = None) -> Initializer:
     """An initialiser of a random orthogonal matrix times `scale`, whose rows are all the axes but `column_axis`."""
 
-    def draw(key: Any, shape: tuple[int, ...], dtype: DType) -> Array:
+    def draw(key: Any, shape: Shape, dtype: DType) -> Array:
         if len(shape) < 2:
             raise ShapeError(f"weights of the shape {shape} cannot be orthogonal.", "Use at least two axes.")
         axis = to_axis(column_axis, len(shape))
@@ -171,7 +183,7 @@ def orthogonal(scale: ArrayLike = 1.0, column_axis: int = -1, dtype: DTypeLike =
 def delta_orthogonal(scale: ArrayLike = 1.0, column_axis: int = -1, dtype: DTypeLike = None) -> Initializer:
     """An initialiser of a convolution's kernel that is `orthogonal` at the middle of its window, and 0 elsewhere."""
 
-    def draw(key: Any, shape: tuple[int, ...], dtype: DType) -> Array:
+    def draw(key: Any, shape: Shape, dtype: DType) -> Array:
         if not 3 <= len(shape) <= 5 or shape[-1] < shape[-2]:
             raise ShapeError(
                 f"delta_orthogonal cannot fill the shape {shape}.",

@@ -12,6 +12,7 @@ from fjax._namespaces import explain_missing_names
 from fjax._operands import ArrayLike, check_choice
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array
+from fjax.compiler.dims import maximum
 from fjax.compiler.errors import ShapeError
 
 __all__ = ["map_coordinates"]
@@ -21,7 +22,7 @@ _INSIDE: dict[str, Callable[[Array, Any], Array]] = {
     "constant": lambda i, n: jnp.clip(i, 0, n - 1),
     "nearest": lambda i, n: jnp.clip(i, 0, n - 1),
     "wrap": lambda i, n: i % n,
-    "mirror": lambda i, n: n - 1 - abs(i % max(2 * n - 2, 1) - (n - 1)),
+    "mirror": lambda i, n: n - 1 - abs(i % maximum(2 * n - 2, 1) - (n - 1)),
     "reflect": lambda i, n: jnp.minimum(i % (2 * n), 2 * n - 1 - i % (2 * n)),
 }
 

@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -9,21 +10,26 @@ import numpy as np
 from fjax.backends.cpu.builder import I32, I64, POINTER, Variable
 from fjax.backends.cpu.routines import Site
 from fjax.backends.cpu.runtime import objects, system
-from fjax.compiler.dims import static
+from fjax.compiler.dims import Dim, static
 from fjax.compiler.ir import ArrayType
+from fjax.compiler.lists import cut
 from fjax.compiler.primitives.callbacks import Callback
 
 
-def _view(address: int | None, type: ArrayType) -> np.ndarray:
+def _view(address: int, type: ArrayType) -> np.ndarray:
     shape, (size,) = static(type.shape), static([type.size * type.dtype.itemsize])
-    if not size or address is None:
+    if not size:
         return np.zeros(shape, type.dtype)
     return np.ndarray(shape, type.dtype, memoryview((ctypes.c_char * size).from_address(address)))
 
 
-def _run(callback: Callback, types: Sequence[ArrayType], table: int) -> None:
-    """`table` is the address of the addresses of the operands, and then of the results."""
-    addresses = (ctypes.c_void_p * (len(types) + len(callback.types))).from_address(table)[:]
+def _run(callback: Callback, types: Sequence[ArrayType], symbolic: Sequence[Dim], table: int) -> None:
+    """At `table` are the addresses of the operands and of the results, and then the values of the `symbolic` sizes."""
+    words = (ctypes.c_int64 * (len(types) + len(callback.types) + len(symbolic))).from_address(table)[:]
+    addresses, values = cut(words, len(types) + len(callback.types))
+    if sizes := dict(zip(symbolic, values)):
+        fixed = lambda type: type.with_shape(sizes.get(dim, dim) for dim in type.shape)
+        callback, types = replace(callback, types=tuple(map(fixed, callback.types))), list(map(fixed, types))
     # No view of the program's memory is in a frame while the user's code runs, where a traceback would keep it.
     results = callback.call([np.array(_view(address, type)) for address, type in zip(addresses, types)])
     for address, type, result in zip(addresses[len(types) :], callback.types, results, strict=True):
@@ -32,10 +38,11 @@ def _run(callback: Callback, types: Sequence[ArrayType], table: int) -> None:
 
 def emit(site: Site) -> None:
     function, buffers = site.function, [*site.operands, *site.results]
-    table = function.allocate(POINTER, max(len(buffers), 1))
-    for position, buffer in enumerate(buffers):
-        table.offset(position, POINTER).store(buffer)
-    run = partial(_run, site.routine, site.types)
+    symbolic = [dim for type in (*site.types, *site.routine.types) for dim in type.shape if not isinstance(dim, int)]
+    table = function.allocate(POINTER, max(len(buffers) + len(symbolic), 1))
+    for position, word in enumerate([*buffers, *map(site.dim, symbolic)]):
+        table.offset(position, POINTER).store(word)
+    run = partial(_run, site.routine, site.types, symbolic)
     name = f"callback_{len(function.module.keepalive)}"
     function.module.keepalive.append(run)
     function.module.imports[name] = id(run)

@@ -331,7 +331,7 @@ def _schedule_transposition(stage: Stage, axes: tuple[Axis, Axis], core: Core, p
     assert isinstance(read, Load)
     cycles, lanes, tasks = stage.iterations * _TRANSPOSED_ELEMENT, register_lanes(stage, core), tuple[Span, ...]()
     stage = _in_strips(stage.substitute({}, _in_loop_order(stage, stage.spans, axes)), read.offset, lanes)
-    if parallel and is_parallel(stage, cycles):
+    if parallel and is_parallel(stage, cycles) and isinstance(stage.axes[-1].extent, int):  # Or tasks would cut it.
         run = lanes if isinstance(axes[0].extent, int) else _UNALIGNED_RUN
         width = stage.axes[-1].extent  # A symbolic one would be cut, which would leave a task no block of rows.
         multiples = {axes[0]: run, stage.axes[-1]: estimate(width)}

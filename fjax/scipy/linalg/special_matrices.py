@@ -11,7 +11,7 @@ from fjax._linear_systems import inexact
 from fjax._operands import ArrayLike, DTypeLike, check_choice, to_int
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array
-from fjax.compiler.dims import static
+from fjax.compiler.dims import Dim, static
 from fjax.compiler.errors import ArgumentError, ShapeError
 from fjax.compiler.primitives import views
 from fjax.compiler.primitives.complex_parts import conj
@@ -44,8 +44,10 @@ def _size(n: int, least: int = 0) -> int:
     return size
 
 
-def _windows(x: Array, rows: int, columns: int) -> Array:
+def _windows(x: Array, rows: Dim, columns: Dim) -> Array:
     """Element (i, j) is `x[i + j]`: when `x` is repeated in rows one longer than itself, each starts one later."""
+    if not (isinstance(rows, int) and isinstance(columns, int)):
+        return x[..., jnp.arange(rows)[:, None] + jnp.arange(columns)]
     batch, length = x.shape[:-1], _length(x)
     if not rows or not columns:
         return jnp.zeros((*batch, rows, columns), x.dtype)
@@ -59,7 +61,7 @@ def block_diag(*arrs: ArrayLike) -> Array:
     if any(block.ndim > 2 for block in blocks):
         types = ", ".join(str(block.type) for block in blocks)
         raise ShapeError(f"block_diag got {types}.", "Pass arrays of at most two axes; for stacks, use `vmap`.")
-    widths = [_length(block) for block in blocks]
+    widths = [block.shape[-1] for block in blocks]
     margins = [(sum(widths[:i]), sum(widths[i + 1 :]), 0) for i in range(len(blocks))]
     return jnp.concatenate([views.pad(block, [(0, 0, 0), margin]) for block, margin in zip(blocks, margins)])
 
@@ -67,7 +69,7 @@ def block_diag(*arrs: ArrayLike) -> Array:
 def hankel(c: ArrayLike, r: ArrayLike | None = None) -> Array:
     """Constant along each antidiagonal, with `c` as first column and `r`, by default zeros, as last row."""
     c, r = _vectors(c, jnp.zeros_like(jnp.asarray(c)) if r is None else r)
-    return _windows(jnp.concatenate([c, r[..., 1:]], -1), _length(c), _length(r))
+    return _windows(jnp.concatenate([c, r[..., 1:]], -1), c.shape[-1], r.shape[-1])
 
 
 def toeplitz(c: ArrayLike, r: ArrayLike | None = None) -> Array:

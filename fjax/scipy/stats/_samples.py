@@ -30,7 +30,7 @@ def _runs(ordered: Array) -> tuple[Array, Array, Array]:
     before = fnp.roll(ordered, 1, -1)
     starts = ((ordered != before) & (before == before)) | (places == 0)  # NaNs come last, and make one run.
     first = lax.cummax(fnp.where(starts, places, 0), axis)
-    return starts, first, lax.cummin(fnp.where(fnp.roll(starts, -1, -1), places, len(places)), axis, reverse=True)
+    return starts, first, lax.cummin(fnp.where(fnp.roll(starts, -1, -1), places, places.size), axis, reverse=True)
 
 
 def mode(a: ArrayLike, axis: int | None = 0, nan_policy: str = "propagate", keepdims: bool = False) -> ModeResult:
