@@ -84,7 +84,7 @@ def resize(program: Program, sizes: Mapping[str, Dim]) -> Program:
     return Program(inputs, equations, use(program.outputs))
 
 
-def _solving_order(declared: Sequence[ArrayType]) -> tuple[list[tuple[str, int, int]], set[str]]:
+def solving_order(declared: Sequence[ArrayType]) -> tuple[list[tuple[str, int, int]], set[str]]:
     """For each symbol, the argument and axis that show it, given those before it; and the symbols that none shows."""
     axes = [(position, axis, dim) for position, x in enumerate(declared) for axis, dim in enumerate(x.shape)]
     unknown, order = set(names_in(dim for *_, dim in axes)), list[tuple[str, int, int]]()
@@ -100,7 +100,7 @@ def _solving_order(declared: Sequence[ArrayType]) -> tuple[list[tuple[str, int, 
     return order, unknown
 
 
-def _constraints(declared: Sequence[ArrayType]) -> list[tuple[str, Dim]]:
+def constraint_facts(declared: Sequence[ArrayType]) -> list[tuple[str, Dim]]:
     """The text of each, with something that it says is not negative."""
     from fjax.compiler.dim_text import parse_constraint  # Only now: most programs have no symbols.
 
@@ -110,8 +110,8 @@ def _constraints(declared: Sequence[ArrayType]) -> list[tuple[str, Dim]]:
 
 def check_solvable(declared: Sequence[ArrayType], where: str, used: Iterable[str] = ()) -> None:
     """Every symbol, in the types, in their constraints or among those `used`, must follow from arguments' shapes."""
-    named = {*used, *names_in(fact for _, fact in _constraints(declared))}
-    order, unknown = _solving_order(declared)
+    named = {*used, *names_in(fact for _, fact in constraint_facts(declared))}
+    order, unknown = solving_order(declared)
     if missing := (unknown | named) - {name for name, *_ in order}:
         raise ShapeError(
             f"{where} cannot find the size {' and '.join(sorted(missing))} from the shapes of its arguments.",
@@ -135,7 +135,7 @@ def solve(
     sizes: dict[str, Dim] = {}
     origins: dict[str, int] = {}
     known = lambda dim: ", ".join(f"{x} is {sizes[x]} in {names()[origins[x]]}" for x in names_in([dim]) if x in sizes)
-    for name, position, axis in _solving_order(declared)[0]:
+    for name, position, axis in solving_order(declared)[0]:
         dim, size = declared[position].shape[axis], given[position].shape[axis]
         offset, next = (dims.substitute(dim, {**sizes, name: value}) for value in (0, 1))
         found = dims.divide_exactly(size - offset, next - offset)
@@ -143,7 +143,7 @@ def solve(
             reason = f"no whole {name} of at least 1 makes {dim} equal {size}" + f" ({known(dim)})" * bool(known(dim))
             raise ShapeError(f"{problem(position)}: {reason}.", "Pass another size, or change the declaration.")
         sizes[name], origins[name] = found, position
-    for text, fact in _constraints(declared):
+    for text, fact in constraint_facts(declared):
         if not dims.at_most(0, dims.substitute(fact, sizes)):
             raise ShapeError(
                 f"the arguments of {where} break the constraint {text}: {known(fact)}.", "Pass other sizes."

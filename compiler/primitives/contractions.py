@@ -197,8 +197,8 @@ class Convolve(Bilinear):
         space = [(low, high, dilation - 1) for (low, high), dilation in zip(self.padding, self.image_dilation)]
         return [(0, 0, 0), (0, 0, 0), *space, (0, 0, 0)]
 
-    def _padded_space(self, image: Shape) -> Shape:
-        return views.Pad(tuple(self._widths()))._padded(image)[2:-1]
+    def padded_space(self, image: Shape) -> Shape:
+        return views.Pad(tuple(self._widths())).padded(image)[2:-1]
 
     def _contract_windows(self) -> Dot:
         rank = len(self.strides)
@@ -213,7 +213,7 @@ class Convolve(Bilinear):
                 f"and the dilations {self.image_dilation} and {self.kernel_dilation}.",
                 "All of them must be positive.",
             )
-        padded = self._padded_space(image.shape)
+        padded = self.padded_space(image.shape)
         views.check_shape("a convolution's padding", padded)
         space = [window.positions(extent) for window, extent in zip(self._windows(kernel.shape), padded)]
         return self.common_type((*image.shape[:2], *space, kernel.shape[-1]), image, kernel)
@@ -235,7 +235,7 @@ class Convolve(Bilinear):
         if cotangent.size == 0 or image.type.size == 0:
             return [None, None]
         space = tuple(range(2, cotangent.ndim - 1))
-        windows, padded = self._windows(kernel.type.shape), self._padded_space(image.type.shape)
+        windows, padded = self._windows(kernel.type.shape), self.padded_space(image.type.shape)
         spans = [views.spanned(window.size, window.dilation) for window in windows]
         # How much of the padded image lies beyond the last window.
         unused = [

@@ -217,7 +217,7 @@ def _inverse_erf(y: float) -> float:
 
 
 @cache
-def _inverse_erf_polynomial() -> np.ndarray:
+def inverse_erf_polynomial() -> np.ndarray:
     """`erfinv(y) / y` to 4e-11 over float32's range, in `sqrt(-log(1 - y * y)) / 2 - 1`. The highest power is first."""
     ratio: Any = lambda points: [_inverse_erf(y) / y for y in np.sqrt(-np.expm1(-((2 * points + 2) ** 2)))]
     return np.polynomial.chebyshev.cheb2poly(np.polynomial.chebyshev.chebinterpolate(ratio, 30))[::-1]
@@ -233,7 +233,7 @@ class ErfInv(Function):
         if x.dtype == FLOAT64 or x.size <= _LARGEST_LOOPED:
             return np.asarray(np.frompyfunc(_inverse_erf, 1, 1)(y), np.float64).astype(x.dtype)
         position, total = np.sqrt(-np.log1p(-y * y)) / 2 - 1, np.zeros_like(y)
-        for coefficient in _inverse_erf_polynomial():
+        for coefficient in inverse_erf_polynomial():
             total *= position
             total += coefficient
         return (y * np.where(abs(y) == 1, np.inf, total)).astype(x.dtype)

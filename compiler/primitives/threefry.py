@@ -15,8 +15,8 @@ from fjax.compiler.primitives.elementwise import Elementwise
 
 # Threefry-2x32 with 20 rounds, from Salmon, Moraes, Dror and Shaw, "Parallel random numbers: as easy as 1, 2, 3".
 # These are the rotations of each group of four rounds, after which the key is added again.
-_GROUPS = ((13, 15, 26, 6), (17, 29, 16, 24), (13, 15, 26, 6), (17, 29, 16, 24), (13, 15, 26, 6))
-_KEY_PARITY = 0x1BD11BDA
+GROUPS = ((13, 15, 26, 6), (17, 29, 16, 24), (13, 15, 26, 6), (17, 29, 16, 24), (13, 15, 26, 6))
+KEY_PARITY = 0x1BD11BDA
 _LARGEST_PACKED = 64  # Up to about this many counters, one long Python integer is quicker than NumPy's 110 calls.
 _LANE = np.dtype("<u8")
 
@@ -25,9 +25,9 @@ _LANE = np.dtype("<u8")
 def _encrypt_packed(count: int, key0: int, key1: int, left: int, right: int) -> np.ndarray:
     """Each integer holds `count` words, 64 bits apart. Carries and shifted bits fall in the gaps, and are cleared."""
     ones = ((1 << 64 * count) - 1) // ((1 << 64) - 1)
-    mask, keys = ones * 0xFFFFFFFF, (key0, key1, key0 ^ key1 ^ ones * _KEY_PARITY)
+    mask, keys = ones * 0xFFFFFFFF, (key0, key1, key0 ^ key1 ^ ones * KEY_PARITY)
     left, right = left + key0, (right + key1) & mask
-    for done, rotations in enumerate(_GROUPS, 1):
+    for done, rotations in enumerate(GROUPS, 1):
         for bits in rotations:
             left += right
             right = ((right << bits | right >> 32 - bits) ^ left) & mask
@@ -44,11 +44,11 @@ def encrypt(*words: np.ndarray) -> np.ndarray:
     widest = max(words, key=lambda word: word.ndim)
     if 0 < (count := widest.size) <= _LARGEST_PACKED:
         return _encrypt_packed(count, *[_pack(word, count) for word in words]).reshape(*widest.shape, 2)
-    keys = (words[0], words[1], words[0] ^ words[1] ^ np.uint32(_KEY_PARITY))
+    keys = (words[0], words[1], words[0] ^ words[1] ^ np.uint32(KEY_PARITY))
     left, right, spare = np.empty((3, *widest.shape), UINT32)
     np.add(words[2], keys[0], left)
     np.add(words[3], keys[1], right)
-    for done, rotations in enumerate(_GROUPS, 1):
+    for done, rotations in enumerate(GROUPS, 1):
         for bits in rotations:
             left += right
             np.right_shift(right, np.uint32(32 - bits), spare)
@@ -78,9 +78,9 @@ class Threefry(Elementwise):
     def compute(self, *values: Expr) -> Expr:
         do, number = expr.apply, lambda value: expr.const(value, UINT32)
         key0, key1, left, right = values
-        keys = (key0, key1, do("xor", do("xor", key0, key1), number(_KEY_PARITY)))
+        keys = (key0, key1, do("xor", do("xor", key0, key1), number(KEY_PARITY)))
         left, right = do("add", left, key0), do("add", right, key1)
-        for done, rotations in enumerate(_GROUPS, 1):
+        for done, rotations in enumerate(GROUPS, 1):
             for bits in rotations:
                 left = do("add", left, right)
                 high, low = do("shift_left", right, number(bits)), do("shift_right_logical", right, number(32 - bits))

@@ -217,17 +217,17 @@ class Pad(Operation):
             raise ShapeError(
                 f"{x} cannot be padded by {self.widths} with {fill}.", "Give widths for each axis, and a scalar."
             )
-        check_shape("pad", shape := self._padded(x.shape))
+        check_shape("pad", shape := self.padded(x.shape))
         return ArrayType(shape, x.dtype, x.weak and fill.weak)
 
-    def _padded(self, shape: Shape) -> Shape:
+    def padded(self, shape: Shape) -> Shape:
         return tuple(low + high + spanned(n, gap + 1) for n, (low, high, gap) in zip(shape, self.widths))
 
     def _inside(self, shape: Shape) -> Slice:
         return Slice(tuple(low for low, _, _ in self.widths), shape, tuple(gap + 1 for _, _, gap in self.widths))
 
     def reference(self, x: np.ndarray, fill: np.ndarray) -> np.ndarray:
-        result = np.full(static(self._padded(x.shape)), fill, x.dtype)
+        result = np.full(static(self.padded(x.shape)), fill, x.dtype)
         self._inside(x.shape).reference(result)[...] = x
         return result
 

@@ -85,7 +85,7 @@ def slice(step: Any, x: ArrayType) -> None:
 
 def pad(step: Any, x: ArrayType, fill: ArrayType) -> None:
     require(len(step.widths) == x.ndim, "it needs widths for each axis")
-    shape(step._padded(x.shape))
+    shape(step.padded(x.shape))
 
 
 def reduce(step: Any, x: ArrayType) -> None:
@@ -134,10 +134,10 @@ def convolve(step: Any, image: ArrayType, kernel: ArrayType) -> None:
     lengths = {len(each) + 3 for each in (step.strides, step.padding, step.image_dilation, step.kernel_dilation)}
     require(lengths == {image.ndim} == {kernel.ndim}, "its parameters and its operands differ in rank")
     require((image.shape[0], image.shape[-1]) == (kernel.shape[0], kernel.shape[-2]), "its groups or features differ")
-    padded = (*image.shape[:2], *step._padded_space(image.shape), image.shape[-1])
+    padded = (*image.shape[:2], *step.padded_space(image.shape), image.shape[-1])
     shape(padded)
     growth = [tuple(abs(n) if isinstance(n, int) else 0 for n in widths) for widths in step._widths()]
-    shape(views.Pad(tuple(growth))._padded(image.shape))  # type: ignore[arg-type]  # Before negative widths cut it.
+    shape(views.Pad(tuple(growth)).padded(image.shape))  # type: ignore[arg-type]  # Before negative widths cut it.
     unfold(Unfold(step._windows(kernel.shape)), image.with_shape(padded))
 
 

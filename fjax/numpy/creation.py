@@ -138,7 +138,7 @@ def _between(first: Array, last: Array, steps: Array, intervals: Dim) -> Array:
 def linspace(
     start: ArrayLike,
     stop: ArrayLike,
-    num: int = 50,
+    num: Dim = 50,
     endpoint: bool = True,
     retstep: bool = False,
     dtype: DTypeLike = None,

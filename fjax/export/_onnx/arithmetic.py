@@ -183,9 +183,9 @@ def _count_leading_zeros(_: Primitive, x: Value) -> Array:
 
 @converts(threefry.Threefry)
 def _encrypt(cipher: threefry.Threefry, key0: Value, key1: Value, counter0: Value, counter1: Value) -> Array:
-    keys = (key0, key1, key0 ^ key1 ^ threefry._KEY_PARITY)
+    keys = (key0, key1, key0 ^ key1 ^ threefry.KEY_PARITY)
     left, right = counter0 + key0, counter1 + key1
-    for done, rotations in enumerate(threefry._GROUPS, 1):
+    for done, rotations in enumerate(threefry.GROUPS, 1):
         for amount in rotations:
             left = left + right
             right = (right << amount | right >> 32 - amount) ^ left

@@ -133,7 +133,7 @@ def _sized_inputs(graph: Graph, types: Sequence[ArrayType]) -> list[Tensor]:
     """
     inputs = [graph.input(type.shape, type.dtype) for type in types]
     given = lambda x, axis: graph.node("Shape", [x], (1,), dtypes.INT64, start=axis, end=axis + 1)
-    for name, position, axis in sizing._solving_order(types)[0]:
+    for name, position, axis in sizing.solving_order(types)[0]:
         dim, size = types[position].shape[axis], given(inputs[position], axis)
         offset, next = (dims.substitute(dim, {name: value}) for value in (0, 1))
         size = size if offset == 0 else graph.combine("Sub", size, graph.sizes([offset]))
@@ -144,7 +144,7 @@ def _sized_inputs(graph: Graph, types: Sequence[ArrayType]) -> list[Tensor]:
         for axis, dim in enumerate(x.shape)
         if not isinstance(dim, int)
     ]
-    facts: list[Dim] = [fact for _, fact in sizing._constraints(types)]
+    facts: list[Dim] = [fact for _, fact in sizing.constraint_facts(types)]
     errors = [graph.combine("Sub", size, wanted) for size, wanted in pairs if size is not wanted]
     if not errors and not facts:
         return inputs

@@ -170,7 +170,7 @@ def _inverse_erf(x: Array) -> Array:
     y = abs(cast(x, FLOAT64))
     depth = -log((1 - y) * (1 + y))
     root = sqrt(elementwise.maximum(depth, scalar(0, FLOAT64)))
-    result = y * _polynomial(elementwise.minimum(root / 2 - 1, scalar(1, FLOAT64)), maths._inverse_erf_polynomial())
+    result = y * _polynomial(elementwise.minimum(root / 2 - 1, scalar(1, FLOAT64)), maths.inverse_erf_polynomial())
     if x.dtype == FLOAT64:  # The polynomial covers float32's range. Halley's method goes on from it, or from the tail.
         result = choose(root > 4, sqrt(depth - log(root * (math.sqrt(math.pi) / 2))), result)
         for _ in range(2):

@@ -106,7 +106,7 @@ def _interleaved(x: Array, fill: Array, axis: int, gap: int) -> Array:
     count = x.shape[axis]
     spaced = views.reshape(x, (*x.shape[: axis + 1], 1, *x.shape[axis + 1 :]))
     spaced = views.pad(spaced, replaced([(0, 0, 0)] * spaced.ndim, [axis + 1], [(0, gap, 0)]), fill)
-    length = views.Pad(((0, 0, gap),))._padded((count,))[0]
+    length = views.Pad(((0, 0, gap),)).padded((count,))[0]
     return views.slice_along(views.reshape(spaced, replaced(x.shape, [axis], [count * (gap + 1)])), axis, 0, length)
 
 
