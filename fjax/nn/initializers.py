@@ -173,9 +173,9 @@ def orthogonal(scale: ArrayLike = 1.0, column_axis: int = -1, dtype: DTypeLike =
         if len(shape) < 2:
             raise ShapeError(f"weights of the shape {shape} cannot be orthogonal.", "Use at least two axes.")
         axis = to_axis(column_axis, len(shape))
-        rows = shape[:axis] + shape[axis + 1 :]
-        matrix = random.orthogonal(key, math.prod(rows), (), dtype, shape[axis])
-        return promotion.cast(scale, dtype) * fnp.moveaxis(matrix.reshape(*rows, shape[axis]), -1, axis)
+        *rows, columns = static((*shape[:axis], *shape[axis + 1 :], shape[axis]))
+        matrix = random.orthogonal(key, math.prod(rows), (), dtype, columns)
+        return promotion.cast(scale, dtype) * fnp.moveaxis(matrix.reshape(*rows, columns), -1, axis)
 
     return _initializer(draw, dtype)
 

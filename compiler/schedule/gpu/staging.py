@@ -76,7 +76,7 @@ def in_order(stage: Stage) -> list[Stage]:
     )
     place = Substitution({axis: ZERO for axis in stage.axes if axis not in deciding})(store.offset)
     numbers = [store.buffer.size, place.constant, *(scale for _, scale in place.terms)]
-    unit = math.gcd(*numbers) if all(isinstance(n, int) for n in numbers) else 1  # type: ignore[arg-type]
+    unit = math.gcd(*numbers) if all(isinstance(n, int) for n in numbers) else 1
     dtype = dtypes.INT32 if at_most(stage.size, 2**31 - 1) else dtypes.INT64
     winner = load(Buffer(dtype, store.buffer.size // unit), place // unit)
     turn, spans = expr.position(row_major(ordered), dtype), tuple(x for x in stage.spans if x.axis in deciding)
