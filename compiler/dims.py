@@ -209,7 +209,8 @@ def _floor_divide(dim: Dim, divisor: Dim) -> Dim:
 def maximum(a: Dim, b: Dim) -> Dim:
     if at_most(a, b) or at_most(b, a):
         return b if at_most(a, b) else a
-    return b + _derived("max", a - b, 0) if terms(a - b)[-1][1] > 0 else a + _derived("max", b - a, 0)
+    larger, smaller = (a, b) if terms(a - b)[-1][1] > 0 else (b, a)  # So that the order of the two does not matter.
+    return _sum(smaller, _derived("max", larger - smaller, 0))
 
 
 def minimum(a: Dim, b: Dim) -> Dim:
