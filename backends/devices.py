@@ -6,9 +6,10 @@ import os
 import re
 import warnings
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from fjax.backends.seat import seat
 from fjax.compiler.config import settings
 from fjax.compiler.errors import BackendError
 
@@ -16,29 +17,63 @@ if TYPE_CHECKING:
     from fjax.backends.cuda.runtime import Gpu
 
 PLATFORMS = {"cpu": "cpu", "cuda": "gpu", "gpu": "gpu"}  # From each name that is accepted to `Device.platform`.
+_IDS_PER_PROCESS = 2048
 
 
 class Device:
     """A GPU, or one of the CPU devices, which all share the processor and its memory."""
 
-    process_index = host_id = 0
-
-    def __init__(self, id: int, gpu: Gpu | None) -> None:
-        self.id, self.gpu = id, gpu
+    def __init__(self, number: int, gpu: Gpu | None) -> None:
+        self.number, self.gpu = number, gpu  # Among those of its platform in its process.
         self.platform, self.device_kind = ("cpu", "cpu") if gpu is None else ("gpu", gpu.name)
+
+    @property
+    def process_index(self) -> int:
+        """The process that it belongs to."""
+        return seat.rank
+
+    @property
+    def host_id(self) -> int:
+        """An older name for `process_index`."""
+        return self.process_index
+
+    @property
+    def id(self) -> int:
+        """Unique among the devices of its platform in the whole job."""
+        return self.process_index * _IDS_PER_PROCESS + self.number
 
     def memory_stats(self) -> dict[str, int] | None:
         """How much of a GPU's memory is in use, in bytes. None for a CPU device, which has no memory of its own."""
         return None if self.gpu is None else self.gpu.memory_stats()
 
     def __repr__(self) -> str:
-        return f"{'Cpu' if self.gpu is None else 'Cuda'}Device(id={self.id})"
+        return f"{'Cpu' if self.platform == 'cpu' else 'Cuda'}Device(id={self.id})"
 
     def __str__(self) -> str:
-        return f"{'cpu' if self.gpu is None else 'cuda'}:{self.id}"
+        return f"{'cpu' if self.platform == 'cpu' else 'cuda'}:{self.id}"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return (cpu_device if self.gpu is None else gpu_device), (self.id,)
+        return (cpu_device if self.gpu is None else gpu_device), (self.number,)
+
+
+class RemoteDevice(Device):
+    """One of another process, which has the same devices as this one. It is only ever listed."""
+
+    def __init__(self, like: Device, rank: int) -> None:
+        vars(self).update(vars(like), gpu=None)
+        self._like, self._rank = like, rank
+
+    @property
+    def process_index(self) -> int:
+        return self._rank
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return in_process, (self._like, self._rank)
+
+
+@cache
+def in_process(device: Device, rank: int) -> Device:
+    return device if rank == seat.rank else RemoteDevice(device, rank)
 
 
 class Place(NamedTuple):
@@ -60,7 +95,7 @@ def cpu_device(number: int) -> Device:
 
 
 def gpu_device(number: int) -> Device:
-    found = {device.id: device for device in devices_of("gpu")}
+    found = {device.number: device for device in devices_of("gpu")}
     if number not in found:
         raise BackendError(f"fjax has no device cuda:{number}.", f"It has {', '.join(map(str, found.values()))}.")
     return found[number]
@@ -80,7 +115,7 @@ def devices_of(platform: str) -> list[Device]:
         return [cpu_device(number) for number in range(_cpu_count())]
     from fjax.backends.cuda import runtime
 
-    return [_device(gpu.number, gpu) for gpu in runtime.gpus()]
+    return [_device(gpu.number, gpu) for gpu in seat.own_gpus(runtime.gpus())]
 
 
 def used_gpus() -> Sequence[Gpu]:

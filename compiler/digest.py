@@ -50,3 +50,40 @@ def digest(program: Program) -> str | None:
     except _Opaque:
         return None
     return hashlib.sha256("\n".join(lines).encode()).hexdigest()
+
+
+def outline(program: Program) -> tuple[int, int]:
+    """Two hashes that ranks compare: of the operations with their types, and of the constants.
+
+    A callback without results, such as a print on one rank only, counts for neither, and nor does what only it reads.
+    """
+    names: dict[Atom, int] = {}
+    structure, constants = list[str](), list[str]()
+
+    def read(atom: Atom) -> str:
+        if isinstance(atom, Literal):
+            constants.append(_spell(atom))
+            return str(atom.type.shape)
+        return f"{names.setdefault(atom, len(names))}:{atom.type}"
+
+    structure += map(read, program.outputs)
+    for primitive, inputs, outputs, _ in reversed(program.equations):
+        if not names.keys().isdisjoint(outputs) or sends_messages(primitive):
+            inner = [outline(each) for _, each in primitive.programs()]
+            try:
+                spelled = f"{primitive.name}{[pair[0] for pair in inner]}" if inner else _spell(primitive)
+            except _Opaque:
+                spelled = primitive.name
+            structure += [spelled, *map(read, (*outputs, *inputs))]
+            constants += [str(pair[1]) for pair in inner]
+    return short_hash(" ".join(structure)), short_hash(" ".join(constants))
+
+
+def sends_messages(primitive: Primitive) -> bool:
+    is_message = getattr(primitive, "family", "") == "ranks" and primitive.has_effects
+    return is_message or any(sends_messages(x.primitive) for _, inner in primitive.programs() for x in inner.equations)
+
+
+def short_hash(text: str) -> int:
+    """It fits an int64, and is not negative."""
+    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:7])

@@ -136,6 +136,10 @@ class PlacementError(FjaxError, ValueError):
     """The operands of one computation are committed to different devices."""
 
 
+class DistributedError(FjaxError, RuntimeError):
+    """The ranks of a job disagree about what to do next, or cannot reach each other."""
+
+
 class ProfilerError(FjaxError, RuntimeError):
     """The profiler was started twice, or stopped before it was started."""
 

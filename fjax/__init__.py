@@ -1,5 +1,6 @@
 """fjax: a JAX-style array compiler."""
 
+import os as _os
 from typing import TYPE_CHECKING
 
 from fjax import dlpack, dtypes, errors, lax, numpy, tree, tree_util
@@ -162,3 +163,8 @@ __all__ = [
 
 _install_evaluator(_evaluate_primitive)
 _explain_missing_names(__name__)
+
+if "PMI_SIZE" in _os.environ:
+    from fjax.distributed._launch import guard_start as _guard_start
+
+    _guard_start()

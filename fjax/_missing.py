@@ -14,8 +14,8 @@ import fjax
 
 # What to use instead of JAX's names, where spelling is no guide. The first pattern that fits a dotted name applies.
 _ADVICE = {
-    "*[Ss]hard* *mesh* P smap *multihost* *pjit make_array_from_* *pcast lax.psend lax.precv": (
-        "An array lies whole on one device, so there is nothing to shard: use `jit`, `vmap` or `pmap`."
+    "*[Ss]hard* *mesh* P smap *global_array* *pjit make_array_from_* *pcast lax.psend lax.precv": (
+        "There are no global arrays: use `pmap`, whose named axis spans all devices and processes."
     ),
     "*_p _src ad api_util core.* extend ffi interpreters lib custom_batching *.linear_call *.hijax": (
         "JAX's internals are out of scope: use `custom_jvp`, `custom_vjp` or `pure_callback` for a new operation."

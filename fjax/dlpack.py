@@ -36,7 +36,7 @@ def is_supported_dtype(dtype: DTypeLike) -> bool:
 def device_of(x: Array) -> tuple[int, int]:
     """DLPack's type and number of the array's device."""
     device = placement.place_of(x).device
-    return (CPU, 0) if device.gpu is None else (CUDA, device.id)
+    return (CPU, 0) if device.gpu is None else (CUDA, device.number)
 
 
 def export(

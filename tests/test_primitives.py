@@ -131,4 +131,6 @@ def test_every_primitive_has_a_case():
     missing = [p.name for p in PRIMITIVES if f"= {p.name}(" not in text and f"= {p.name}[" not in text]
     # Only symbolic sizes keep the first (test_symbolic_sizes.py). vmap and grad use up the others while tracing
     # (test_named_axes.py, test_custom_vjp.py).
-    assert set(missing) == {"dim_value", "axis_index", "all_sum", "all_gather", "opaque_linear"}
+    collectives = {"axis_index", "all_reduce", "all_gather", "sum_scatter", "all_to_all", "permute"}
+    messages = {p.name for p in PRIMITIVES if p.name.startswith("rank_")}  # They need a job (test_distributed.py).
+    assert set(missing) == {"dim_value", "opaque_linear", *collectives, *messages}

@@ -145,3 +145,7 @@ def load_program(program: Program, donated: Flags, target: Target) -> Linked:
         return Linked(image, program, donated)
 
     return _recent.get(key or (program, donated, target), make)
+
+
+def forget_programs() -> None:
+    _recent.clear()

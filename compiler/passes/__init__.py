@@ -6,6 +6,7 @@ from collections.abc import Callable
 from fjax.compiler.ir import Program, verify
 from fjax.compiler.passes.hints import choose_hints
 from fjax.compiler.passes.invariants import hoist_invariants
+from fjax.compiler.passes.messages import join_messages
 from fjax.compiler.passes.multiply_add import fuse_multiply_add
 from fjax.compiler.passes.simplify import simplify
 from fjax.compiler.passes.split_complex import split_complex
@@ -20,6 +21,7 @@ def passes(for_gpu: bool) -> tuple[Callable[[Program], Program], ...]:
         drop_dead_code,  # First, while whole calls and stacked results of scans can still be dropped at once.
         functools.partial(simplify, kept=kept),  # Inlines, expands, folds and shares.
         choose_hints,
+        join_messages,
         functools.partial(hoist_invariants, packs=not for_gpu),
         drop_dead_code,  # A dead reader would force a value into memory.
         functools.partial(split_complex, kept=kept),  # Simplifies again, if there is any complex value.

@@ -15,8 +15,9 @@ from fjax.compiler.errors import DifferentiationError
 from fjax.compiler.ir import ArrayType, Atom, Literal, Program, Var, memoized
 from fjax.compiler.lists import chosen, cut, either, fixpoint, merge, others, present, spread
 from fjax.compiler.primitive import Flags, Interpreter, Primitive, Recorder, Tangents, Unknown, primitive
-from fjax.compiler.primitives import elementwise, reductions, views
+from fjax.compiler.primitives import elementwise, ranks, reductions, views
 from fjax.compiler.primitives.calls import check_operands, nonzero
+from fjax.compiler.primitives.collectives import ranks_behind
 from fjax.compiler.primitives.indexing import Gather, Scatter
 from fjax.compiler.tracing import evaluate, stage_closed
 from fjax.compiler.transforms.batch import batch_program, force_mapped, needs_turns
@@ -126,7 +127,7 @@ class While(Primitive):
         moving = tuple(flag or diverges for flag in moving)
         condition = batch_program(self.condition, fixed + moving, size)[0]
         body = batch_program(self.body, fixed + moving, size, moving)[0]
-        loop = _until_all_stop(condition, body) if diverges else While(condition, body)
+        loop = _until_all_stop(condition, body, ranks_behind(self, size)) if diverges else While(condition, body)
         return loop.bind(*force_mapped(operands, mapped, fixed + moving, size)), moving
 
     def prune(self, used: Flags, operand_count: int) -> tuple[Primitive, Flags, Flags]:
@@ -141,15 +142,18 @@ def _without_residuals(split: Split) -> Program:
     return drop_dead_code(Program(known.inputs, known.equations, known.outputs[: split.known_count]))
 
 
-def _until_all_stop(condition: Program, body: Program) -> While:
-    """A loop over examples with a condition each. One that has stopped keeps its carry."""
+def _until_all_stop(condition: Program, body: Program, rank_count: int) -> While:
+    """A loop over examples with a condition each. One that has stopped keeps its carry, on any rank."""
 
     def step(*inputs: Array) -> list[Array]:
         (running,) = evaluate(condition, inputs)
         pairs = zip(evaluate(body, inputs), inputs[len(inputs) - len(body.outputs) :])
         return [elementwise.select(views.broadcast_mapped(running, new.shape[1:]), new, old) for new, old in pairs]
 
-    any_running = lambda *inputs: [reductions.reduce("max", evaluate(condition, inputs)[0], [0])]
+    def any_running(*inputs: Array) -> list[Array]:
+        here = reductions.reduce("max", evaluate(condition, inputs)[0], [0])
+        return [here if rank_count == 1 else ranks.reduce("max", here, rank_count)]
+
     return While(stage_closed(any_running, body.input_types), stage_closed(step, body.input_types))
 
 

@@ -1,4 +1,4 @@
-"""Lists the devices of the one process, and puts arrays on them."""
+"""Lists the devices of the job, and puts arrays on them."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,7 +7,8 @@ import numpy as np
 
 from fjax._api.arguments import flatten_arrays
 from fjax.backends import placement
-from fjax.backends.devices import Device, Place, defaults, devices_of, used_gpus
+from fjax.backends.devices import Device, Place, defaults, devices_of, in_process, used_gpus
+from fjax.backends.seat import seat
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array, Concrete, committed_place
 from fjax.compiler.errors import ArgumentError, UnsupportedError
@@ -21,30 +22,32 @@ from fjax.tree_util._mapping import repeat_prefix
 
 
 def devices(backend: str | None = None) -> list[Device]:
-    """The devices of a platform, "cpu" or "cuda" (also "gpu"), or of the default one.
+    """The devices of all processes on a platform, "cpu" or "cuda" (also "gpu"), or on the default one.
 
-    The CPU is one device, unless `config.update("jax_num_cpu_devices", n)` asked for more.
+    The CPU is one device in each process, unless `config.update("jax_num_cpu_devices", n)` asked for more.
     """
-    return devices_of(default_backend() if backend is None else backend)
+    return [device for rank in range(seat.count) for device in local_devices(rank, backend)]
 
 
 def local_devices(
     process_index: int | None = None, backend: str | None = None, host_id: int | None = None
 ) -> list[Device]:
-    """The devices of this process, which are all of them."""
-    if process_index or host_id:
-        raise ArgumentError(f"there is no process {process_index or host_id}.", "The one process has index 0.")
-    return devices(backend)
+    """The devices of one process, by default this one. Only its own can hold its arrays."""
+    rank = next(each for each in (process_index, host_id, seat.rank) if each is not None)
+    if rank not in range(seat.count):
+        raise ArgumentError(f"there is no process {rank}.", f"The last one has index {seat.count - 1}.")
+    own = devices_of(default_backend() if backend is None else backend)
+    return own if rank == seat.rank else [in_process(device, rank) for device in own]
 
 
 def device_count(backend: str | None = None) -> int:
-    """The number of devices."""
-    return len(devices(backend))
+    """The number of devices of all processes."""
+    return seat.count * local_device_count(backend)
 
 
 def local_device_count(backend: str | None = None) -> int:
     """The number of devices of this process."""
-    return len(devices(backend))
+    return len(local_devices(backend=backend))
 
 
 def default_backend() -> str:
@@ -56,18 +59,18 @@ def default_backend() -> str:
 
 
 def process_index(backend: str | None = None) -> int:
-    """The number of this process: 0."""
-    return devices(backend)[0].process_index
+    """The number of this process: its MPI rank after `distributed.initialize`, and otherwise 0."""
+    return seat.rank
 
 
 def process_indices(backend: str | None = None) -> list[int]:
-    """The numbers of all processes: [0]."""
-    return [process_index(backend)]
+    """The numbers of all processes."""
+    return list(range(seat.count))
 
 
 def process_count(backend: str | None = None) -> int:
-    """The number of processes: 1."""
-    return len(process_indices(backend))
+    """The number of processes: that of the MPI job after `distributed.initialize`, and otherwise 1."""
+    return seat.count
 
 
 def to_device(placement: Any, where: str) -> Device:
@@ -75,6 +78,11 @@ def to_device(placement: Any, where: str) -> Device:
     device = placement.device if isinstance(placement, SingleDeviceSharding) else placement
     if not isinstance(device, Device):
         raise ArgumentError(f"{where} cannot place an array on {placement!r:.60}.", "Pass one of `fjax.devices()`.")
+    if device.process_index != seat.rank:
+        raise ArgumentError(
+            f"{where} cannot place an array of process {seat.rank} on {device}, of process {device.process_index}.",
+            "Pass one of `fjax.local_devices()`.",
+        )
     return device
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fjax._api.arguments import Flattened, Function, Names, argument_names, check_callable, name_of, to_arrays
-from fjax._api.devices import devices
+from fjax._api.devices import local_devices
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array
 from fjax.compiler.dims import Dim, product
@@ -64,7 +64,7 @@ class ShapedArray(ShapeDtypeStruct):
     __slots__ = ()
 
     def __init__(self, shape: Iterable[Dim], dtype: Any, weak_type: bool = False) -> None:
-        super().__init__(shape, dtype, sharding=SingleDeviceSharding(devices()[0]), weak_type=weak_type)
+        super().__init__(shape, dtype, sharding=SingleDeviceSharding(local_devices()[0]), weak_type=weak_type)
 
     def __repr__(self) -> str:
         return f"ShapedArray({str(self).lstrip('~')}{', weak_type=True' * self.weak_type})"

@@ -16,7 +16,16 @@ from fjax.compiler.array import Array, as_array, scalar
 from fjax.compiler.dims import Dim, product, static
 from fjax.compiler.errors import ArgumentError, ShapeError
 from fjax.compiler.primitives import elementwise, reductions, views
-from fjax.compiler.primitives.collectives import AllGather, AllSum, AxisIndex, rows_at, unbound
+from fjax.compiler.primitives.collectives import (
+    AllGather,
+    AllReduce,
+    AllToAll,
+    AxisIndex,
+    Permute,
+    SumScatter,
+    rows_at,
+    unbound,
+)
 from fjax.compiler.promotion import to_array
 from fjax.compiler.tracing import Tracer, state
 from fjax.tree_util import tree_map
@@ -57,6 +66,11 @@ class _Axis:
             )
 
     @property
+    def is_plain(self) -> bool:
+        """Whether one primitive reaches just the right slices. Otherwise all values are gathered, and picked from."""
+        return len(self.parts) == 1 and self.groups is None
+
+    @property
     def positions(self) -> range:
         return range(*static([self.size]))
 
@@ -94,9 +108,9 @@ class _Axis:
         return rows_at(self.gather_all(x), self.look_up(self.group_of))
 
     def reduce(self, operation: str, x: Array) -> Array:
-        if self.groups is None and operation == "add":
+        if self.groups is None:
             for name, size in self.parts:
-                x = AllSum(name, size)(x)
+                x = AllReduce(name, size, operation)(x)
             return x
         values = self.gather_all(x)
         if self.groups is not None:
@@ -105,8 +119,9 @@ class _Axis:
             values = elementwise.select(views.broadcast_mapped(is_member, x.shape), values, neutral)
         return reductions.reduce(operation, values, [0])
 
-    def own_share(self, x: Array, axis: int, tiled: bool, operation: str) -> Array:
-        """The entry along `axis` at this slice's place in its group, or with `tiled` a run of entries."""
+    def shares(self, x: Array, axis: int, tiled: bool, operation: str) -> Array:
+        """Along a first axis, the entry along `axis` for each slice of a group, or with `tiled` a run of entries."""
+        axis = to_axis(axis, x.ndim)
         count, length = self.group_size, x.shape[axis]
         if length % count if tiled else length != count:
             raise ShapeError(
@@ -115,8 +130,11 @@ class _Axis:
             )
         if tiled:
             x = views.reshape(x, (*x.shape[:axis], count, length // count, *x.shape[axis + 1 :]))
+        return views.move_axis(x, axis, 0)
+
+    def own_share(self, shares: Array) -> Array:
         place = self.index() if self.groups is None else self.look_up(lambda own: self.group_of(own).index(own))
-        return rows_at(views.move_axis(x, axis, 0), place)
+        return rows_at(shares, place)
 
 
 def _each(function: Callable[[Array], Array], tree: Any, operation: str) -> Any:
@@ -194,8 +212,8 @@ def psum_scatter(
 ) -> Any:
     """The sum over a named axis, of which each slice gets an entry along `scatter_dimension`, or if `tiled` a run."""
     axis = _Axis(axis_name, axis_index_groups)
-    share = lambda total: axis.own_share(total, to_axis(scatter_dimension, total.ndim), tiled, "psum_scatter")
-    return _each(lambda leaf: share(axis.reduce("add", leaf)), x, "psum_scatter")
+    scatter = SumScatter(*axis.parts[0]) if axis.is_plain else lambda y: axis.own_share(axis.reduce("add", y))
+    return _each(lambda leaf: scatter(axis.shares(leaf, scatter_dimension, tiled, "psum_scatter")), x, "psum_scatter")
 
 
 def all_to_all(
@@ -212,7 +230,10 @@ def all_to_all(
     With `tiled`, it deals out runs of entries, and concatenates them.
     """
     axis = _Axis(axis_name, axis_index_groups)
-    received = lambda leaf: axis.own_share(axis.gather(leaf), to_axis(split_axis, leaf.ndim) + 1, tiled, "all_to_all")
+    deal = (
+        AllToAll(*axis.parts[0]) if axis.is_plain else lambda y: axis.own_share(views.move_axis(axis.gather(y), 1, 0))
+    )
+    received = lambda leaf: deal(axis.shares(leaf, split_axis, tiled, "all_to_all"))
     return _each(lambda leaf: _joined(received(leaf), concat_axis, tiled), x, "all_to_all")
 
 
@@ -230,6 +251,8 @@ def ppermute(x: Any, axis_name: Hashable, perm: Sequence[tuple[int, int]]) -> An
                 f"ppermute cannot send along {pairs}, on an axis of size {axis.size}.",
                 "Use each position at most once as a source, and at most once as a destination.",
             )
+    if axis.is_plain:
+        return _each(Permute(*axis.parts[0], tuple(sorted(pairs))), x, "ppermute")
     sources = {destination: source for source, destination in pairs}
 
     def received(leaf: Array) -> Array:

@@ -1,13 +1,13 @@
 """Calls a Python function from compiled code, on the thread that called the program."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
-from fjax.backends.cpu.builder import I32, I64, POINTER, Variable
+from fjax.backends.cpu.builder import I32, I64, POINTER, Value, Variable
 from fjax.backends.cpu.routines import Site
 from fjax.backends.cpu.runtime import objects, system
 from fjax.compiler.dims import Dim, static
@@ -42,14 +42,20 @@ def emit(site: Site) -> None:
     table = function.allocate(POINTER, max(len(buffers) + len(symbolic), 1))
     for position, word in enumerate([*buffers, *map(site.dim, symbolic)]):
         table.offset(position, POINTER).store(word)
-    run = partial(_run, site.routine, site.types, symbolic)
+    assert site.status is not None
+    site.status.store(call_python(site, partial(_run, site.routine, site.types, symbolic), table))
+
+
+def call_python(site: Site, run: Callable[[int], object], pointer: Value) -> Value:
+    """Calls `run` with an address, and gives an int32 that is 1 if it raised."""
+    function = site.function
     name = f"callback_{len(function.module.keepalive)}"
     function.module.keepalive.append(run)
     function.module.imports[name] = id(run)
 
     mode = system.flush_denormals(function, site.target, flush=False)
     gil = function.call("PyGILState_Ensure", I32)
-    argument = function.call("PyLong_FromLongLong", POINTER, table.to(I64))
+    argument = function.call("PyLong_FromLongLong", POINTER, pointer.to(I64))
     failed = Variable(function.constant(I32, 1))
     with function.when(argument.ne(0)):
         result = function.call("PyObject_CallOneArg", POINTER, objects.imported(function, name), argument)
@@ -58,5 +64,4 @@ def emit(site: Site) -> None:
         objects.release(argument)
     function.call_void("PyGILState_Release", gil)
     system.set_float_mode(function, site.target, mode)
-    assert site.status is not None
-    site.status.store(failed.get())
+    return failed.get()

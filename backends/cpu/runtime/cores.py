@@ -7,12 +7,13 @@ from functools import cache
 from pathlib import Path
 
 from fjax.backends.cpu.runtime.threads import MAX_THREADS
+from fjax.backends.seat import seat
 from fjax.compiler.errors import ArgumentError
 
 
 @cache
 def thread_count() -> int:
-    """`FJAX_NUM_THREADS`, or else the cores that affinity and the cgroup's quota allow. Read once per process."""
+    """`FJAX_NUM_THREADS`, or else the cores that affinity and the cgroup's quota allow, or a rank's share of them."""
     setting = os.environ.get("FJAX_NUM_THREADS", "").strip()
     if setting:
         if not (setting.isdecimal() and 1 <= int(setting) <= MAX_THREADS):
@@ -21,8 +22,13 @@ def thread_count() -> int:
                 "Set it to the number of threads to use, or unset it to use every available core.",
             )
         return int(setting)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores, MAX_THREADS, *cgroup_quotas(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")))
+    quotas = cgroup_quotas(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup"))
+    shares = [len(allowed_cores()) // seat.sharing_cores, *(quota // seat.sharing_quota for quota in quotas)]
+    return max(min(MAX_THREADS, *shares), 1)
+
+
+def allowed_cores() -> set[int]:
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
 
 
 def cgroup_quotas(membership: Path, mount: Path) -> Iterator[int]:

@@ -1,0 +1,146 @@
+"""Calls MPI from compiled code, on the thread that called the program. `backends/job.py` has the protocol."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from mpi4py import MPI
+
+from fjax.backends import job
+from fjax.backends.cpu.builder import BOOL, I32, I64, POINTER, Function, Value
+from fjax.backends.cpu.routines import Site
+from fjax.backends.cpu.routines.callback import call_python
+from fjax.backends.cpu.runtime import system
+from fjax.compiler import dtypes
+from fjax.compiler.dims import static
+from fjax.compiler.primitives.ranks import RankAgree, RankExchange, RankGather, RankIndex, RankReduce, RankSend
+
+_STATUS_WORDS = 8  # Room for an `MPI_Status` in any implementation.
+
+
+def _imported(function: Function, name: str, address: int) -> Value:
+    function.module.imports[name] = address
+    function.module.globals[name] = "external global i8"
+    return function.symbol(name)
+
+
+def _handle(function: Function, name: str, handle: Any) -> Value:
+    """It is an int in MPICH and a pointer in Open MPI. Read from mpi4py's object, it leaves no address in the code."""
+    function.module.keepalive.append(handle)
+    return _imported(function, f"mpi_{name}", MPI._addressof(handle)).load(I32 if MPI._sizeof(handle) == 4 else I64)
+
+
+def _word(function: Function, position: int) -> Value:
+    return _imported(function, "fjax_job", job.words.ctypes.data).offset(position, I64)
+
+
+def _call(function: Function, name: str, *arguments: Value | int) -> None:
+    values = [function.constant(I32, x) if isinstance(x, int) else x for x in arguments]
+    function.call(_imported(function, name, job.address(name)), I32, *values)
+
+
+def _start(function: Function, name: str, *arguments: Value | int) -> Value:
+    """Starts a nonblocking operation on the job's communicator, and gives its request."""
+    request = function.allocate(I64)
+    _call(function, name, *arguments, _handle(function, "world", job.world), request)
+    return request
+
+
+def _wait(site: Site, request: Value, is_comparison: bool) -> Value:
+    """Whether a signal handler raised. Only a comparison can be left unfinished, since it uses none of our buffers."""
+    shared, key = site.function.module.routines, ("wait for MPI", is_comparison)
+    if key not in shared:
+        function = Function(site.function.module, [POINTER], BOOL)
+        is_done, status = function.allocate(I32), function.allocate(I64, _STATUS_WORDS)
+        start = system.nanoseconds(function, time.CLOCK_MONOTONIC)
+        with function.forever() as done:
+            _call(function, "MPI_Test", function.parameters[0], is_done, status)
+            function.leave_if(is_done.load(I32).ne(0), done)
+            waited = system.nanoseconds(function, time.CLOCK_MONOTONIC) - start
+            with function.when(waited > job.SPIN_NANOSECONDS):
+                function.call("sched_yield", I32)
+            if is_comparison:
+                with function.when(waited > job.YIELD_NANOSECONDS):
+                    function.call("usleep", I32, function.constant(I32, job.SLEEP_MICROSECONDS))
+                    with function.when(function.call("fjax_poll", I32).ne(0), rarely=True):
+                        function.ret(True)
+        function.ret(False)
+        shared[key] = function.module.share("wait", function)
+    return site.function.call(shared[key], BOOL, request)
+
+
+def _agree(site: Site, failed: str) -> None:
+    """As `job.agree`. Python is called only if there is something to report."""
+    function, message, status = site.function, site.routine, site.status
+    assert status is not None
+    description = message.describe(site.types)
+    is_waiting, offered, agreed = (_word(function, x) for x in (job.IS_WAITING, job.OFFERED, job.AGREED))
+    words = job.offer(description, message.constants if isinstance(message, RankAgree) else 0)
+    status.store(function.constant(I32, 1))
+    with function.when(is_waiting.load(I64).eq(0)):
+        is_waiting.store(function.constant(I64, 1))
+        for position, word in enumerate(words):
+            offered.offset(position, I64).store(function.constant(I64, word))
+        handles = _handle(function, "int64", MPI.INT64_T), _handle(function, "max", MPI.MAX)
+        request = _start(function, "MPI_Iallreduce", offered, agreed, len(words), *handles)
+        function.leave_if(_wait(site, request, is_comparison=True), failed)
+        is_waiting.store(function.constant(I64, 0))
+    status.store(function.constant(I32, 0))
+    differs = is_waiting.load(I64).ne(0)
+    for position, word in enumerate(words):
+        differs |= agreed.offset(position, I64).load(I64).ne(word)
+    with function.when(differs, rarely=True):
+        status.store(call_python(site, lambda _: job.check(description), agreed))
+        function.leave_if(status.load(I32).ne(0), failed)
+
+
+def _peer(function: Function, peers: Sequence[int]) -> Value:
+    listed = ", ".join(f"i32 {MPI.PROC_NULL if peer < 0 else peer}" for peer in peers)
+    name = f"peers_{len(function.module.globals)}"
+    function.module.globals[name] = f"internal constant [{len(peers)} x i32] [{listed}]"
+    return function.symbol(name).offset(_word(function, job.RANK).load(I64), I32).load(I32)
+
+
+def _transfer(site: Site) -> list[Value]:
+    function, message, (type,), (sent,), (received,) = (
+        site.function,
+        site.routine,
+        site.types,
+        site.operands,
+        site.results,
+    )
+    (size,), byte = static([type.size * type.dtype.itemsize]), _handle(function, "byte", MPI.BYTE)
+    match message:
+        case _ if size == 0:
+            return []
+        case RankReduce():
+            part = dtypes.to_real(type.dtype)
+            element = _handle(function, part.name, job.REDUCED_TYPES[part.name])
+            operation = _handle(function, message.operation, job.OPERATIONS[message.operation])
+            return [_start(function, "MPI_Iallreduce", sent, received, size // part.itemsize, element, operation)]
+        case RankGather():
+            return [_start(function, "MPI_Iallgather", sent, size, byte, received, size, byte)]
+        case RankExchange():
+            each = size // message.count
+            return [_start(function, "MPI_Ialltoall", sent, each, byte, received, each, byte)]
+    assert isinstance(message, RankSend)
+    source, destination = (_peer(function, peers) for peers in zip(*map(message.peers, range(message.count))))
+    with function.when(source.eq(MPI.PROC_NULL)):
+        function.call("memset", POINTER, received, function.constant(I32, 0), function.constant(I64, size))
+    return [
+        _start(function, "MPI_Irecv", received, size, byte, source, 0),
+        _start(function, "MPI_Isend", sent, size, byte, destination, 0),
+    ]
+
+
+def emit(site: Site) -> None:
+    function = site.function
+    job.check_count(site.routine)
+    if isinstance(site.routine, RankIndex):
+        site.results[0].store(_word(function, job.RANK).load(I64).to(I32))
+        return
+    _agree(site, failed := function.label())
+    for request in [] if isinstance(site.routine, RankAgree) else _transfer(site):
+        _wait(site, request, is_comparison=False)
+    function.jump(failed)
+    function.place(failed)

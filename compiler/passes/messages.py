@@ -1,0 +1,77 @@
+"""Joins the reductions between ranks, so that a tree of gradients travels in a few large messages."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+
+from fjax.compiler.digest import sends_messages
+from fjax.compiler.dims import estimate
+from fjax.compiler.ir import Atom, Equation, Program, Var
+from fjax.compiler.primitive import Primitive
+from fjax.compiler.primitives import views
+from fjax.compiler.primitives.ranks import RankReduce
+from fjax.compiler.transforms.prune import has_effects
+
+_ALONE_BYTES = 4 << 20  # Copying this much into a bucket takes longer than starting a message on any network.
+_BUCKET_BYTES = 32 << 20
+
+
+def join_messages(program: Program) -> Program:
+    """A reduction waits, with all that reads it, for the next effect, or the next reduction that needs its result."""
+    if not any(has_effects(x.primitive) and sends_messages(x.primitive) for x in program.equations):
+        return program
+    equations, waiting, readers, late = list[Equation](), list[Equation](), list[Equation](), set[Atom]()
+
+    def send() -> None:
+        equations.extend([*(each for bucket in _buckets(waiting) for each in _joined(bucket)), *readers])
+        for collection in (waiting, readers, late):
+            collection.clear()
+
+    for equation in program.equations:
+        equation = equation._replace(primitive=equation.primitive.map_programs(join_messages))
+        is_reduction = isinstance(equation.primitive, RankReduce)
+        if not late.isdisjoint(equation.inputs) if is_reduction else has_effects(equation.primitive):
+            send()
+        if is_reduction or not late.isdisjoint(equation.inputs):
+            (waiting if is_reduction else readers).append(equation)
+            late.update(equation.outputs)
+        else:
+            equations.append(equation)
+    send()
+    return Program(program.inputs, equations, program.outputs)
+
+
+def _buckets(reductions: Sequence[Equation]) -> Iterator[list[Equation]]:
+    open_buckets, filled = defaultdict[Hashable, list[Equation]](list), defaultdict[Hashable, int](int)
+    for equation in reductions:
+        type = equation.inputs[0].type
+        key, size = (equation.primitive, type.dtype), estimate(type.size) * type.dtype.itemsize
+        if size >= _ALONE_BYTES:
+            yield [equation]
+            continue
+        open_buckets[key].append(equation)
+        filled[key] += size
+        if filled[key] >= _BUCKET_BYTES:
+            del filled[key]
+            yield open_buckets.pop(key)
+    yield from open_buckets.values()
+
+
+def _joined(bucket: list[Equation]) -> list[Equation]:
+    if len(bucket) == 1:
+        return bucket
+    equations: list[Equation] = []
+
+    def apply(primitive: Primitive, *operands: Atom, into: Var | None = None) -> Var:
+        var = into or Var(primitive.result_types([operand.type for operand in operands])[0])
+        equations.append(Equation(primitive, operands, (var,), bucket[0].source))
+        return var
+
+    parts = [apply(views.Reshape((x.inputs[0].type.size,)), *x.inputs) for x in bucket]
+    total, start = apply(bucket[0].primitive, apply(views.Concatenate(0), *parts)), 0
+    for (result,) in (equation.outputs for equation in bucket):
+        size = estimate(result.type.size)
+        apply(views.Reshape(result.type.shape), apply(views.Slice((start,), (size,), (1,)), total), into=result)
+        start += size
+    return equations

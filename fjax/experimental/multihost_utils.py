@@ -1,0 +1,63 @@
+"""Communication between the processes of a job, outside compiled code. Every process must make the same calls."""
+
+from typing import Any
+
+import numpy as np
+
+from fjax._api.arguments import flatten_arrays
+from fjax._namespaces import explain_missing_names
+from fjax.backends.seat import seat
+from fjax.compiler.errors import ArgumentError
+from fjax.tree_util import PyTreeDef
+
+__all__ = ["assert_equal", "broadcast_one_to_all", "process_allgather", "sync_global_devices"]
+
+
+def _flattened(tree: Any, where: str) -> tuple[list[np.ndarray], PyTreeDef, str]:
+    arrays, structure = flatten_arrays(tree, "in_tree", where)
+    types = ", ".join(str(x.type).lstrip("~") for x in arrays)
+    return [np.array(x.known_value("array")) for x in arrays], structure, f"calls {where} on {types}"
+
+
+def _gathered(value: Any, purpose: str) -> list[Any]:
+    if seat.count == 1:
+        return [value]
+    from fjax.backends import job
+
+    return job.gather_objects(value, purpose)
+
+
+def sync_global_devices(name: str) -> None:
+    """Waits until every process has called it with this name."""
+    _gathered(None, f"waits at {name!r}")
+
+
+def process_allgather(in_tree: Any, tiled: bool = False) -> Any:
+    """Each leaf of all processes as one NumPy array: stacked along a new first axis, or if `tiled` concatenated."""
+    leaves, structure, purpose = _flattened(in_tree, "process_allgather")
+    join = lambda parts: np.concatenate(parts) if tiled and parts[0].ndim else np.stack(parts)
+    return structure.unflatten(list(map(join, zip(*_gathered(leaves, purpose)))))
+
+
+def broadcast_one_to_all(in_tree: Any, is_source: bool | None = None) -> Any:
+    """The tree of process 0, or of the one that `is_source`, as NumPy arrays. The others pass trees of its shapes."""
+    leaves, structure, purpose = _flattened(in_tree, "broadcast_one_to_all")
+    if seat.count > 1:
+        from fjax.backends import job
+
+        claims = job.gather_objects(seat.rank == 0 if is_source is None else bool(is_source), purpose)
+        if sum(claims) != 1:
+            raise ArgumentError(f"{sum(claims)} processes are the source of a broadcast.", "Exactly one must be.")
+        leaves = job.broadcast_object(leaves, purpose, claims.index(True))
+    return structure.unflatten(leaves)
+
+
+def assert_equal(in_tree: Any, fail_message: str = "") -> None:
+    """Raises AssertionError, in every process, unless all of them have the same tree."""
+    leaves, _, purpose = _flattened(in_tree, "assert_equal")
+    first, *others = _gathered([leaf.tobytes() for leaf in leaves], purpose)
+    if differing := [rank for rank, each in enumerate(others, 1) if each != first]:
+        raise AssertionError(f"{fail_message} Process {differing[0]} has other values than process 0.".lstrip())
+
+
+explain_missing_names(__name__)

@@ -1,0 +1,285 @@
+"""Real MPI jobs: collectives against `vmap` with a named axis, and faults that must end the job."""
+
+import os
+import re
+import signal
+import sys
+import time
+import warnings
+from functools import partial
+
+import numpy as np
+import pytest
+from launching import finish, launch, script, start, succeeds
+
+import fjax
+import fjax.numpy as jnp
+from fjax import lax
+from fjax.backends.cpu.runtime import thread_count
+from fjax.backends.seat import Seat
+from fjax.errors import ArgumentError, DistributedError
+from fjax.experimental import multihost_utils
+
+pytestmark = pytest.mark.no_gpu
+
+
+def ring(n):
+    return [(i, (i + 1) % n) for i in range(n)]
+
+
+def counted_loop(x, n):
+    """Each slice takes another number of steps."""
+    step = lambda carry: (carry[0] + 1, carry[1] * 0.5 + lax.pmean(carry[1], "i"))
+    return lax.while_loop(lambda carry: carry[0] < lax.axis_index("i"), step, (0, x))[1]
+
+
+def custom_gradient(x, n):
+    shared = fjax.custom_vjp(lambda y: y * 2)
+    shared.defvjp(lambda y: (y * 2, None), lambda _, g: (lax.psum(g, "i"),))
+    return shared(x)
+
+
+# Each takes one slice, of shape (n, 2 * n), and the size of the axis.
+COLLECTIVES = {
+    "psum": lambda x, n: lax.psum(x, "i") * x,
+    "pmean_tree": lambda x, n: sum(map(jnp.sum, lax.pmean([x, x[0] ** 2, x.sum(), x[:0]], "i"))) * x,
+    "pmax": lambda x, n: lax.pmax(x, "i") * x + lax.pmax(jnp.round(x) + x - lax.stop_gradient(x), "i"),
+    "pmin": lambda x, n: lax.pmin(x, "i") * x,
+    "all_gather": lambda x, n: lax.all_gather(x, "i", axis=1) * x[:, None],
+    "all_gather_tiled": lambda x, n: lax.all_gather(x, "i", axis=1, tiled=True) * x[0, 0],
+    "psum_scatter": lambda x, n: (
+        lax.psum_scatter(x, "i") * lax.psum_scatter(x, "i", scatter_dimension=1, tiled=True).sum()
+    ),
+    "all_to_all": lambda x, n: lax.all_to_all(x, "i", 0, 1),
+    "all_to_all_tiled": lambda x, n: lax.all_to_all(x, "i", 1, 0, tiled=True),
+    "ppermute": lambda x, n: lax.ppermute(x, "i", ring(n)) * x,
+    "ppermute_partial": lambda x, n: lax.ppermute(x, "i", [(0, n - 1)]) + lax.pshuffle(x, "i", range(n)[::-1]),
+    "axis_index": lambda x, n: x * lax.axis_index("i") + lax.axis_size("i"),
+    "groups": lambda x, n: lax.psum(x, "i", axis_index_groups=[range(0, n, 2), range(1, n, 2)]) * x,
+    "scan": lambda x, n: lax.scan(lambda c, row: (lax.ppermute(c * row, "i", ring(n)), lax.psum(c, "i")), x[0], x)[1],
+    "cond": lambda x, n: lax.cond(lax.psum(x.sum(), "i") > 0, lambda: lax.pmax(x, "i"), lambda: lax.psum(x * x, "i")),
+    "cond_apart": lambda x, n: lax.cond(lax.axis_index("i") == 0, lambda: lax.psum(x, "i") * x, lambda: -x),
+    "inner_vmap": lambda x, n: fjax.vmap(lambda row: lax.all_to_all(row, "i", 0, 0, tiled=True) + lax.pmax(row, "i"))(
+        x
+    ),
+    "checkpoint": lambda x, n: fjax.checkpoint(lambda y: jnp.sin(lax.all_gather(y, "i")).sum(0) * y)(x),
+    "custom_vjp": custom_gradient,
+    "while": counted_loop,
+}
+
+
+def own(whole):
+    """This rank's slices."""
+    return fjax.tree.map(lambda x: np.split(np.asarray(x), fjax.process_count())[fjax.process_index()], whole)
+
+
+def same(got, whole, label):
+    for a, b in zip(fjax.tree.leaves(got), fjax.tree.leaves(own(whole)), strict=True):
+        assert (a.shape, a.dtype) == (b.shape, b.dtype), label
+        np.testing.assert_allclose(*(np.asarray(x).astype(complex) for x in (a, b)), 2e-4, 2e-4, err_msg=label)
+
+
+def energy(function):
+    return lambda x: jnp.sin(function(x)).sum()
+
+
+def compare_collectives(local):
+    fjax.config.update("jax_num_cpu_devices", local)
+    n = fjax.device_count()
+    x = np.random.default_rng(n).standard_normal((n, n, 2 * n), np.float32)
+    for name, collective in COLLECTIVES.items():
+        f = partial(collective, n=n)
+        inside = f if name == "while" else lambda y, f=f: (f(y), fjax.grad(energy(f))(y))
+        same(fjax.pmap(inside, "i")(own(x)), fjax.vmap(inside, axis_name="i")(x), name)
+        if name != "while":
+            outside = fjax.grad(energy(fjax.pmap(f, "i")))(own(x))
+            same(outside, fjax.grad(energy(fjax.vmap(f, axis_name="i")))(x), f"{name}, differentiated outside")
+        reference = fjax.jit(fjax.pmap(f, "i"), backend="reference")
+        same(reference(own(x)), fjax.vmap(f, axis_name="i")(x), f"{name}, on the reference back end")
+    stacked = fjax.vmap(fjax.pmap(inside := partial(COLLECTIVES["all_gather"], n=n), "i"), 1, 1)(own(x[:, None]))
+    same(stacked[:, 0], fjax.vmap(inside, axis_name="i")(x), "vmap of pmap")
+
+
+@pytest.mark.parametrize(
+    ("ranks", "local"), [(2, 2), *(pytest.param(*x, marks=pytest.mark.slow) for x in [(2, 1), (3, 1), (3, 2)])]
+)
+def test_each_collective_and_its_gradient_match_vmap(ranks, local):
+    succeeds(ranks, compare_collectives, local)
+
+
+def compare_dtypes():
+    fjax.config.update("jax_enable_x64", True)
+    values = np.array([[3, -7, 0, 100, 1], [-2, 9, 0, 100, 5]])
+    floats = np.array([[np.nan, 1, -np.inf, 2.5, np.inf], [1, np.nan, -np.inf, -1, 0]])
+    arrays = [values.astype(t) for t in ("bool", "int8", "uint8", "int16", "int32", "uint32", "int64", "uint64")]
+    arrays += [floats.astype(t) for t in (jnp.bfloat16, "float16", "float32", "float64")]
+    ordered = lambda xs: (lax.psum(xs, "i"), lax.pmax(xs, "i"), lax.pmin(xs, "i"))
+    moved = lambda xs: (lax.psum(xs, "i"), lax.all_gather(xs, "i"), lax.ppermute(xs, "i", ring(2)))
+    for f, xs in [(ordered, arrays), (moved, [*arrays, values * (1 + 2j), values.astype("complex64") * 1j])]:
+        same(fjax.pmap(f, "i")(own(xs)), fjax.vmap(f, axis_name="i")(xs), "dtypes")
+    keys = fjax.random.split(fjax.random.key(0), 2)
+    swapped = fjax.pmap(lambda key: fjax.random.key_data(lax.ppermute(key, "i", ring(2))), "i")
+    same(swapped(keys[fjax.process_index()][None]), fjax.random.key_data(keys)[::-1], "keys")
+
+
+def test_every_dtype_travels_and_a_nan_wins():
+    succeeds(2, compare_dtypes)
+
+
+def train_together():
+    """Synchronous steps on two ranks equal those of one process on the joined batch, in few messages."""
+    rng = np.random.default_rng(0)
+    params = [(rng.standard_normal((8, 8), np.float32) / 3, np.zeros(8, np.float32)) for _ in range(20)]
+    batches = rng.standard_normal((5, 2, 16, 8), np.float32)
+
+    def loss(params, x):
+        for w, b in params:
+            x = jnp.tanh(x @ w + b)
+        return ((x - 0.3) ** 2).mean()
+
+    def step(params, x, average=lambda g: g):
+        return fjax.tree.map(lambda p, g: p - 0.1 * average(g), params, fjax.grad(loss)(params, x))
+
+    parallel = fjax.pmap(partial(step, average=lambda g: lax.pmean(g, "i")), "i", in_axes=(None, 0), out_axes=None)
+    together = alone = params
+    for x in batches:
+        together, alone = parallel(together, own(x)), fjax.jit(step)(alone, x.reshape(32, 8))
+    fjax.tree.map(partial(np.testing.assert_allclose, atol=1e-5), together, alone)
+    multihost_utils.assert_equal(together)
+    lowered = parallel.lower(params, own(x))
+    assert lowered.as_text("optimized").count("rank_reduce") == 1 and "@MPI_Iallreduce" in lowered.as_text("llvm")
+
+
+def test_two_ranks_train_as_one_process_does_on_the_joined_batch():
+    succeeds(2, train_together)
+
+
+def look_around():
+    rank, count = fjax.process_index(), fjax.process_count()
+    assert (count, fjax.device_count(), fjax.local_device_count()) == (3, 3, 1)
+    assert [device.process_index for device in fjax.devices()] == [0, 1, 2] and len({x.id for x in fjax.devices()}) == 3
+    assert fjax.local_devices() == [fjax.devices()[rank]] and jnp.ones(2).device.process_index == rank
+    assert thread_count() <= max(len(os.sched_getaffinity(0)) // 3, 1)
+    with pytest.raises(ArgumentError, match="local_devices"):
+        fjax.device_put(1.0, fjax.devices()[rank - 1])
+    total = lambda **options: int(fjax.pmap(lambda x: lax.psum(x, "i"), "i", **options)(jnp.array([rank + 1]))[0])
+    assert (total(), total(devices=fjax.devices(), axis_size=3), total(devices=fjax.local_devices())) == (
+        6,
+        6,
+        rank + 1,
+    )
+    if rank == 0:  # Without a collective, it needs no other rank.
+        assert fjax.pmap(lambda x: x + lax.axis_index("i"), "i")(jnp.ones(1)).tolist() == [1]
+    assert multihost_utils.process_allgather({"a": rank})["a"].tolist() == [0, 1, 2]
+    assert multihost_utils.process_allgather(np.full(2, rank), tiled=True).tolist() == [0, 0, 1, 1, 2, 2]
+    assert (
+        multihost_utils.broadcast_one_to_all(rank + 5) == 5 == multihost_utils.broadcast_one_to_all(rank + 3, rank == 2)
+    )
+    with pytest.raises(AssertionError, match="Process 2"):
+        multihost_utils.assert_equal(rank // 2)
+    with pytest.raises(DistributedError, match="rank 0, 1 waits at 'a'"):
+        multihost_utils.sync_global_devices("ab"[rank // 2])
+
+    def chatty(x):
+        if rank == 0:
+            fjax.debug.print("only here: {}", x.mean())
+        return lax.psum(x, "i")
+
+    assert fjax.pmap(chatty, "i")(jnp.ones((1, 1))).tolist() == [[3]]
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert fjax.pmap(lambda x: lax.psum(x * rank, "i"), "i")(jnp.ones(1)).tolist() == [3]
+    assert ["disagree about a constant" in str(each.message) for each in caught] == [True] * (rank == 0)
+    fjax.distributed.shutdown()
+    assert (fjax.process_count(), total()) == (1, rank + 1)
+
+
+def test_ranks_see_their_devices_and_talk_outside_compiled_code():
+    succeeds(3, look_around)
+
+
+def be_alone():
+    assert (fjax.process_index(), fjax.process_count()) == (0, 1) and not sys.modules.get("mpi4py")
+    assert fjax.pmap(lambda x: lax.psum(x, "i"), "i")(jnp.ones(1)).tolist() == [1]
+    assert multihost_utils.process_allgather(3).tolist() == [3]
+
+
+def test_without_a_launcher_or_without_mpi_there_is_one_process():
+    succeeds(0, be_alone)
+    option, code = script(be_alone)
+    status, output = finish(start(2, option, f"import sys; sys.modules['mpi4py'] = None; {code}"))
+    assert status == 0 and "fjax[mpi]" in output, output
+
+
+def test_a_launcher_of_another_mpi_is_noticed():
+    status, output = launch(0, be_alone, OMPI_COMM_WORLD_SIZE="4")
+    assert status != 0 and "started 4 ranks, and MPI sees 1" in output
+
+
+@pytest.mark.parametrize(
+    ("gpus", "ranks", "shares"), [(4, 2, ["01", "23"]), (2, 3, ["0", "1", "0"]), (3, 2, ["0", "1"])]
+)
+def test_ranks_on_one_host_share_out_its_gpus(gpus, ranks, shares):
+    assert [Seat(sharing_gpus=ranks, gpu_place=place).own_gpus("0123"[:gpus]) for place in range(ranks)] == shares
+
+
+def go_wrong(fault):
+    is_odd, total = fjax.process_index() == 1, lambda x: lax.psum(x, "i")
+    x = fjax.pmap(total, "i")(jnp.ones((1, 3)))
+
+    def failing(_):
+        if is_odd:
+            raise KeyError("in a callback")
+
+    match fault if is_odd else None:
+        case "exception":
+            raise ValueError("the disk is full")
+        case "death":
+            os.kill(os.getpid(), signal.SIGKILL)
+        case "exit":
+            sys.exit(3)
+        case "less_data":
+            return
+        case "shapes":
+            x = jnp.ones((1, 4))
+        case "program":
+            total = lambda x: lax.psum(jnp.sin(x), "i")
+    if fault == "exception_while_asleep":
+        time.sleep(0 if is_odd else 1000)
+        raise ValueError("the disk is full")
+    if fault == "interrupt":
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        signal.alarm(0 if is_odd else 1)
+        time.sleep(1000 if is_odd else 0)
+    if fault == "callback":
+        total = lambda x: (fjax.debug.callback(failing, x), lax.psum(x, "i"))
+    if fault == "branches":
+        branch = lambda x, flag: lax.cond(flag, lambda: lax.psum(x, "i"), lambda: lax.pmax(x, "i"))
+        fjax.pmap(branch, "i", in_axes=(0, None))(x, is_odd)
+    fjax.pmap(total, "i")(x)
+
+
+FAULTS = {
+    "exception": r"Rank 1 of 2 failed:\s+Traceback[\s\S]*ValueError: the disk is full",
+    "exception_while_asleep": "ValueError: the disk is full",
+    "callback": "KeyError: 'in a callback'",
+    "death": "signal 9|Killed",
+    "exit": "rank 1 has finished",
+    "less_data": r"rank 0 runs pmap of <lambda> on f32\[1,3\].*test_distributed.py:\d+\s+rank 1 has finished",
+    "shapes": r"rank 0 runs pmap of <lambda> on f32\[1,3\].*\s+rank 1 runs pmap of <lambda> on f32\[1,4\]",
+    "program": r"disagree about what to do next:\s+rank 0 .*\(program (\w+)\).*\s+rank 1 .*\(program (?!\1)",
+    "branches": r"rank 0 takes the maximum of f32\[6\].*\s+rank 1 sums f32\[3\]",
+    "interrupt": "KeyboardInterrupt",
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_fault_in_one_rank_ends_the_job_and_says_why(fault):
+    status, output = launch(2, go_wrong, fault)
+    assert status != 0 and re.search(FAULTS[fault], output), output
+
+
+def test_a_rank_that_fails_before_it_joins_ends_the_job():
+    code = "import os, fjax; assert os.environ['PMI_RANK'] == '0', 'no data here'; fjax.distributed.initialize()"
+    status, output = finish(start(2, "-c", code))
+    assert status != 0 and "no data here" in output, output
