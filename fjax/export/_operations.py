@@ -154,10 +154,12 @@ IDENTITIES = ("label", "transfer")  # What they say means nothing in another pro
 
 _CALLBACK = "a callback, which is Python code", "Remove it, or call it outside the exported function."
 _COLLECTIVE = "a collective over an axis that is named outside it", "Export the `vmap` or `pmap` that names the axis."
+_MESSAGE = "a collective between processes", "Export the function without its `pmap`."
 _INTERNAL = "an operation that only the optimiser may make", "Export the function as it was traced."
 REFUSED = {  # What each is, and what to try.
     **dict.fromkeys(("callback", "effectful_callback"), _CALLBACK),
-    **dict.fromkeys(("axis_index", "all_sum", "all_gather"), _COLLECTIVE),
+    **dict.fromkeys(("axis_index", "all_reduce", "all_gather", "sum_scatter", "all_to_all", "permute"), _COLLECTIVE),
+    **dict.fromkeys(("rank_index", "rank_agree", "rank_reduce", "rank_gather", "rank_exchange", "rank_send"), _MESSAGE),
     **dict.fromkeys(("uninitialized", "butterflies", "materialize", "fma"), _INTERNAL),
     "opaque_linear": ("a forward-mode derivative of a custom_vjp function", "Use reverse mode, or `custom_jvp`."),
 }
