@@ -131,7 +131,7 @@ def broadcast_object(value: Any, purpose: str, source: int = 0) -> Any:
     content = pickle.dumps(value) if rank == source else None
     agree(f"{purpose}, from rank {source}")
     received = world.bcast(content, source)
-    return value if rank == source else pickle.loads(received)  # type: ignore[arg-type]
+    return value if rank == source else pickle.loads(received)
 
 
 def check_count(message: Message) -> None:

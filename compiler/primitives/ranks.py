@@ -164,7 +164,7 @@ def reduce(operation: str, x: Array, count: int) -> Array:
     if kind == "c" and operation != "add":
         return reductions.reduce(operation, RankGather(count)(x), [0])
     if operation == "min":
-        flipped = (lambda y: -y) if kind == "f" else (lambda y: ~y)
+        flipped: Callable[[Array], Array] = (lambda y: -y) if kind == "f" else (lambda y: ~y)
         return flipped(reduce("max", flipped(x), count))
     wide = _FLOAT_DTYPES.get(x.dtype.name, dtypes.INT32 if x.dtype.itemsize < 4 else x.dtype)
     if wide != x.dtype:

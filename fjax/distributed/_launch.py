@@ -76,6 +76,8 @@ def _flush() -> None:
 def guard_start() -> None:
     """MPICH's launcher leaves the others waiting for a rank that fails before it joins, unless a signal ends it."""
 
+    pid, report, has_failed = os.getpid(), sys.excepthook, False
+
     def note(*error: Any) -> None:
         nonlocal has_failed
         has_failed = True
@@ -86,7 +88,6 @@ def guard_start() -> None:
             _flush()
             os.kill(pid, signal.SIGKILL)
 
-    pid, report, has_failed = os.getpid(), sys.excepthook, False
     if (_launched_count() or 1) > 1:
         sys.excepthook = note
         atexit.register(die)
