@@ -22,12 +22,13 @@ from fjax.errors import FjaxError, InconclusiveDimensionOperation, ShapeError
 
 # What refuses a symbolic size on the axis that it works along, however large that size is known to be.
 NEEDS_FIXED_SIZES = r"""
-    \b(list|unstack|choose|lexsort|histogramdd|delete|unique|tri[lu]_indices_from|poly|poly(der|div|fit|int))\(
-    | fft\b | linalg\.
+    \b(len|list|unstack|choose|lexsort|histogramdd|delete|unique|tri[lu]_indices_from|poly|poly(der|div|fit|int))\(
+    | fft\b | fftconvolve | linalg\.
 """
 # Only where an index is out of bounds, the gradient depends on whether a step is left in a slice of one element.
 # The steps of an iterative solver amplify rounding on the singular matrices that resizing makes.
-NOT_COMPARED = r"^m\[i \+ 8, ::2\]$|sparse\.linalg"
+# A loop that waits for a sum to grow never ends on an empty array.
+NOT_COMPARED = r"^m\[i \+ 8, ::2\]$|sparse\.linalg|while_loop.*sum\("
 
 
 def sampled(name, share, *values):
@@ -47,9 +48,12 @@ def calls():
 
 
 def check_call(expression, has_gradient, backend):
-    """With all axes of the size 3, or of the size 4, as n, and as n-1, which may be empty."""
+    """With all axes of the size 3, or of the size 4, as n, and as n-1, which may be empty. Also over a batch of n."""
     function, arguments = function_of(expression, fjax)
     tolerance = 2e-2 if re.search("half|brain|16", expression) else 2e-4
+    if arguments:
+        mapped, specs = fjax.vmap(function), [(", ".join(["n", *map(str, x.shape)]), x) for x in arguments]
+        assert_serves(lower(mapped, specs, backend), mapped, specs, [{"n": 1}, {"n": 3}], tolerance)
     for size, dim in itertools.product({3, 4} & {size for x in arguments for size in x.shape}, ("n", "n-1")):
         specs = [(", ".join(dim if each == size else str(each) for each in x.shape), x) for x in arguments]
         try:

@@ -20,7 +20,7 @@ __all__ = ["convolve", "convolve2d", "correlate", "correlate2d", "fftconvolve"]
 def _operands(name: str, in1: ArrayLike, in2: ArrayLike, mode: str, ndim: int | None = None) -> list[Array]:
     check_choice("mode", mode, ("full", "same", "valid"))
     x, y = promote_dtypes(in1, in2, inexact=True)
-    if x.ndim != y.ndim or ndim not in (None, x.ndim) or 0 in (*x.shape, *y.shape):
+    if x.ndim != y.ndim or ndim not in (None, x.ndim) or any(size < 1 for size in (*x.shape, *y.shape)):
         axes = f"{ndim} axes" if ndim else "the same number of axes"
         raise ShapeError(f"{name} got {x.type} and {y.type}.", f"Pass arrays that have {axes}, and are not empty.")
     return [x, y]

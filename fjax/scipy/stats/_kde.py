@@ -9,7 +9,7 @@ from fjax import random
 from fjax._operands import ArrayLike, ShapeLike, to_shape
 from fjax._special.tools import inexact
 from fjax.compiler.array import Array
-from fjax.compiler.dims import Dim, estimate
+from fjax.compiler.dims import Dim, static
 from fjax.compiler.errors import ArgumentError, ShapeError, UnsupportedError
 from fjax.nn import logsumexp
 from fjax.scipy.special import ndtr
@@ -36,7 +36,7 @@ class gaussian_kde:
     def __init__(self, dataset: ArrayLike, bw_method: Any = None, weights: ArrayLike | None = None) -> None:
         data = fnp.atleast_2d(dataset)
         data, shares = inexact("gaussian_kde", data, fnp.ones(data.shape[1], bool) if weights is None else weights)
-        if data.ndim != 2 or estimate(data.size) < 2 or shares.shape != data.shape[1:]:
+        if data.ndim != 2 or data.size < 2 or shares.shape != data.shape[1:]:
             raise ShapeError(
                 f"gaussian_kde cannot use the data {data.type} with the weights {shares.type}.",
                 "Pass several points as columns, and one weight for each.",
@@ -52,7 +52,7 @@ class gaussian_kde:
             return method(self) if callable(method) else method
         if method not in (None, "scott", "silverman"):
             raise ArgumentError(f"there is no bandwidth rule {method!r}.", 'Use "scott", "silverman" or a number.')
-        dimensions = estimate(self.d)
+        (dimensions,) = static([self.d])
         return (self.neff * ((dimensions + 2) / 4 if method == "silverman" else 1)) ** (-1 / (dimensions + 4))
 
     def tree_flatten(self) -> tuple[list[Array], None]:
