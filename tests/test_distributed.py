@@ -7,6 +7,7 @@ import sys
 import time
 import warnings
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -152,6 +153,23 @@ def train_together():
 
 def test_two_ranks_train_as_one_process_does_on_the_joined_batch():
     succeeds(2, train_together)
+
+
+def loopback_bytes():
+    return int(re.search(r"\blo: *(\d+)", Path("/proc/net/dev").read_text())[1])
+
+
+def sum_over_tcp():
+    before, x = loopback_bytes(), jnp.full((1, 1 << 20), fjax.process_index() + 1.0)
+    assert (fjax.pmap(lambda y: lax.psum(y, "i"), "i")(x) == 3).all() and loopback_bytes() - before > x.nbytes // 2
+    train_together()
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads Linux's count of the loopback's bytes")
+def test_a_job_runs_over_tcp():
+    tcp = {"MPIR_CVAR_NOLOCAL": "1", "MPIR_CVAR_CH4_NETMOD": "ofi", "FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo"}
+    succeeds(2, sum_over_tcp, **tcp)
 
 
 def look_around():
