@@ -2,7 +2,19 @@
 
 from fjax._namespaces import explain_missing_names
 from fjax.distributed._launch import initialize, is_initialized, shutdown
+from fjax.distributed._sharded import Sharded, average_gradients, axes_of, gather, gathering, shard, unshard
 
-__all__ = ["initialize", "is_initialized", "shutdown"]
+__all__ = [
+    "Sharded",
+    "average_gradients",
+    "axes_of",
+    "gather",
+    "gathering",
+    "initialize",
+    "is_initialized",
+    "shard",
+    "shutdown",
+    "unshard",
+]
 
 explain_missing_names(__name__)

@@ -1,0 +1,210 @@
+"""Arrays of which each slice of a `pmap` holds one part: how they are cut, gathered and summed.
+
+The parts are equal runs of the array's elements in row-major order, and whatever lies past its end is padding.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from fjax import lax, tree
+from fjax import numpy as fnp
+from fjax._api.arguments import check_callable
+from fjax._api.checkpoint import checkpoint
+from fjax._api.devices import local_device_count
+from fjax._api.jit import jit
+from fjax._conventions import to_count
+from fjax.backends.seat import seat
+from fjax.compiler import dtypes
+from fjax.compiler.array import Array
+from fjax.compiler.dims import static
+from fjax.compiler.errors import ShapeError
+from fjax.tree_util import GetAttrKey, register_pytree_with_keys
+
+
+@dataclass(frozen=True, eq=False)
+class Sharded:
+    """An array of this `shape`, cut into `count` parts along a named axis. `shard` makes one.
+
+    It is a pytree whose one leaf is `part`. Outside `pmap`, that has a first axis over this process's slices.
+    """
+
+    part: Any
+    shape: tuple[int, ...]
+    count: int
+    axis_name: Hashable = "ranks"
+
+    @property
+    def dtype(self) -> Any:
+        return self.part.dtype
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def __repr__(self) -> str:
+        return f"Sharded({getattr(self.part, 'dtype', self.part)}, shape={self.shape}, count={self.count})"
+
+
+register_pytree_with_keys(
+    Sharded,
+    lambda x: ([(GetAttrKey("part"), x.part)], (x.shape, x.count, x.axis_name)),
+    lambda data, children: Sharded(children[0], *data),
+)
+
+
+def is_sharded(node: Any) -> bool:
+    return isinstance(node, Sharded)
+
+
+def holds_sharded(nodes: Any) -> bool:
+    return any(map(is_sharded, tree.leaves(nodes, is_sharded)))
+
+
+def part_shape(shape: tuple[int, ...], count: int) -> tuple[int, ...]:
+    """Rows stay whole if there are enough to go round. The number of axes is kept, since masks for decay go by it."""
+    rows = math.prod(shape[:-1])
+    if len(shape) > 1 and rows >= count:
+        return (*[1] * (len(shape) - 2), -(-rows // count), shape[-1])
+    return (*[1] * (len(shape) - 1), -(-math.prod(shape) // count)) if shape else ()
+
+
+def held_shape(x: Sharded) -> tuple[int, ...]:
+    """That of `part` outside `pmap`."""
+    return x.count // seat.count, *part_shape(x.shape, x.count)
+
+
+def run_of(x: Sharded, rank: int) -> range:
+    """The positions of the elements that a rank holds."""
+    length = math.prod(held_shape(x))
+    return range(x.size)[rank * length : (rank + 1) * length]
+
+
+def check_outside(x: Sharded, where: str) -> None:
+    if x.count % seat.count or getattr(x.part, "shape", None) != held_shape(x):
+        raise ShapeError(
+            f"{where} needs this process's share of {x}, and its part has the shape {getattr(x.part, 'shape', None)}.",
+            "Call it outside `pmap`, on what `shard` made after `initialize`, or `out_axes=axes_of(tree)` returned.",
+        )
+
+
+def check_inside(x: Sharded, where: str) -> None:
+    if (size := lax.axis_size(x.axis_name)) != x.count:
+        raise ShapeError(
+            f"{where} got {x}, and the axis {x.axis_name!r} has {size} slices.",
+            "Call `initialize` before `shard`, and give that as many `slices` as `pmap` has in this process.",
+        )
+    if x.part.shape != part_shape(x.shape, x.count):
+        raise ShapeError(
+            f"{where} needs one slice's part of {x}, and got one of shape {x.part.shape}.",
+            "Give `pmap` `in_axes=axes_of(arguments)`.",
+        )
+
+
+def axes_of(nodes: Any, /) -> Any:
+    """The `in_axes` or `out_axes` of `pmap` for a pytree: 0 at each `Sharded`, and None at each other leaf."""
+    return tree.map(lambda x: 0 if is_sharded(x) else None, nodes, is_leaf=is_sharded)
+
+
+@functools.partial(jit, static_argnums=(1, 2))  # Compiled, so that the part is no view that keeps the whole alive.
+def _cut(x: Array, run: range, shape: tuple[int, ...]) -> Array:
+    own = x.reshape(-1)[run.start : run.stop]
+    padding = math.prod(shape) - len(run)
+    return (fnp.concatenate([own, fnp.zeros_like(own, shape=padding)]) if padding else own).reshape(shape)
+
+
+def shard(nodes: Any, /, axis_name: Hashable = "ranks", *, min_size: int = 0, slices: int | None = None) -> Any:
+    """Keeps this process's parts of each array in a pytree, as a `Sharded`. Every process must pass the same values.
+
+    Python numbers, random keys and arrays of fewer than `min_size` elements stay whole. Each process has `slices`
+    parts, by default one for each local device. Nothing is sent. Under `jit`, the arrays need never be whole:
+    `jit(lambda key: shard(initialise(key)))(key)` has the values of `initialise(key)` on any number of processes.
+    """
+    least = to_count(min_size, "`min_size`")
+    count = seat.count * (local_device_count() if slices is None else to_count(slices, "`slices`", 1))
+
+    def cut(x: Any) -> Any:
+        if not isinstance(x, Array | np.ndarray) or x.dtype == dtypes.KEY or x.size < least:
+            return x
+        result = Sharded(None, tuple(static(x.shape)), count, axis_name)
+        run = run_of(result, seat.rank)
+        if isinstance(x, np.ndarray):  # Of a memory map, only this much is read.
+            x, run = np.asarray(x.flat[run.start : run.stop]), range(len(run))
+        return replace(result, part=_cut(x, run, held_shape(result)))
+
+    return tree.map(cut, nodes, is_leaf=is_sharded)
+
+
+def unshard(nodes: Any, /) -> Any:
+    """A pytree with each `Sharded` as a whole NumPy array. Every process calls it, outside `pmap`, and gets them all."""
+    from fjax.experimental.multihost_utils import process_allgather
+
+    def whole(x: Any) -> Any:
+        if not is_sharded(x):
+            return x
+        check_outside(x, "unshard")
+        return process_allgather(x.part).reshape(-1)[: x.size].reshape(x.shape)
+
+    return tree.map(whole, nodes, is_leaf=is_sharded)
+
+
+def gather(nodes: Any, /) -> Any:
+    """Inside `pmap`, a pytree with each `Sharded` as a whole array. A part's gradient is summed over all slices."""
+
+    def whole(x: Any) -> Any:
+        if not is_sharded(x):
+            return x
+        check_inside(x, "gather")
+        return lax.all_gather(x.part, x.axis_name).reshape(-1)[: x.size].reshape(x.shape)
+
+    return tree.map(whole, nodes, is_leaf=is_sharded)
+
+
+def gathering(fun: Callable[..., Any]) -> Callable[..., Any]:
+    """A function that gathers its `Sharded` arguments, and calls `fun`. As under `checkpoint`, the backward pass does
+    both again, so the whole arrays are not kept in between. Wrap each layer, and one is whole at a time."""
+    check_callable(fun, "gathering")
+    return checkpoint(functools.wraps(fun, updated=())(lambda *args, **kwargs: fun(*gather(args), **gather(kwargs))))
+
+
+def average_gradients(gradients: Any, axis_name: Hashable = "ranks") -> Any:
+    """Inside `pmap`, turns the gradients of each slice's own loss into those of the mean of all slices' losses.
+
+    Use it in place of `lax.pmean`, which would mix the different parts of a `Sharded`.
+    """
+
+    def averaged(x: Any) -> Any:
+        if not is_sharded(x):
+            return lax.pmean(x, axis_name)
+        check_inside(x, "average_gradients")
+        # `gather` and `lookup` have summed along its own axis. Along any other, the slices hold the same part.
+        names = axis_name if isinstance(axis_name, tuple) else (axis_name,)
+        others = tuple(name for name in names if name != x.axis_name)
+        part = lax.pmean(x.part, others) if others else x.part
+        return replace(x, part=part / x.count if x.axis_name in names else part)
+
+    return tree.map(averaged, gradients, is_leaf=is_sharded)
+
+
+def sum_of_all(function: Callable[[Any], Array], nodes: Any, where: str) -> Any:
+    """The sum of an elementwise function over a pytree's arrays, with all slices' parts of each `Sharded`."""
+    totals: list[Any] = []
+    own: dict[Hashable, Array] = {}
+    for x in tree.leaves(nodes, is_sharded):
+        if not is_sharded(x):
+            totals.append(function(x).sum())
+        elif x.part.shape == (x.count, *part_shape(x.shape, x.count)):  # One process has them all.
+            totals.append(function(x.part).reshape(-1)[: x.size].sum())
+        else:
+            check_inside(x, where)
+            values, index = function(x.part).reshape(-1), lax.axis_index(x.axis_name)
+            full, rest = divmod(x.size, max(values.size, 1))
+            is_element = (index < full) | ((index == full) & (fnp.arange(values.size) < rest))
+            own[x.axis_name] = own.get(x.axis_name, 0) + fnp.where(is_element, values, 0).sum()
+    return sum([*totals, *(lax.psum(total, name) for name, total in own.items())])
