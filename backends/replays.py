@@ -55,7 +55,7 @@ def _write(program: Program, captured: Sequence[Array]) -> _Replay | None:
             unbroadcast[result] = inputs[0]
         elif isinstance(operation.reference, np.ufunc):  # It broadcasts by itself, and much sooner.
             narrow = [unbroadcast.get(atom, atom) for atom in inputs]
-            operands = narrow if np.broadcast_shapes(*(x.type.shape for x in narrow)) == result.type.shape else operands  # type: ignore[arg-type]
+            operands = narrow if np.broadcast_shapes(*(x.type.shape for x in narrow)) == result.type.shape else operands
         for atom in operands:
             if isinstance(atom, Literal):
                 scope[names.setdefault(atom, f"c{len(names)}")] = atom.value
