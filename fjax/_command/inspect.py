@@ -45,6 +45,11 @@ def _damage(reader: Reader) -> dict[str, DamagedCheckpointError]:
 def _print_contents(reader: Reader, damage: dict[str, DamagedCheckpointError]) -> None:
     if reader.version:
         print(f"{reader.path}: checkpoint of step {reader.step}, format version {reader.version}")
+        if reader.blocks:
+            blocks = sum(map(len, reader.blocks.values()))
+            print(
+                f"  sharded when saved: {len(reader.blocks):,} of {len(reader.leaves):,} leaves, in {blocks:,} blocks"
+            )
     else:
         print(f"{reader.path}: safetensors file of another tool, with no checksums to check")
         for key, value in reader.header.metadata.items():

@@ -16,6 +16,7 @@ from fjax._conventions import to_count, widened
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array
 from fjax.compiler.errors import ArgumentError
+from fjax.distributed._sharded import holds_sharded, sum_of_all
 from fjax.optim._protocol import Transformation, apply_updates, check_range, choose, incremented, update_of
 from fjax.tree_util import register_dataclass
 
@@ -24,7 +25,12 @@ _WIDEST = 2.0**126  # A scale and its inverse are both normal float32 numbers.
 
 
 def all_finite(values: Any) -> Array:
-    """Whether a pytree holds no infinity and no NaN, as a boolean scalar."""
+    """Whether a pytree holds no infinity and no NaN, as a boolean scalar. A `Sharded` counts whole."""
+    if holds_sharded(values):
+        faults = lambda x: (
+            ~jnp.isfinite(x) if dtypes.is_inexact(jnp.asarray(x).dtype) else jnp.zeros(jnp.shape(x), bool)
+        )
+        return jnp.asarray(sum_of_all(lambda x: faults(x).astype("float32"), values, "all_finite") == 0)
     arrays = [x for x in map(jnp.asarray, tree.leaves(values)) if dtypes.is_inexact(x.dtype)]
     return functools.reduce(operator.and_, [jnp.isfinite(x).all() for x in arrays], jnp.asarray(True))
 

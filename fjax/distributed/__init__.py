@@ -2,16 +2,20 @@
 
 from fjax._namespaces import explain_missing_names
 from fjax.distributed._launch import initialize, is_initialized, shutdown
+from fjax.distributed._layers import Gathered, ShardedEmbedding, lookup
 from fjax.distributed._sharded import Sharded, average_gradients, axes_of, gather, gathering, shard, unshard
 
 __all__ = [
+    "Gathered",
     "Sharded",
+    "ShardedEmbedding",
     "average_gradients",
     "axes_of",
     "gather",
     "gathering",
     "initialize",
     "is_initialized",
+    "lookup",
     "shard",
     "shutdown",
     "unshard",

@@ -142,7 +142,7 @@ def shard(nodes: Any, /, axis_name: Hashable = "ranks", *, min_size: int = 0, sl
 
 
 def unshard(nodes: Any, /) -> Any:
-    """A pytree with each `Sharded` as a whole NumPy array. Every process calls it, outside `pmap`, and gets them all."""
+    """A pytree with each `Sharded` as a whole NumPy array. Every process calls it, outside `pmap`, and gets all."""
     from fjax.experimental.multihost_utils import process_allgather
 
     def whole(x: Any) -> Any:

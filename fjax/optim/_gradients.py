@@ -9,6 +9,7 @@ from fjax import tree
 from fjax._conventions import widened
 from fjax.compiler.array import Array
 from fjax.compiler.errors import ArgumentError
+from fjax.distributed._sharded import sum_of_all
 from fjax.optim._protocol import (
     GradientTransformation,
     Scalar,
@@ -32,8 +33,8 @@ def _stateless(change: Callable[[Any], Any]) -> GradientTransformation:
 
 
 def global_norm(updates: Any) -> Array:
-    """The Euclidean norm of all of a pytree's elements together, in at least float32."""
-    return jnp.sqrt(sum(squared_magnitude(widened(x)).sum() for x in tree.leaves(updates)))
+    """The Euclidean norm of all of a pytree's elements together, in at least float32. A `Sharded` counts whole."""
+    return jnp.sqrt(sum_of_all(lambda x: squared_magnitude(widened(x)), updates, "global_norm"))
 
 
 def clip(max_delta: Scalar) -> GradientTransformation:

@@ -55,6 +55,11 @@ def _flush(descriptor: int) -> None:
             fcntl.fcntl(descriptor, command)
 
 
+def flush(file: BinaryIO) -> None:
+    file.flush()
+    _flush(file.fileno())
+
+
 def _flush_names(directory: Path) -> None:
     descriptor = os.open(directory, os.O_RDONLY)
     try:
@@ -96,8 +101,7 @@ def creating(final: Path) -> Iterator[BinaryIO]:
                 if not unfinished.exists():  # Another saver cleared it in the moment before the lock.
                     continue
                 yield file
-                file.flush()
-                _flush(file.fileno())
+                flush(file)
                 os.replace(unfinished, final)
         except BaseException:
             with suppress(OSError):
@@ -114,7 +118,7 @@ def prune(directory: Path, keep: int, saved: int) -> None:
             if step != saved:
                 file_of(directory, step).unlink(missing_ok=True)
         except OSError as error:
-            warnings.warn(f"step {saved} was saved, but an old checkpoint stays: {error}", RuntimeWarning, stacklevel=3)
+            warnings.warn(f"step {saved} was saved, but an old checkpoint stays: {error}", RuntimeWarning, stacklevel=4)
 
 
 def _after_damage(path: Path) -> str:

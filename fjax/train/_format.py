@@ -3,6 +3,7 @@
 Whatever was once written must be read for ever. Raise `VERSION` for anything that an older reader would misread.
 """
 
+import itertools
 import json
 import re
 import zlib
@@ -16,6 +17,7 @@ import numpy as np
 from fjax.compiler import dtypes
 from fjax.compiler.dtypes import DType
 from fjax.train import _safetensors as container
+from fjax.train._checksums import Block, joined, of_pieces
 from fjax.train._errors import CheckpointError, DamagedCheckpointError
 from fjax.train._safetensors import Malformed
 
@@ -68,43 +70,88 @@ def _integer_bytes(value: np.ndarray) -> np.ndarray:
     return np.frombuffer(number.to_bytes(number.bit_length() // 8 + 1, "little", signed=True), np.uint8)
 
 
+def write_elements(file: BinaryIO, value: np.ndarray) -> int:
+    """Streams an array, and returns its checksum."""
+    checksum = 0
+    for piece in container.pieces(value):
+        checksum = zlib.crc32(piece, checksum)
+        file.write(piece)
+    return checksum
+
+
+class Writer:
+    """Lays a file out, and streams the leaves, whose elements `fetch` gives by name, one at a time.
+
+    Others write those that are named in `block_sizes`.
+    """
+
+    def __init__(
+        self,
+        file: BinaryIO,
+        step: int,
+        leaves: Mapping[str, Leaf],
+        hollows: Sequence[Hollow],
+        fetch: Callable[[str], np.ndarray],
+        block_sizes: Mapping[str, Sequence[int]],
+    ) -> None:
+        self._file, self._step, self._hollows, self._in_blocks = file, step, hollows, block_sizes.keys()
+        self._stored = lambda name: _integer_bytes(fetch(name)) if leaves[name].dtype == BIG_INT else fetch(name)
+        self._records: dict[str, dict[str, Any]] = {}
+        types = {}
+        for name, leaf in leaves.items():
+            self._records[name] = {"path": leaf.path, "kind": leaf.kind, "crc32": "0" * 8}
+            if leaf.dtype in _ENCODINGS:
+                self._records[name]["encoding"], code, count = _ENCODINGS[leaf.dtype]
+                types[name] = code, (*leaf.shape, len(self._stored(name)) if count is None else count)
+            else:
+                types[name] = container.CODES[leaf.dtype], leaf.shape
+            if name in block_sizes:
+                self._records[name]["blocks"] = [(size, "0" * 8) for size in block_sizes[name]]
+        self._tensors = container.lay_out(types)
+        # Checksums have a fixed width, so the header's length is known before they are.
+        self._start = len(self._header())
+        if self._start > container.LARGEST_HEADER:
+            raise CheckpointError(
+                f"the paths of these {len(leaves):,} leaves take {self._start:,} bytes, which is more than safetensors "
+                "allows.",
+                "Stack small leaves into arrays.",
+            )
+
+    def _header(self) -> bytes:
+        fields = {"header_crc32": "0" * 8, "version": str(VERSION), "step": str(self._step)}
+        fields["leaves"] = container.to_json(self._records)
+        fields["empty"] = container.to_json([hollow._asdict() for hollow in self._hollows])
+        raw = container.header_bytes({_PREFIX + key: value for key, value in fields.items()}, self._tensors)
+        return raw[: _DIGITS.start] + _header_checksum(raw) + raw[_DIGITS.stop :]
+
+    def reserve(self) -> dict[str, int]:
+        """Gives the file its length, and returns where each leaf starts that others write."""
+        self._file.truncate(self._start + max((tensor.end for tensor in self._tensors.values()), default=0))
+        return {name: self._start + self._tensors[name].start for name in self._in_blocks}
+
+    def write_whole_leaves(self) -> None:
+        for name, tensor in self._tensors.items():
+            if name not in self._in_blocks:
+                if self._file.tell() != self._start + tensor.start:  # Seeking empties the buffer.
+                    self._file.seek(self._start + tensor.start)
+                self._records[name]["crc32"] = f"{write_elements(self._file, self._stored(name)):08x}"
+        self._file.flush()
+
+    def write_header(self, blocks: Mapping[str, Sequence[Block]]) -> None:
+        for name, each in blocks.items():
+            self._records[name]["crc32"] = f"{joined(each):08x}"
+            self._records[name]["blocks"] = [(size, f"{checksum:08x}") for size, checksum in each]
+        self._file.seek(0)
+        self._file.write(self._header())
+
+
 def write(
     file: BinaryIO, step: int, leaves: Mapping[str, Leaf], hollows: Sequence[Hollow], fetch: Callable[[str], np.ndarray]
 ) -> None:
-    """Streams the leaves, whose elements `fetch` gives by name, one at a time."""
-    stored = lambda name: _integer_bytes(fetch(name)) if leaves[name].dtype == BIG_INT else fetch(name)
-    records: dict[str, dict[str, Any]] = {}
-    types = {}
-    for name, leaf in leaves.items():
-        records[name] = {"path": leaf.path, "kind": leaf.kind, "crc32": "0" * 8}
-        if leaf.dtype in _ENCODINGS:
-            records[name]["encoding"], code, count = _ENCODINGS[leaf.dtype]
-            types[name] = code, (*leaf.shape, len(stored(name)) if count is None else count)
-        else:
-            types[name] = container.CODES[leaf.dtype], leaf.shape
-    tensors = container.lay_out(types)
-
-    def header() -> bytes:
-        fields = {"header_crc32": "0" * 8, "version": str(VERSION), "step": str(step)}
-        fields |= {"leaves": container.to_json(records), "empty": container.to_json([h._asdict() for h in hollows])}
-        raw = container.header_bytes({_PREFIX + key: value for key, value in fields.items()}, tensors)
-        return raw[: _DIGITS.start] + _header_checksum(raw) + raw[_DIGITS.stop :]
-
-    # Checksums have a fixed width, so the header's length is known before they are.
-    if (length := len(header())) > container.LARGEST_HEADER:
-        raise CheckpointError(
-            f"the paths of these {len(leaves):,} leaves take {length:,} bytes, which is more than safetensors allows.",
-            "Stack small leaves into arrays.",
-        )
-    file.seek(length)
-    for name in tensors:
-        checksum = 0
-        for piece in container.pieces(stored(name)):
-            checksum = zlib.crc32(piece, checksum)
-            file.write(piece)
-        records[name]["crc32"] = f"{checksum:08x}"
-    file.seek(0)
-    file.write(header())
+    """A checkpoint of which one process has all."""
+    writer = Writer(file, step, leaves, hollows, fetch, {})
+    writer.write_whole_leaves()
+    writer.write_header({})
 
 
 class Reader:
@@ -120,6 +167,7 @@ class Reader:
         self.step: int | None = None
         self.leaves: dict[str, Leaf] = {}
         self.hollows: list[Hollow] = []
+        self.blocks: dict[str, list[Block]] = {}  # Of the leaves that were saved in parts.
         self._checksums: dict[str, int] = {}
         with self._naming_damage():
             self.header = container.read_header(file)
@@ -173,20 +221,36 @@ class Reader:
                 raise ValueError(name)
             self.leaves[name] = Leaf(parts(record), record["kind"], dtype, shape)
             self._checksums[name] = int(record["crc32"], 16)
+            if "blocks" in record:
+                blocks = self.blocks[name] = [Block(size, int(checksum, 16)) for size, checksum in record["blocks"]]
+                are_sizes = all(type(block.size) is int and block.size > 0 for block in blocks)
+                if not are_sizes or sum(block.size for block in blocks) != tensors[name].end - tensors[name].start:
+                    raise ValueError(name)
         if self.leaves.keys() != tensors.keys():
             raise ValueError
 
-    def verify(self, name: str, into: np.ndarray | None = None) -> None:
-        """Reads a leaf's bytes, and holds them to their checksum."""
+    def verify(self, name: str, into: np.ndarray | None = None, first: int = 0) -> None:
+        """Holds a leaf to its checksums: all of it, or the blocks that `into` is read from, from the byte `first`."""
+        tensor, buffer = self.header.tensors[name], None
+        size, origin = tensor.end - tensor.start, len(self.header.raw) + tensor.start
+        if into is not None and size:
+            buffer = into.reshape(-1).view(np.uint8).data
+        last, end = size if buffer is None else first + len(buffer), 0
+        read = lambda start, stop, target=None: container.read_pieces(self._file, origin + start, stop - start, target)
         with self._naming_damage():
-            checksum = 0
-            for piece in container.read_pieces(self._file, self.header, name, into):
-                checksum = zlib.crc32(piece, checksum)
-            if checksum != self._checksums.get(name, checksum):
-                raise Malformed(f"the elements of {name!r} do not match their checksum")
+            for length, expected in self.blocks.get(name, [(size, self._checksums.get(name))]):
+                start, end = end, end + length
+                if (low := max(start, first)) >= (high := min(end, last)):
+                    continue
+                pieces = read(low, high, None if buffer is None else buffer[low - first : high - first])
+                if expected is None:
+                    of_pieces(pieces)
+                elif of_pieces(itertools.chain(read(start, low), pieces, read(high, end))) != expected:
+                    where = f", in its bytes {start:,} to {end - 1:,}" * (name in self.blocks)
+                    raise Malformed(f"the elements of {name!r} do not match their checksum{where}")
 
-    def read(self, name: str) -> np.ndarray:
-        """A leaf's elements, in memory of their own."""
+    def read(self, name: str, run: range | None = None) -> np.ndarray:
+        """A leaf's elements, or a run of them in row-major order, in memory of their own."""
         leaf, tensor = self.leaves[name], self.header.tensors[name]
         if tensor.code not in container.DTYPES:
             raise CheckpointError(
@@ -198,10 +262,10 @@ class Reader:
             return np.array(int.from_bytes(digits.tobytes(), "little", signed=True), BIG_INT)
         with self._naming_damage():
             try:
-                value = np.empty(leaf.shape, leaf.dtype)
+                value = np.empty(leaf.shape if run is None else len(run), leaf.dtype)
             except ValueError:
                 raise Malformed(f"no array can have the shape of {name!r}") from None
-        self.verify(name, value)
+        self.verify(name, value, 0 if run is None else run.start * value.itemsize)
         if leaf.dtype == dtypes.BOOL:  # Compiled code takes every bool for 0 or 1.
             np.not_equal(value.view(np.uint8), 0, out=value)
         return value

@@ -1,6 +1,7 @@
 """Between the leaves of a tree and the elements in a file: names, kinds, dtypes and devices."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,6 +16,7 @@ from fjax.compiler.array import Array, Concrete
 from fjax.compiler.dims import static
 from fjax.compiler.dtypes import DType
 from fjax.compiler.ir import ArrayType
+from fjax.distributed._sharded import Sharded, check_outside, held_shape
 from fjax.train._errors import CheckpointError
 from fjax.train._format import BIG_INT, Leaf, Parts, is_storable
 from fjax.tree_util import DictKey, FlattenedIndexKey, GetAttrKey, SequenceKey
@@ -54,7 +56,10 @@ def _number(value: Any) -> np.ndarray:
 
 
 def describe(path: Parts, value: Any) -> Leaf:
-    """What a checkpoint records of an array, a number or a `ShapeDtypeStruct`."""
+    """What a checkpoint records of an array, a number or a `ShapeDtypeStruct`. A `Sharded` counts whole."""
+    if isinstance(value, Sharded):
+        check_outside(value, f"the checkpoint of {shown(name_of(path))}")
+        return describe(path, value.part)._replace(shape=value.shape)
     if isinstance(value, Array | ShapeDtypeStruct):
         kind, dtype = "weak_array" if value.weak_type else "array", np.dtype(value.dtype)
     elif isinstance(value, np.ndarray | np.generic) and not hasattr(value, "mask"):
@@ -145,7 +150,11 @@ def as_saved(value: np.ndarray, saved: Leaf) -> Any:
 
 
 def as_wanted(value: np.ndarray, saved: Leaf, wanted: Leaf, like: Any) -> Any:
-    """The kind of leaf that `like` is, on its device."""
+    """The kind of leaf that `like` is, on its device. For a `Sharded`, `value` is this rank's run of the elements."""
+    if isinstance(like, Sharded):
+        padding = math.prod(shape := held_shape(like)) - value.size
+        value = np.concatenate([value, np.zeros(padding, value.dtype)]) if padding else value
+        return dataclasses.replace(like, part=as_wanted(value.reshape(shape), saved, wanted, like.part))
     if not isinstance(like, Array | ShapeDtypeStruct):
         return as_saved(value, wanted)
     if not _fjax_holds(value.dtype):

@@ -1,5 +1,6 @@
 """Restores a checkpoint, whole or in part."""
 
+import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,14 +9,17 @@ from typing import Any
 import numpy as np
 
 from fjax._conventions import to_step
+from fjax.backends.seat import seat
 from fjax.compiler.array import Array
 from fjax.compiler.errors import ArgumentError
+from fjax.distributed._sharded import holds_sharded, is_sharded, run_of
 from fjax.train import _directory, _leaves, _renaming
 from fjax.train._directory import PathLike
-from fjax.train._errors import CheckpointMismatchError
+from fjax.train._errors import CheckpointError, CheckpointMismatchError
 from fjax.train._format import Leaf, Reader
 from fjax.train._leaves import shown, type_text
 from fjax.train._renaming import Rename
+from fjax.train._together import on_all, on_first
 from fjax.tree_util import tree_flatten_with_path
 
 Convert = Callable[[str, np.ndarray], Any] | None
@@ -83,7 +87,7 @@ def _as_dicts(reader: Reader, rename: Rename, convert: Convert) -> Any:
 def _into(
     reader: Reader, like: Any, rename: Rename, convert: Convert, cast: bool, whole: bool
 ) -> tuple[Any, RestoreReport]:
-    pairs, structure = tree_flatten_with_path(like)
+    pairs, structure = tree_flatten_with_path(like, is_sharded)
     wanted: dict[str, Leaf] = {}
     values = {_leaves.add_named(wanted, _leaves.describe(_leaves.parts_of(keys), leaf)): leaf for keys, leaf in pairs}
     names = _renaming.renamed(reader, rename)
@@ -115,7 +119,10 @@ def _into(
         elif not (_leaves.dtype_fits(saved, goal) or (cast and _leaves.can_cast(saved.dtype, goal.dtype))):
             fault = "wrong dtype"
         elif saved.dtype != goal.dtype or not problems:  # After a problem, only what may have another is read.
-            value = _leaves.converted(reader.read(name) if value is None else value, goal)
+            run = run_of(values[path], seat.rank) if is_sharded(values[path]) else None
+            if value is not None and run is not None:
+                value = value.reshape(-1)[run.start : run.stop].copy()
+            value = _leaves.converted(reader.read(name, run) if value is None else value, goal)
             if value is None:
                 fault = "does not fit"
             elif not problems:
@@ -134,6 +141,32 @@ def _step(step: int | Array | None) -> int | None:
     return None if step is None else to_step(step)
 
 
+def _restored(directory: PathLike, step: int | Array | None, like: Any, *options: Any) -> tuple[Any, RestoreReport]:
+    """`_into`. If `like` is sharded, all ranks read the step that rank 0 finds, and fail together."""
+    if not holds_sharded(like):
+        with _directory.reading(_directory.to_path(directory), _step(step)) as reader:
+            return _into(reader, like, *options)
+    own = list[tuple[Any, RestoreReport]]()
+
+    def latest() -> int | None:
+        return _directory.latest_step(directory) if _directory.to_path(directory).is_dir() else None
+
+    def read() -> tuple[bytes, Path]:
+        with _directory.reading(_directory.to_path(directory), newest if step is None else to_step(step)) as reader:
+            own.append(_into(reader, like, *options))
+            return hashlib.sha256(reader.header.raw).digest(), reader.path
+
+    newest = on_first(latest, "looks for a checkpoint")
+    first, *others = on_all(read, "restores a checkpoint")
+    for rank, other in enumerate(others, 1):
+        if other[0] != first[0]:
+            raise CheckpointError(
+                f"ranks 0 and {rank} read different checkpoints: {first[1]} and {other[1]}.",
+                "Pass the same step on all, and a directory that they share.",
+            )
+    return own[0]
+
+
 def restore_checkpoint(
     directory: PathLike,
     like: Any = None,
@@ -146,14 +179,15 @@ def restore_checkpoint(
     """The tree of the highest step in a directory, of a given `step`, or in any one safetensors file.
 
     It has the structure, kinds of leaf and devices of `like`, whose paths, shapes and dtypes must be those saved.
-    Without `like` it is nested dicts. The other options are those of `restore_partial`.
+    Without `like` it is nested dicts. The other options are those of `restore_partial`. If `like` holds a `Sharded`,
+    every process must call it, and reads its own parts.
     """
     if cast and like is None:
         raise ArgumentError("`cast=True` has no dtypes to cast to.", "Pass `like`.")
+    if like is not None:
+        return _restored(directory, step, like, rename, convert, cast, True)[0]
     with _directory.reading(_directory.to_path(directory), _step(step)) as reader:
-        return (
-            _as_dicts(reader, rename, convert) if like is None else _into(reader, like, rename, convert, cast, True)[0]
-        )
+        return _as_dicts(reader, rename, convert)
 
 
 def restore_partial(
@@ -170,5 +204,4 @@ def restore_partial(
     `rename` maps saved paths, or their first parts, to those of `like` or to None; or is a function of a saved path.
     `convert(path, array)` may then transpose or reshape each NumPy array, and `cast` allows other dtypes.
     """
-    with _directory.reading(_directory.to_path(directory), _step(step)) as reader:
-        return _into(reader, like, rename, convert, cast, False)
+    return _restored(directory, step, like, rename, convert, cast, False)

@@ -128,15 +128,12 @@ def read_header(file: BinaryIO) -> Header:
     return Header(prefix + text, metadata, tensors)
 
 
-def read_pieces(file: BinaryIO, header: Header, name: str, into: np.ndarray | None) -> Iterator[memoryview]:
-    """Reads a tensor into a dense array, or else through one small buffer, and yields each piece as it arrives."""
-    tensor = header.tensors[name]
-    if not (size := tensor.end - tensor.start):
-        return
-    buffer = (np.empty(min(size, _PIECE_BYTES), np.uint8) if into is None else into.reshape(-1).view(np.uint8)).data
-    file.seek(len(header.raw) + tensor.start)
-    for start in range(0, size, _PIECE_BYTES):
-        piece = buffer[0 if into is None else start :][: min(_PIECE_BYTES, size - start)]
+def read_pieces(file: BinaryIO, start: int, size: int, into: memoryview | None) -> Iterator[memoryview]:
+    """Reads some bytes into a buffer of that size, or else through a small one, and yields each piece as it arrives."""
+    buffer = np.empty(min(size, _PIECE_BYTES), np.uint8).data if into is None else into
+    file.seek(start)
+    for at in range(0, size, _PIECE_BYTES):
+        piece = buffer[0 if into is None else at :][: min(_PIECE_BYTES, size - at)]
         if file.readinto(piece) != len(piece):  # type: ignore[attr-defined]
             raise Malformed("it was cut short while it was being read")
         yield piece
