@@ -85,7 +85,7 @@ class _Proof:
             return holds(scale * a + rest) and (holds(scale) or holds(rest))
         # b * symbol lies between a - b + 1 and a, and a whole number is not negative if b times it is above -b.
         below, above = (scale * bound + b * rest + b - 1 for bound in (a - b + 1, a))
-        return (holds(scale) or holds(above)) and (holds(-scale) or holds(below))
+        return holds(below) if holds(scale) else holds(above) and (holds(-scale) or holds(below))
 
     def _less_a_fact(self, dim: Polynomial) -> Iterator[Dim]:
         """The dimension less a multiple of a fact that cancels one of its terms."""

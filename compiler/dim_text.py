@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 
 from fjax.compiler import dims
 from fjax.compiler.dims import Dim
-from fjax.compiler.errors import ShapeError
+from fjax.compiler.errors import ArgumentError, ShapeError
 
 MAX_LENGTH, MAX_NESTING, MAX_DEGREE, MAX_TERMS = 2000, 8, 8, 64
 _TOKEN = re.compile(r"[A-Za-z]\w*|\d{1,19}|//|\S", re.ASCII)
@@ -119,3 +119,17 @@ def parse_constraint(text: str) -> tuple[Dim, ...]:
     if any(dims.at_most(fact, -1) for fact in facts):
         raise ShapeError(f"the constraint {text!r:.80} can never hold.", "Every named size is at least 1.")
     return facts
+
+
+class SymbolicScope:
+    """Constraints, such as "n >= 8" or "n <= m", that several symbolic shapes share."""
+
+    def __init__(self, constraints_str: Sequence[str] = ()) -> None:
+        if isinstance(constraints_str, str) or not all(isinstance(text, str) for text in constraints_str):
+            raise ArgumentError(f"constraints are a list of strings, not {constraints_str!r}.", 'Write ["n >= 8"].')
+        self.constraints = tuple(sorted(set(constraints_str)))
+        for text in self.constraints:
+            parse_constraint(text)
+
+    def __repr__(self) -> str:
+        return f"SymbolicScope({list(self.constraints)})"

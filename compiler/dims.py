@@ -6,11 +6,15 @@ import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple, NoReturn, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
 
+from fjax.compiler import dtypes
 from fjax.compiler.errors import InconclusiveDimensionOperation, ShapeError
+
+if TYPE_CHECKING:
+    from fjax.compiler.dim_text import SymbolicScope
 
 SIZE_HINT = 128  # The least that cost models take a symbol to be: a typical batch size or sequence length.
 _LARGEST = 2**63 - 1  # Compiled code computes derived symbols in 64 bits.
@@ -40,11 +44,32 @@ def _arithmetic(on_dims: Callable[[Any, Any], Dim] | None, on_arrays: Callable[[
             return on_dims(*(x if type(x) is Polynomial else int(x) for x in (a, b)))
         if not isinstance(other, int | float | complex | Polynomial | np.generic | np.ndarray):
             return NotImplemented
-        from fjax.compiler.promotion import to_array  # It imports this module.
+        from fjax.compiler.promotion import cast, to_array  # It imports this module.
 
+        if on_arrays is operator.truediv or np.asarray(other).dtype.kind in "fc":  # n * n may not fit an integer.
+            a, b = (cast(x, dtypes.default("f"), weak=True) if type(x) is Polynomial else x for x in (a, b))
         return on_arrays(*(to_array(x) if type(x) is Polynomial or isinstance(x, np.ndarray) else x for x in (a, b)))
 
     return (lambda self, other: apply(self, other, other)), (lambda self, other: apply(other, self, other))
+
+
+def _comparison(sign: str, on_arrays: Callable[[Any, Any], Any]) -> Any:
+    as_arrays, _ = _arithmetic(None, on_arrays)
+
+    def compare(self: Polynomial, other: Any) -> Any:
+        if not isinstance(other, int | Polynomial | np.integer):
+            return as_arrays(self, other)
+        excess = other - self if "<" in sign else self - other
+        if at_most(0 if "=" in sign else 1, excess):
+            return True
+        if at_most(excess, -1 if "=" in sign else 0):
+            return False
+        raise InconclusiveDimensionOperation(
+            f"cannot tell whether {self} {sign} {other} for every size.",
+            'Declare it, as in `symbolic_shape("n", constraints=["n >= 8"])`, or use `core.min_dim` or `core.max_dim`.',
+        )
+
+    return compare
 
 
 def _sum(a: Dim, b: Dim) -> Dim:
@@ -69,6 +94,26 @@ class Polynomial:
     __mod__, __rmod__ = _arithmetic(lambda a, b: a - a // b * b, operator.mod)
     __truediv__, __rtruediv__ = _arithmetic(None, operator.truediv)
     _raised, __rpow__ = _arithmetic(None, operator.pow)
+    _equals, _differs = _arithmetic(None, operator.eq)[0], _arithmetic(None, operator.ne)[0]
+    __lt__, __le__ = _comparison("<", operator.lt), _comparison("<=", operator.le)
+    __gt__, __ge__ = _comparison(">", operator.gt), _comparison(">=", operator.ge)
+
+    @property
+    def scope(self) -> SymbolicScope:
+        """For declaring further sizes under the same constraints."""
+        from fjax.compiler.dim_text import SymbolicScope  # It imports this module.
+
+        return SymbolicScope(constraints_of([self]))
+
+    def __eq__(self, other: object) -> Any:
+        if type(other) is Polynomial:
+            return self.terms == other.terms
+        return self._equals(other) if _is_numbers(other) else NotImplemented
+
+    def __ne__(self, other: object) -> Any:
+        if type(other) is Polynomial:
+            return self.terms != other.terms
+        return self._differs(other) if _is_numbers(other) else NotImplemented
 
     def __pow__(self, power: Any) -> Any:
         return product([self] * power) if isinstance(power, int) and power >= 0 else self._raised(power)
@@ -78,18 +123,6 @@ class Polynomial:
 
     def __neg__(self) -> Dim:
         return _product(self, -1)
-
-    def __ge__(self, other: Dim) -> bool:
-        return _is_less(other, self + 1, f"{self} >= {other}")
-
-    def __gt__(self, other: Dim) -> bool:
-        return _is_less(other, self, f"{self} > {other}")
-
-    def __le__(self, other: Dim) -> bool:
-        return _is_less(self - 1, other, f"{self} <= {other}")
-
-    def __lt__(self, other: Dim) -> bool:
-        return _is_less(self, other, f"{self} < {other}")
 
     def __index__(self) -> NoReturn:
         raise InconclusiveDimensionOperation(
@@ -108,17 +141,8 @@ Dim: TypeAlias = int | Polynomial
 Shape: TypeAlias = tuple[Dim, ...]
 
 
-def _is_less(low: Any, high: Any, question: str) -> bool:
-    if not all(isinstance(x, int | Polynomial | np.integer) for x in (low, high)):
-        return NotImplemented  # type: ignore[no-any-return]
-    if at_most(low + 1, high):
-        return True
-    if at_most(high, low):
-        return False
-    raise InconclusiveDimensionOperation(
-        f"cannot tell whether {question} for every size.",
-        'Declare it, as in `symbolic_shape("n", constraints=["n >= 8"])`, or use `core.min_dim` or `core.max_dim`.',
-    )
+def _is_numbers(value: object) -> bool:
+    return type(value) is np.ndarray and value.ndim > 0 and value.dtype != object
 
 
 def symbol(name: str, constraints: tuple[str, ...] = ()) -> Polynomial:

@@ -3,6 +3,7 @@
 import linecache
 import os
 import sys
+from contextvars import ContextVar
 from types import CodeType, FrameType
 from typing import NamedTuple
 
@@ -20,7 +21,8 @@ class Source(NamedTuple):
         return f"{self}, in {self.function}" + (f":  {text}" if text else "")
 
 
-_LIBRARIES = ("fjax", "numpy", "contextlib", "functools")
+_LIBRARIES = ("fjax", "numpy", "contextlib", "functools", "threading")
+submitted_at: ContextVar[Source | None] = ContextVar("submitted_at", default=None)  # Of the call that a worker runs.
 _is_library: dict[str, bool] = {}
 
 
@@ -30,7 +32,7 @@ def _in_library(code: CodeType, frame: FrameType) -> bool:
 
 
 def user_source() -> Source | None:
-    """The innermost line on the stack that is not fjax's own."""
+    """The innermost line on the stack that is not fjax's own, or else the one that submitted this call."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         code = frame.f_code
@@ -38,7 +40,7 @@ def user_source() -> Source | None:
         if not (_in_library(code, frame) if known is None else known):
             return Source(code.co_filename, frame.f_lineno, code.co_name)
         frame = frame.f_back
-    return None
+    return submitted_at.get()
 
 
 class FjaxError(Exception):

@@ -108,6 +108,17 @@ def constraint_facts(declared: Sequence[ArrayType]) -> list[tuple[str, Dim]]:
     return [(text, fact) for text in texts for fact in parse_constraint(text)]
 
 
+def check_one_scope(declared: Sequence[ArrayType], where: str) -> None:
+    """Symbols of one name are equal only if they were declared with the same constraints."""
+    seen: dict[str, tuple[str, ...]] = {}
+    for each in (x for type in declared for dim in type.shape for x in dims.factors(dim)):
+        if not each.operation and (first := seen.setdefault(each.name, each.constraints)) != each.constraints:
+            raise ShapeError(
+                f"{where} got the size {each.name} with the constraints {[*first]}, and with {[*each.constraints]}.",
+                "Declare all its shapes in one scope, as in `symbolic_shape(text, scope=n.scope)`.",
+            )
+
+
 def check_solvable(declared: Sequence[ArrayType], where: str, used: Iterable[str] = ()) -> None:
     """Every symbol, in the types, in their constraints or among those `used`, must follow from arguments' shapes."""
     named = {*used, *names_in(fact for _, fact in constraint_facts(declared))}
@@ -120,7 +131,11 @@ def check_solvable(declared: Sequence[ArrayType], where: str, used: Iterable[str
 
 
 def solve(
-    declared: Sequence[ArrayType], given: Sequence[ArrayType], names: Callable[[], Sequence[str]], where: str
+    declared: Sequence[ArrayType],
+    given: Sequence[ArrayType],
+    names: Callable[[], Sequence[str]],
+    where: str,
+    least: int = 1,
 ) -> dict[str, Dim]:
     """The sizes of the symbols with which the `declared` types are the `given` ones."""
 
@@ -138,9 +153,10 @@ def solve(
     for name, position, axis in solving_order(declared)[0]:
         dim, size = declared[position].shape[axis], given[position].shape[axis]
         offset, next = (dims.substitute(dim, {**sizes, name: value}) for value in (0, 1))
-        found = dims.divide_exactly(size - offset, next - offset)
-        if found is None or not dims.at_most(1, found):
-            reason = f"no whole {name} of at least 1 makes {dim} equal {size}" + f" ({known(dim)})" * bool(known(dim))
+        found = 1 if next == offset == size else dims.divide_exactly(size - offset, next - offset)
+        if found is None or not dims.at_most(least, found):
+            reason = f"no whole {name} of at least {least} makes {dim} equal {size}"
+            reason += f" ({known(dim)})" * bool(known(dim))
             raise ShapeError(f"{problem(position)}: {reason}.", "Pass another size, or change the declaration.")
         sizes[name], origins[name] = found, position
     for text, fact in constraint_facts(declared):

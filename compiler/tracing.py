@@ -168,6 +168,7 @@ class Staging(Trace):
         self.equations: list[Equation] = []
         self.captured: dict[int, tuple[Array, Var]] = {}  # By id: the values from outside that it used.
         self.aliases: dict[int, Var] = {}
+        self.input_types: Sequence[ArrayType] = ()
         self.input_names: Callable[[], dict[Var, str]] = dict  # Lazy, since only errors need them.
 
     def arguments_behind(self, var: Var) -> list[str]:
@@ -221,6 +222,16 @@ class Staging(Trace):
         return Closure(Program(variables, self.equations, atoms), [value for value, _ in self.captured.values()])
 
 
+def has_live_symbols() -> bool:
+    """Whether an enclosing function is being traced with symbolic sizes, which an inner one could close over."""
+    trace = state.trace
+    while trace is not EAGER:
+        if isinstance(trace, Staging) and not all(isinstance(n, int) for x in trace.input_types for n in x.shape):
+            return True
+        trace = trace.parent
+    return False
+
+
 class Closure(NamedTuple):
     """A program, and the values of its first inputs: those that the function closed over."""
 
@@ -239,7 +250,7 @@ def stage(
 ) -> Closure:
     """Traces a function of arrays. Wherever it uses one of `aliases`, it reads the input at that position instead."""
     trace = trace or Staging(name)
-    inputs = [trace.new_input(type) for type in types]
+    trace.input_types, inputs = types, [trace.new_input(type) for type in types]
     trace.aliases = {id(value): tracer.variable for value, tracer in zip(aliases, inputs)}
     trace.input_names = lambda: {tracer.variable: name for tracer, name in zip(inputs, input_names())}
     try:

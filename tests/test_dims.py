@@ -19,6 +19,7 @@ SCOPES = {
     (): lambda n, m: True,
     ("n >= 3", "m <= 9"): lambda n, m: n >= 3 and m <= 9,
     ("2*m <= n",): lambda n, m: 2 * m <= n,
+    ("n == 2*m",): lambda n, m: n == 2 * m,
     ("mod(n, 4) == 0", "m*m >= n"): lambda n, m: n % 4 == 0 and m * m >= n,
 }
 
@@ -91,3 +92,43 @@ def test_shapes_are_read_as_jax_reads_them(text):
     like = (None, 4) if "_" in text or "..." in text else None
     theirs = jax.export.symbolic_shape(text, like=like)
     assert export.symbolic_shape(text, like=like) == tuple(parse_dim(str(dim)) for dim in theirs)
+
+
+def test_an_equality_proves_nothing_false():
+    n, m = export.symbolic_shape("n, m", constraints=["n == 2*m"])
+    remainder = (n // m + 4) % m  # 6 % m
+    assert not dims.at_most(1, remainder) and not dims.at_most(remainder, 5)
+    assert not dims.at_most(5, (n - 2 * m) * (m // 3) + m)
+
+
+def test_a_size_is_compared_with_floats_and_numpy_arrays_as_a_number():
+    def masks(x):
+        n, steps = x.shape[0], np.arange(5)
+        return steps < n, n <= steps, steps == n, n != steps, n > 2.5, n <= 3.5
+
+    for size in (2, 3, 4):
+        np.testing.assert_equal(fjax.device_get(fjax.jit(masks, dynamic="n")(np.ones(size))), masks(np.ones(size)))
+
+
+def test_a_product_of_sizes_that_overflows_32_bits_becomes_the_right_float():
+    def ratios(x):
+        pairs = x.shape[0] * (x.shape[0] - 1)
+        return 2 / pairs, pairs * 0.5, pairs**-0.5, pairs / x.shape[0]
+
+    x = np.ones(70_000)
+    np.testing.assert_allclose(fjax.jit(ratios, dynamic="n")(x), ratios(x), rtol=1e-6)
+
+
+def test_brackets_at_both_ends_need_not_be_a_pair():
+    n, m = export.symbolic_shape("n, m")
+    assert export.symbolic_shape("(n+1)*2, 3*(m+1)") == (2 * n + 2, 3 * m + 3)
+    assert export.symbolic_shape("(n+1), floordiv(m, 2)") == (n + 1, m // 2)
+
+
+def test_a_size_lends_its_scope_and_one_name_has_one_scope():
+    (n,) = export.symbolic_shape("n", constraints=["n >= 8", "m >= n"])
+    again, m = export.symbolic_shape("n, m", scope=n.scope)
+    assert again == n and m >= 8
+    specs = [fjax.ShapeDtypeStruct(shape, jnp.float32) for shape in ((n, m), export.symbolic_shape("n, m"))]
+    with pytest.raises(ShapeError, match=r"size n with the constraints \['m >= n', 'n >= 8'\], and with \[\]"):
+        export.export(fjax.jit(jnp.add))(*specs)

@@ -239,3 +239,40 @@ def test_the_log_says_why_each_compile_happened(caplog):
         jitted(jnp.ones(2), jnp.ones(2, int))
     causes = [message.split("because ")[1] for message in caplog.messages]
     assert causes == ["it is the first call", "`y` changed from f32[2] to i32[2]"]
+
+
+def test_the_warning_for_a_submitted_call_names_the_line_that_submitted_it():
+    jitted = fjax.jit(lambda x: x + 1)
+    with pytest.warns(RecompilationWarning) as caught:
+        for n in range(1, 9):
+            jitted.submit(np.ones(n)).result()
+    assert [each.filename for each in caught] == [__file__]
+
+
+def test_an_inner_function_does_not_mistake_a_size_that_it_closes_over_for_its_own():
+    def outer(x):
+        return fjax.jit(lambda y: y * x.shape[0] + x.sum() / y.shape[0], dynamic="n")(jnp.ones(2))
+
+    jitted, x = fjax.jit(outer, dynamic="n"), normal(5)
+    close(jitted(x), np.full(2, 5 + x.sum() / 2))
+    close(fjax.grad(lambda x: jitted(x).sum())(x), np.ones(5))
+
+
+def test_an_empty_batch_is_checked_like_any_other():
+    first = lambda x, y, z: x + 1
+    jitted = fjax.jit(first, dynamic=("n", "m", "n*m"), constraints=["n <= 8"])
+    assert jitted(normal(0), normal(2), normal(0)).shape == (0,)
+    with pytest.raises(ShapeError, match="m is 2 in `y`"):
+        fjax.jit(first, dynamic=("n", "m", "m"))(normal(0), normal(2), normal(3))
+    with pytest.raises(ShapeError, match="break the constraint n >= 2"):
+        fjax.jit(jnp.sum, dynamic="n", constraints=["n >= 2"])(normal(0))
+
+
+def test_starred_parameters_can_be_named_and_a_surplus_shape_is_refused():
+    jitted = fjax.jit(lambda w, *xs, **rest: w.sum() + sum(xs) + rest["y"], dynamic={"xs": "n", "rest": "n"})
+    for size in (2, 3):
+        x = normal(size)
+        close(jitted(W, x, x, y=x), W.sum() + 3 * x)
+    assert jitted._cache_size() == 1
+    with pytest.raises(ArgumentError, match="no argument at position 1"):
+        fjax.jit(lambda x: x, dynamic=("n", "m"))

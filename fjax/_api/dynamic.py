@@ -1,8 +1,9 @@
 """Which sizes of a jitted function's arguments are symbolic, so that one compilation serves them all."""
 
-import re
 from collections.abc import Iterator, Mapping, Sequence, Set
 from functools import cache, partial
+from inspect import Parameter
+from itertools import accumulate
 from typing import Any
 
 from fjax._api.arguments import Function, argument_names, name_of, parameter_name, signature_of
@@ -19,7 +20,10 @@ from fjax.tree_util._mapping import repeat_prefix
 
 def _split(text: str) -> list[str]:
     """At the commas outside brackets."""
-    text, parts, depth = re.sub(r"^\s*\((.*)\)\s*$", r"\1", text, flags=re.DOTALL), [""], 0
+    parts, depth, text = [""], 0, text.strip()
+    depths = [*accumulate((character == "(") - (character == ")") for character in text)]
+    if text.endswith(")") and all(depths[:-1]):  # One pair of brackets holds all of it.
+        text = text[1:-1]
     for character in text:
         depth += (character == "(") - (character == ")")
         parts[-1:] = [parts[-1], ""] if character == "," and depth == 0 else [parts[-1] + character]
@@ -62,22 +66,29 @@ class Dynamic:
             parse_constraint(text)
         if not (option is True or isinstance(option, str | tuple | list | Mapping | Set)):
             raise ArgumentError(f"`dynamic` cannot be {option!r:.60}.", 'Write `dynamic={"x": "batch, ..."}`.')
-        if isinstance(option, Mapping) and (signature := signature_of(function)):
-            takes_any = any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values())
-            if not takes_any and (unknown := [name for name in option if name not in signature.parameters]):
-                raise ArgumentError(
-                    f"{name_of(function)}{signature} has no argument {unknown[0]!r}.", "Correct `dynamic`."
-                )
+        signature = signature_of(function)
+        parameters = signature.parameters if signature else {}
+        starred = {each.kind: name for name, each in parameters.items()}
+        self._args, self._kwargs = starred.get(Parameter.VAR_POSITIONAL), starred.get(Parameter.VAR_KEYWORD)
+        self._named = parameters.keys() - {self._args, self._kwargs}
+        unknown = []
+        if isinstance(option, Mapping) and not self._kwargs:
+            unknown = [repr(name) for name in option if name not in parameters]
+        elif isinstance(option, tuple | list) and not self._args:
+            unknown = [f"at position {at}" for at in range(len(option)) if self._name(at) not in parameters]
+        if signature and unknown:
+            raise ArgumentError(f"{name_of(function)}{signature} has no argument {unknown[0]}.", "Correct `dynamic`.")
 
     def _written(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[str | None]:
         """The text for each leaf."""
         option = self._option
         if isinstance(option, tuple | list):
             option = {self._name(position): each for position, each in enumerate(option)}
-        named = [(self._name(position), value) for position, value in enumerate(args)]
-        for name, value in [*named, *sorted(kwargs.items())]:
+        named = [(self._name(position), value, self._args) for position, value in enumerate(args)]
+        for name, value, star in [*named, *((name, kwargs[name], self._kwargs) for name in sorted(kwargs))]:
             if not isinstance(value, Static):
-                prefix = option if isinstance(option, str) else option.get(name)
+                key = name if name in self._named or name in option else star
+                prefix = option if isinstance(option, str) else option.get(key)
                 yield from repeat_prefix(prefix, value, "`dynamic`", f"`{name}`", lambda text: text is None)
 
     def _declared(self, args: Sequence[Any], kwargs: Mapping[str, Any], types: Sequence[ArrayType]) -> list[Shape]:
@@ -132,12 +143,10 @@ class Dynamic:
         check_solvable(declared, self._where)
         pairs = [pair for wanted, type in zip(declared, types) for pair in zip(wanted.shape, type.shape)]
         # A symbol is at least 1, so an empty batch is compiled on its own.
-        empty = {dim for dim, size in pairs if size == 0 and dims.at_most(1, dim)}
-        if empty and all(size == 0 for dim, size in pairs if dim in empty) and not self._constraints:
+        is_empty = any(size == 0 and dims.at_most(1, dim) for dim, size in pairs)
+        sizes = solve(declared, types, names, self._where, least=0 if is_empty else 1)
+        if is_empty or any(not isinstance(size, int) for _, size in pairs):  # The caller's own symbols serve as well.
             return types, ()
-        sizes = solve(declared, types, names, self._where)
-        if any(not isinstance(size, int) for type in types for size in type.shape):
-            return types, ()  # The caller's own symbols serve as well.
         return declared, tuple(sorted(sizes.items()))
 
 

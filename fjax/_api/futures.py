@@ -1,7 +1,6 @@
 """`submit`: a call that runs on another thread, with the arguments and the settings of the moment it was made."""
 
 import contextvars
-import threading
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple, Protocol
@@ -15,7 +14,7 @@ from fjax.backends import foreign, placement
 from fjax.backends.devices import defaults
 from fjax.compiler.array import Array, Concrete, as_array
 from fjax.compiler.config import settings
-from fjax.compiler.errors import ArgumentError, BackendError, FjaxError, user_source
+from fjax.compiler.errors import ArgumentError, BackendError, submitted_at, user_source
 from fjax.compiler.tracing import EAGER, state
 from fjax.tree_util import PyTreeDef, tree_flatten, tree_leaves
 
@@ -81,12 +80,13 @@ class _Call(Future[Any]):
 
     def __init__(self, callee: Callee) -> None:
         super().__init__()
-        self._callee, self._source = callee, user_source()
+        self._callee = callee
         self._arguments: tuple[PyTreeDef, list[Any]] | None = None
         self._lent: list[tuple[Concrete, Concrete]] = []  # Each donated array, and the one that has its elements.
 
     def hold(self, arguments: _Arguments, donated: Sequence[Any]) -> None:
         self._settings, self._context = snapshots.take(), contextvars.copy_context()
+        self._context.run(submitted_at.set, user_source())
         leaves, structure = tree_flatten(arguments)
         held: dict[int, Any] = {}
         for x in donated:
@@ -108,8 +108,6 @@ class _Call(Future[Any]):
             with snapshots.using(self._settings):
                 self._outcome = self._context.run(self._compute), None
         except BaseException as error:
-            if isinstance(error, FjaxError) and (error.source is None or error.source.file == threading.__file__):
-                error.source = self._source
             self._outcome = None, error
         self.let_go()
 

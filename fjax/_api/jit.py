@@ -35,9 +35,9 @@ from fjax.compiler.errors import ArgumentError, DeletedArrayError
 from fjax.compiler.ir import ArrayType
 from fjax.compiler.primitive import Flags
 from fjax.compiler.primitives.calls import Call
-from fjax.compiler.sizing import Sizes
+from fjax.compiler.sizing import Sizes, check_one_scope
 from fjax.compiler.timing import timed
-from fjax.compiler.tracing import EAGER, Tracer, stage, state
+from fjax.compiler.tracing import EAGER, Tracer, has_live_symbols, stage, state
 from fjax.tree_util import PyTreeDef, tree_flatten, tree_leaves, tree_structure
 
 if TYPE_CHECKING:
@@ -177,7 +177,7 @@ class Dispatcher:
             return types, ()
         if (found := self.generalized.get(key := (structure, *types))) is None:
             _remember(self.generalized, key, found := self.dynamic.generalize(*arguments, types))
-        return found
+        return (types, ()) if has_live_symbols() else found  # Its own names could capture the caller's.
 
     def note_compilation(self, key: Hashable, arguments: _Arguments, types: Sequence[ArrayType]) -> None:
         """Describing the arguments takes a while, so the first compile and those after the warning go without."""
@@ -258,6 +258,7 @@ class Dispatcher:
         args, kwargs = arguments = self.mark_statics(args, kwargs)
         leaves, structure = tree_flatten(arguments)
         types = types_of(leaves, lambda: argument_names(self.function, *arguments), self.where)
+        check_one_scope(types, self.where)
         general, _ = self.generalize(arguments, structure, types)
         traced = self.trace(arguments, structure, types if keeps_sizes else general)
         dynamic_args = tuple(x for x in args if not isinstance(x, Static))

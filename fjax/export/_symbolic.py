@@ -5,25 +5,11 @@ from typing import Any
 
 from fjax._api.dynamic import read_shape
 from fjax._api.shapes import ShapeDtypeStruct, typeof
-from fjax.compiler.dim_text import parse_constraint
+from fjax.compiler.dim_text import SymbolicScope
 from fjax.compiler.dims import Polynomial, Shape
 from fjax.compiler.errors import ArgumentError
 from fjax.tree_util import tree_flatten
 from fjax.tree_util._mapping import repeat_prefix
-
-
-class SymbolicScope:
-    """Constraints, such as "n >= 8" or "n <= m", that several symbolic shapes share."""
-
-    def __init__(self, constraints_str: Sequence[str] = ()) -> None:
-        if isinstance(constraints_str, str) or not all(isinstance(text, str) for text in constraints_str):
-            raise ArgumentError(f"constraints are a list of strings, not {constraints_str!r}.", 'Write ["n >= 8"].')
-        self.constraints = tuple(sorted(set(constraints_str)))
-        for text in self.constraints:
-            parse_constraint(text)
-
-    def __repr__(self) -> str:
-        return f"SymbolicScope({list(self.constraints)})"
 
 
 def _constraints(constraints: Sequence[str], scope: SymbolicScope | None) -> tuple[str, ...]:
