@@ -180,7 +180,7 @@ class SumScatter(Collective):
         total = reductions.reduce("add", x, [0])
         if count > 1:
             parts = views.reshape(total, (count, x.shape[0], *x.shape[2:]))
-            total = reductions.reduce("add", ranks.RankExchange(count)(parts), [0])
+            total = ranks.sum_scatter(parts, count)
         return total, True
 
 

@@ -18,6 +18,7 @@ from fjax.compiler.errors import UnsupportedError
 from fjax.compiler.ir import ArrayType
 from fjax.compiler.primitive import Flags, Interpreter, Routine, Tangents, Unknown, primitive
 from fjax.compiler.primitives import elementwise, reductions, views
+from fjax.compiler.primitives.checkpoint import Barrier
 
 MOST_BYTES = 2**31 - 1  # Of one message: MPI counts in 32 bits.
 _FLOAT_DTYPES = {"float16": dtypes.FLOAT32, "bfloat16": dtypes.FLOAT32}  # MPI can add neither.
@@ -118,7 +119,7 @@ class RankGather(Message):
         return [type.with_shape((self.count, *type.shape)) for type in super().result_types(types)]
 
     def transpose(self, cotangent: Array) -> Array:
-        return reductions.reduce("add", RankExchange(self.count)(cotangent), [0])
+        return sum_scatter(cotangent, self.count)
 
     def vectorize(self, operands: Sequence[Array], mapped: Flags, size: Dim) -> tuple[Sequence[Array], Flags]:
         return [views.move_axis(self(*operands), 1, 0)], mapped
@@ -156,6 +157,12 @@ class RankSend(Message):
 
     def transpose(self, cotangent: Array) -> Array:
         return RankSend(self.count, tuple(sorted((to, source) for source, to in self.pairs)))(cotangent)
+
+
+def sum_scatter(x: Array, count: int) -> Array:
+    """The sum over all ranks of this rank's row. It is stored at once: fused into a late reader, such as an optimiser,
+    it would keep all that was exchanged, which for sharded layers is the whole model's gradient."""
+    return Barrier().bind(reductions.reduce("add", RankExchange(count)(x), [0]))[0]
 
 
 def reduce(operation: str, x: Array, count: int) -> Array:

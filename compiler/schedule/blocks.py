@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from fjax.compiler import dtypes
+from fjax.compiler.digest import sends_messages
 from fjax.compiler.expr import Buffer, Const, Operand
 from fjax.compiler.ir import ArrayType, Atom, Equation, Literal, Program
 from fjax.compiler.primitive import Operation, Primitive, Routine
@@ -113,7 +114,7 @@ class Block:
         self.graph.append(node)
         if has_effects(primitive):
             self.graph.precede(self._last_effect, node)
-            self._last_effect = [node]
+            self._last_effect, node.is_message = [node], sends_messages(primitive)
 
     def _routine(self, routine: Routine, operands: Sequence[Operand], types: Sequence[ArrayType]) -> list[Stored]:
         results = list(map(allocate, types))

@@ -32,6 +32,7 @@ class Node:
         self.before: dict[Node, None] = {}
         self.after: dict[Node, None] = {}
         self.position = 0.0
+        self.is_message = False  # Whether it sends one to other ranks.
 
 
 class Graph:
@@ -115,8 +116,12 @@ class Graph:
         return True
 
     def absorb(self, first: Node, second: Node, stages: Sequence[Stage]) -> bool:
-        """Replaces two nodes, of which `first` is the earlier, by one at its place, unless a third must run between."""
-        if first.position >= second.position or not self.precede(second.before, first):
+        """Replaces two nodes, of which `first` is the earlier, by one at its place, unless a third must run between.
+
+        No message is moved for that. Gathered layers and their gradients would then all be alive at once.
+        """
+        moved = self._must_move(second.before, first) if first.position < second.position else None
+        if moved is None or any(node.is_message for node in moved) or not self.precede(second.before, first):
             return False
         first.overwrites += second.overwrites
         for later in second.after:
