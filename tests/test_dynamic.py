@@ -276,3 +276,21 @@ def test_starred_parameters_can_be_named_and_a_surplus_shape_is_refused():
     assert jitted._cache_size() == 1
     with pytest.raises(ArgumentError, match="no argument at position 1"):
         fjax.jit(lambda x: x, dynamic=("n", "m"))
+
+
+@pytest.mark.parametrize("size", [None, -1, "batch", 2.0])
+def test_a_size_that_is_neither_a_number_nor_a_symbol_is_refused(size):
+    with pytest.raises(ShapeError, match=r"(?s)`x` of jit of <lambda> cannot have the shape.*symbolic_shape"):
+        export.export(fjax.jit(lambda x: x))(fjax.ShapeDtypeStruct((size, 3), jnp.float32))
+
+
+def test_none_marks_an_axis_that_a_symbolic_shape_fills_in():
+    spec = export.symbolic_args_specs(fjax.ShapeDtypeStruct((None, 3), jnp.float32), "n, _")
+    assert spec.shape == export.symbolic_shape("n, 3")
+
+
+@pytest.mark.parametrize("dynamic", [None, "n"])
+def test_a_symbol_that_no_argument_shows_is_named(dynamic):
+    (k,) = export.symbolic_shape("k")
+    with pytest.raises(ShapeError, match="cannot find the size k"):
+        fjax.jit(lambda x: x * k, dynamic=dynamic)(normal(2))

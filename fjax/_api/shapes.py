@@ -10,7 +10,7 @@ from fjax._api.arguments import Flattened, Function, Names, argument_names, chec
 from fjax._api.devices import local_devices
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array
-from fjax.compiler.dims import Dim, product
+from fjax.compiler.dims import Dim, Polynomial, product
 from fjax.compiler.errors import ShapeError
 from fjax.compiler.ir import ArrayType
 from fjax.compiler.tracing import stage
@@ -89,6 +89,11 @@ def types_of(leaves: Sequence[Any], names: Names, where: str) -> list[ArrayType]
 
     def type_of(position: int, leaf: Any) -> ArrayType:
         if not isinstance(leaf, Array) and hasattr(leaf, "shape") and hasattr(leaf, "dtype"):
+            if not all(type(n) is Polynomial or (isinstance(n, int | np.integer) and n >= 0) for n in leaf.shape):
+                raise ShapeError(
+                    f"{names()[position]} of {where} cannot have the shape {leaf.shape}.",
+                    'Use whole numbers, or name the sizes that vary, as in `export.symbolic_shape("batch, 784")`.',
+                )
             return ArrayType(leaf.shape, dtypes.canonical(leaf.dtype), getattr(leaf, "weak_type", False))
         return to_arrays([leaf], lambda: names()[position:], where)[0].type
 

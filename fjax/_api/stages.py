@@ -70,6 +70,8 @@ class Destination(NamedTuple):
 
         As in JAX, those have no say in where it runs.
         """
+        if stray := set(symbols_of(traced.program)).difference(dict(sizes)):
+            check_solvable(traced.program.input_types, "a jitted function", stray)
         make = executable.Interpreted if self.backend == "reference" else executable.compile_program
         compiled = make(traced.program, donated, place, self.pinned_device() is not None, sizes)
         nearby = Place(place.device, False)

@@ -41,9 +41,10 @@ def symbolic_args_specs(
         shapes_specs = type(args)(shapes_specs)
     texts = repeat_prefix(shapes_specs, args, "`shapes_specs`", "`args`", lambda text: text is None)
     shared = SymbolicScope(_constraints(constraints, scope))
+    given = [x if isinstance(x, ShapeDtypeStruct) else typeof(x) for x in leaves]  # One of those may hold None.
     return structure.unflatten([
         ShapeDtypeStruct(symbolic_shape(text, scope=shared, like=type.shape), type.dtype)  # type: ignore[arg-type]
-        for type, text in zip(map(typeof, leaves), texts)
+        for type, text in zip(given, texts)
     ])  # fmt: skip
 
 
