@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from fjax.backends import reference
 from fjax.backends.cache import Recent
 from fjax.backends.devices import Place, defaults
-from fjax.backends.placement import OnGpu, OnHost, duplicate, hold, on_gpu, uploaded_scalar
+from fjax.backends.placement import OnGpu, OnHost, Spread, duplicate, hold, on_gpu, uploaded_scalar
+from fjax.backends.seat import seat
 from fjax.compiler.array import Array, Concrete, Resident
 from fjax.compiler.digest import digest
-from fjax.compiler.ir import Program, memoized
+from fjax.compiler.ir import ArrayType, Program, memoized
 from fjax.compiler.primitive import Flags, Routine
 from fjax.compiler.sizing import Sizes, resize, resized
 from fjax.compiler.tracing import concrete
@@ -22,11 +23,12 @@ if TYPE_CHECKING:  # Each back end is imported when it is first used.
     from fjax.backends.cpu.executable import Linked
     from fjax.backends.cpu.target import Target
     from fjax.backends.cuda.replay import Loaded
-    from fjax.backends.cuda.runtime import Gpu
+    from fjax.backends.cuda.runtime import Gpu, Memory
     from fjax.backends.recording import Recording
 
 recordings: list[Recording] = []  # The profiler's, while it records. Calls then go through it.
 _SAFE_FAMILIES = ("cumulative", "sorting", "searching", "pivots")  # Others call Python, or libraries that allocate.
+_Result = TypeVar("_Result")
 
 
 class Executable:
@@ -61,6 +63,20 @@ class Executable:
     def call(self, arguments: Sequence[Array]) -> list[Array]:
         """The results, for any arrays whose types match the program's, from anywhere. Donated ones are deleted."""
         raise NotImplementedError
+
+    def consume(self, arguments: Sequence[Any], taken: Iterable[int], run: Callable[[], _Result]) -> _Result:
+        """Runs a GPU's program, which overwrites the `taken` arguments, and deletes the donated ones."""
+        try:
+            results = run()
+        except MemoryError:  # Memory is taken before anything runs.
+            raise
+        except BaseException:  # A fault or an interrupt may leave them half overwritten.
+            for position in taken:
+                arguments[position].data = None
+            raise
+        for position in self.donated:
+            arguments[position].data = None
+        return results
 
 
 class Interpreted(Executable):
@@ -98,7 +114,7 @@ class _CpuExecutable(Executable):
 
 
 def _as_bare(x: Array) -> Array:
-    return Concrete(x.known_value(), x.type) if type(x) is Concrete and type(x.data) is OnGpu else x
+    return Concrete(x.known_value(), x.type) if type(x) is Concrete and type(x.data) in (OnGpu, Spread) else x
 
 
 class _GpuExecutable(Executable):
@@ -106,8 +122,8 @@ class _GpuExecutable(Executable):
         super().__init__(program, donated, place, is_pinned, sizes)
         assert place.device.gpu is not None
         self.gpu = place.device.gpu
-        load, self.overwritten, self.can_fail = _compile_for_gpu(program, donated, self.gpu)
-        self.loaded = load(sizes)
+        self.compiled = compile_for_gpus(program, donated, (self.gpu,))
+        (self.loaded,) = self.compiled.load(sizes)
 
     def call(self, arguments: Sequence[Any]) -> list[Array]:
         place, gpu, device = self.place, self.gpu, self.place.device
@@ -116,27 +132,9 @@ class _GpuExecutable(Executable):
             else on_gpu(concrete(x), device)
             for x in arguments
         ]  # fmt: skip
-        memories = [resident.memory for resident in residents]
-        taken = []
-        if self.overwritten:
-            has_repeats = len(set(map(id, memories))) < len(memories)
-            for position in self.overwritten:
-                resident = residents[position]
-                # A call that may fail halfway works on copies, so that the arguments outlive it.
-                if self.can_fail or resident.is_shared or (has_repeats and residents.count(resident) > 1):
-                    memories[position] = duplicate(resident, self.inputs[position])
-                else:
-                    taken.append(position)
-        try:
-            results = recordings[0].run(self, gpu, memories) if recordings else self.loaded.run(memories)
-        except MemoryError:  # Memory is taken before anything runs.
-            raise
-        except BaseException:  # A fault or an interrupt may leave them half overwritten.
-            for position in taken:
-                arguments[position].data = None
-            raise
-        for position in self.donated:
-            arguments[position].data = None
+        memories, taken = self.compiled.claim(residents, self.inputs)
+        run = lambda: recordings[0].run(self, gpu, memories) if recordings else self.loaded.run(memories)
+        results = self.consume(arguments, taken, run)
         return [Concrete(OnGpu(place, gpu, memory), type) for memory, type in zip(results, self.outputs)]
 
 
@@ -153,7 +151,7 @@ def prepare(program: Program, donated: Flags, place: Place) -> None:
     if place.device.gpu is None:
         _compile_for_cpu(program, donated, default_target())
     else:
-        _compile_for_gpu(program, donated, place.device.gpu)
+        compile_for_gpus(program, donated, (place.device.gpu,))
 
 
 @contextmanager
@@ -176,23 +174,39 @@ def _compile_for_cpu(program: Program, donated: Flags, target: Target) -> Linked
         return load_program(program, donated, target)
 
 
-_ForGpu = tuple[Callable[[Sizes], "Loaded"], list[int], bool]
-_on_gpus = Recent[_ForGpu](256)
+class ForGpus(NamedTuple):
+    load: Callable[[Sizes], list[Loaded]]
+    overwritten: list[int]  # Of the inputs.
+    can_fail: bool  # Halfway.
+
+    def claim(self, residents: Sequence[OnGpu], types: Sequence[ArrayType]) -> tuple[list[Memory], list[int]]:
+        """The inputs on one GPU, and which of them the program overwrites without their having been copied."""
+        memories, taken = [resident.memory for resident in residents], []
+        has_repeats = self.overwritten and len(set(map(id, memories))) < len(memories)
+        for position in self.overwritten:
+            resident = residents[position]
+            # A call that may fail halfway works on copies, so that the arguments outlive it.
+            if self.can_fail or resident.is_shared or (has_repeats and residents.count(resident) > 1):
+                memories[position] = duplicate(resident, types[position])
+            else:
+                taken.append(position)
+        return memories, taken
+
+
+_on_gpus = Recent[ForGpus](256)
 
 
 @memoized
-def _compile_for_gpu(program: Program, donated: Flags, gpu: Gpu) -> _ForGpu:
-    """What loads the program for some sizes, the inputs that it overwrites, and whether it can fail halfway."""
-
-    def make() -> _ForGpu:
+def compile_for_gpus(program: Program, donated: Flags, gpus: tuple[Gpu, ...]) -> ForGpus:
+    def make() -> ForGpus:
         from fjax.backends.cuda.compilation import Compilation
 
         compilation = Compilation(program, donated)
         overwritten = [position for position in compilation.plan.reuses if position is not None]
-        return compilation.loader(gpu), overwritten, _can_fail(compilation.optimized)
+        return ForGpus(compilation.loader(gpus), overwritten, _can_fail(compilation.optimized))
 
     with _without_collections():
-        return _on_gpus.get((digest(program) or program, donated, gpu), make)
+        return _on_gpus.get((digest(program) or program, donated, gpus), make)
 
 
 def forget_gpu_programs() -> None:
@@ -202,8 +216,9 @@ def forget_gpu_programs() -> None:
 
 
 def _can_fail(program: Program) -> bool:
+    safe = (*_SAFE_FAMILIES, "ranks") if seat.count == 1 else _SAFE_FAMILIES  # Processes may disagree.
     return any(
-        (isinstance(primitive, Routine) and primitive.family not in _SAFE_FAMILIES)
+        (isinstance(primitive, Routine) and primitive.family not in safe)
         or any(_can_fail(inner) for _, inner in primitive.programs())
         for primitive, *_ in program.equations
     )

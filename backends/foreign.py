@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from fjax.backends.capsules import Unwrapped
 from fjax.backends.devices import Place
 from fjax.backends.executable import compile_program
-from fjax.backends.placement import OnGpu, copy
+from fjax.backends.placement import OnGpu, Spread, copy
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array, Concrete, scalar
 from fjax.compiler.dtypes import DType
@@ -45,9 +45,9 @@ def borrow(tensor: Unwrapped, place: Place, type: ArrayType | None = None, addre
 
 def is_borrowed(x: Concrete) -> bool:
     """Whether the elements lie in another library's memory, on any device."""
-    if type(x.data) is OnGpu:
-        memory: Any = x.data.memory
-        return type(memory) is _Borrowed
+    if isinstance(x.data, OnGpu | Spread):
+        memories: list[Any] = [each.memory for each in (x.data.shards if isinstance(x.data, Spread) else [x.data])]
+        return _Borrowed in map(type, memories)
     owner: Any = x.known_value()
     while (base := getattr(owner, "base", None)) is not None:
         owner = base

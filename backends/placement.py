@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -19,7 +19,6 @@ if TYPE_CHECKING:
 
 # NumPy does any operation on this many elements in about the time that it takes to launch one kernel.
 SMALL_SIZE = 4096
-_NOT_READY = 600  # CUDA's status of a stream with work left.
 
 
 class OnHost(Resident):
@@ -56,12 +55,52 @@ class OnGpu(Resident):
 
     def is_ready(self) -> bool:
         """Whether all the work that its GPU has been given so far has ended."""
-        with self.gpu.current():
-            return bool(self.gpu.cuda.runtime.streamQuery(0) != _NOT_READY)
+        return self.gpu.is_idle()
+
+    def wait(self) -> None:
+        self.gpu.synchronize()
 
     def share(self) -> Memory:
         self.is_shared, self.fetched = True, None
         return self.memory
+
+
+class Spread(Resident):
+    """Elements on several GPUs, as `pmap` leaves them: on each, one slice along `axis`, or with None, all of them.
+
+    Its place is where any other computation finds it whole.
+    """
+
+    __slots__ = ("axis", "devices", "gathered", "shards")
+
+    def __init__(self, place: Place, devices: tuple[Device, ...], shards: Sequence[OnGpu], axis: int | None) -> None:
+        self.place, self.devices, self.shards, self.axis = place, devices, shards, axis
+        self.gathered: OnGpu | None = None
+
+    def fetch(self, type: ArrayType) -> np.ndarray:
+        shape, axis = static(type.shape), self.axis
+        if axis is None:
+            return self.shards[0].gpu.read(self.shards[0].memory.ptr, shape, type.dtype)
+        part = (*shape[:axis], *shape[axis + 1 :])
+        return np.stack([shard.gpu.read(shard.memory.ptr, part, type.dtype) for shard in self.shards], axis)
+
+    def whole(self, type: ArrayType, device: Device) -> OnGpu:
+        """All elements on one GPU. If they have to be gathered for its own, it keeps them."""
+        assert device.gpu is not None
+        if self.axis is None and device in self.devices:
+            return self.shards[self.devices.index(device)]
+        if device is not self.place.device:
+            return _upload(self.fetch(type), Place(device, False), device.gpu)
+        if self.gathered is None:
+            self.gathered = _upload(self.fetch(type), self.place, device.gpu)
+        return self.gathered
+
+    def is_ready(self) -> bool:
+        return all(shard.is_ready() for shard in self.shards)
+
+    def wait(self) -> None:
+        for shard in self.shards:
+            shard.wait()
 
 
 def place_of(x: Array) -> Place:
@@ -128,11 +167,39 @@ def on_gpu(x: Concrete, device: Device) -> OnGpu:
     data = x.data
     if type(data) is OnGpu and data.place.device is device:
         return data
+    if type(data) is Spread:
+        return data.whole(x.type, device)
     assert device.gpu is not None
     resident = _upload(x.known_value(), Place(device, False), device.gpu)
     if x.type.shape and not isinstance(data, Resident) and resident.place == defaults.home:
         x.data = resident
     return resident
+
+
+def scatter(x: Concrete, axis: int | None, devices: tuple[Device, ...]) -> Spread:
+    """The array's elements, spread over GPUs. What is not yet on the right one goes through the host."""
+    place, value = place_of(x), cache(x.known_value)
+
+    def shard(number: int, device: Device) -> OnGpu:
+        assert device.gpu is not None
+        if axis is None and isinstance(x.data, Resident) and place.device is device:
+            return on_gpu(x, device)
+        part = value() if axis is None else np.moveaxis(value(), axis, 0)[number, ...]
+        return _upload(part, Place(device, place.committed), device.gpu)
+
+    return Spread(place, devices, [shard(*pair) for pair in enumerate(devices)], axis)
+
+
+def stack(parts: Sequence[Concrete], devices: Sequence[Device], is_committed: bool) -> Concrete:
+    """Arrays of one type along a new first axis, each on its own GPU. One that is there already shares its memory."""
+    shards = []
+    for x, device in zip(parts, devices, strict=True):
+        resident = on_gpu(x, device)
+        is_shared = resident.is_shared or resident is x.data or type(x.data) is Spread
+        memory = resident.share() if is_shared else resident.memory
+        shards.append(OnGpu(Place(device, is_committed), resident.gpu, memory, is_shared))
+    whole = parts[0].type.with_shape((len(parts), *parts[0].shape))
+    return Concrete(Spread(shards[0].place, tuple(devices), shards, 0), whole)
 
 
 def settle(x: Concrete) -> OnGpu | None:
@@ -155,6 +222,9 @@ def densify(x: Concrete) -> np.ndarray:
 def put(x: Concrete, place: Place, type: ArrayType | None = None) -> Concrete:
     """The elements in a place, as another array, of `type` if that is given. Within a device, memory is shared."""
     type, gpu = type or x.type, place.device.gpu
+    if isinstance(data := x.data, Spread) and data.place == place and type is x.type:
+        shards = [OnGpu(shard.place, shard.gpu, shard.share(), is_shared=True) for shard in data.shards]
+        return Concrete(Spread(place, data.devices, shards, data.axis), type)
     if gpu is None or place_of(x).device is not place.device or (not x.type.shape and is_bare(x)):
         return hold(x.known_value().reshape(static(type.shape)), type, place)
     return Concrete(OnGpu(place, gpu, on_gpu(x, place.device).share(), is_shared=True), type)

@@ -15,18 +15,20 @@ import fake_cupy
 import numpy as np
 import pytest
 from fake_cupy import machine as machines
+from fake_cupy import nccl as fake_nccl
 
 import fjax
-from fjax.backends.cuda import blas, replay, runtime
+from fjax.backends.cuda import blas, nccl, replay, runtime
 from fjax.backends.cuda.launches import Branch, Call, Launch, Loop, Pointer
 
-MODULES = {"cupy": fake_cupy, "cupy.cuda": fake_cupy.cuda}
+MODULES = {"cupy": fake_cupy, "cupy.cuda": fake_cupy.cuda, "cupy.cuda.nccl": fake_nccl}
 
 
 def clear_caches():
     """Forgets everything that belongs to one machine's GPUs."""
     for cached in (runtime.gpus, runtime.has_gpu, blas._handle):
         cached.cache_clear()
+    nccl.teams.clear()
     fjax.clear_caches()
 
 

@@ -16,7 +16,7 @@ from scipy import special
 
 from fjax.backends.cuda import runtime
 from fjax.backends.cuda.launches import Launch, LaunchPlan, Pointer
-from fjax.backends.cuda.libraries import GpuError
+from fjax.backends.cuda.libraries import GpuError, nccl
 from fjax.backends.cuda.replay import Loaded
 from fjax.backends.cuda.unit import Unit
 from fjax.compiler.errors import BackendError
@@ -62,8 +62,8 @@ def differences(ours, real, path):
 def test_the_double_has_only_cupys_names_with_cupys_parameters(area):
     cupy = pytest.importorskip("cupy")
     try:
-        real = {"": cupy, "cuda": cupy.cuda}.get(area) or getattr(cupy.cuda, area)
-    except ImportError:
+        real = {"": cupy, "cuda": cupy.cuda}.get(area) or (nccl() if area == "nccl" else getattr(cupy.cuda, area))
+    except (ImportError, BackendError):
         pytest.skip(f"NVIDIA's {area} is not installed")
     assert not list(differences(importlib.import_module(f"fake_cupy.{area}".rstrip(".")), real, area))
 

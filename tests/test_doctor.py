@@ -37,7 +37,8 @@ def test_each_gpu_runs_a_kernel_and_each_library(capsys):
     with emulated_gpus(count=2) as machine:
         assert doctor.main([]) == 0
     text = capsys.readouterr().out
-    assert text.count("gave the right result") == 3 and text.count("works on cuda:1") == 3
+    assert "NCCL        2.27.7" in text and "a sum over 2 GPUs" in text
+    assert text.count("gave the right result") == 4 and text.count("works on cuda:1") == 3
     assert any("gemm" in name.lower() for name in machine.launched)
     assert fjax.config.jax_platforms == "cpu"
 
@@ -57,6 +58,20 @@ def test_a_broken_part_is_named(capsys, monkeypatch, spoil, finding):
         spoil(machine)
         assert doctor.main([]) == 1
     assert finding in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_only_several_gpus_need_nccl(capsys, count):
+    with emulated_gpus(count) as machine:
+        machine.missing_libraries.add("nccl")
+        assert doctor.main([]) == count - 1
+    assert "need NVIDIA's library NCCL" in capsys.readouterr().out
+
+
+def test_mpi_is_reported_without_being_started():
+    pytest.importorskip("mpi4py")
+    source = "import sys; from fjax._command import main; main(['doctor']); assert 'mpi4py.MPI' not in sys.modules"
+    assert "library     mpi4py 4" in subprocess.check_output([sys.executable, "-c", source], text=True)
 
 
 def test_a_wrong_result_is_a_problem(capsys, monkeypatch):

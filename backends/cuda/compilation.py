@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
+from typing import Any
 
 from fjax.backends.cache import Recent
 from fjax.backends.cuda import codegen
@@ -50,10 +51,16 @@ class Compilation:
         lengths = [dims.evaluate(type.size * type.dtype.itemsize, sizes or {}) for type in self.program.output_types]
         return Loaded(plan or self.launch_plan(sizes), gpu, self.plan.constants, lengths, self.plan.reuses)
 
-    def loader(self, gpu: Gpu) -> Callable[[Sizes], Loaded]:
+    def loader(self, gpus: Sequence[Gpu]) -> Callable[[Sizes], list[Loaded]]:
         """Loads the program for any sizes. One without symbols is loaded now, and the compiler's data is let go."""
+
+        def load(sizes: Sizes) -> list[Loaded]:
+            given: dict[str, Any] = dict(sizes)
+            plan = self.launch_plan(given)
+            return [self.load(gpu, given, plan) for gpu in gpus]
+
         if not symbols_of(self.program):
-            only = self.load(gpu)
+            only = load(())
             return lambda sizes: only
-        recent = Recent[Loaded](256)
-        return lambda sizes: recent.get(sizes, lambda: self.load(gpu, dict(sizes)))  # type: ignore[arg-type]
+        recent = Recent[list[Loaded]](256)
+        return lambda sizes: recent.get(sizes, lambda: load(sizes))

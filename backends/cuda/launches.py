@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -52,6 +52,18 @@ class Call:
     pointers: tuple[Pointer, ...]
     sources: tuple[Source, ...]
     origin: Kernel | None = None
+
+
+class Joint:
+    """The `run` of a `Call` that needs to know all the GPUs that run the plan side by side."""
+
+    waits = True  # Whether it runs once, when all of them have reached it, or for each as it comes.
+
+    def run(self, gpus: tuple[Gpu, ...], addresses: Mapping[Gpu, Sequence[int]]) -> None:
+        raise NotImplementedError
+
+    def __call__(self, gpu: Gpu, addresses: Sequence[int]) -> None:
+        self.run((gpu,), {gpu: addresses})
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import os
+import warnings
 from typing import Any
 
 from fjax.compiler.errors import BackendError
@@ -45,6 +46,20 @@ def library(name: str) -> Any:
     return bindings
 
 
+def nccl() -> Any:
+    """CuPy's bindings of NCCL."""
+    cupy()
+    with warnings.catch_warnings(record=True, action="always") as caught:  # CuPy only warns if it is missing.
+        bindings = importlib.import_module("cupy.cuda.nccl")
+    if not bindings.available:
+        reasons = [line for each in caught for line in str(each.message).splitlines() if line.startswith("Reason")]
+        raise BackendError(
+            " ".join(["messages between GPUs need NVIDIA's library NCCL, which CuPy cannot load.", *reasons]),
+            f"It exists only for Linux. {INSTALL}",
+        )
+    return bindings
+
+
 def launches_block() -> bool:
     return os.environ.get("CUDA_LAUNCH_BLOCKING") == "1"
 
@@ -64,7 +79,7 @@ def explain(error: Exception, gpu: object, doing: str = "") -> BackendError | No
         status = error.status
     elif isinstance(error, cuda.memory.OutOfMemoryError):
         status = _OUT_OF_MEMORY
-    elif type(error).__name__ in ("CUBLASError", "CUSOLVERError", "CuFFTError"):  # The classes load their libraries.
+    elif type(error).__name__ in ("CUBLASError", "CUSOLVERError", "CuFFTError", "NcclError"):  # Naming one loads it.
         status = _OUT_OF_MEMORY if "ALLOC_FAILED" in str(error) else None
     else:
         return None

@@ -1,22 +1,24 @@
-"""Runs a launch plan on a GPU."""
+"""Runs a launch plan on a GPU, or on several side by side."""
 
 from __future__ import annotations
 
 import itertools
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, cast
 
 import numpy as np
 
 from fjax.backends.cuda import launches
-from fjax.backends.cuda.launches import Branch, Call, Command, Launch, LaunchPlan, Loop, Pointer
+from fjax.backends.cuda.launches import Branch, Call, Command, Joint, Launch, LaunchPlan, Loop, Pointer
 from fjax.backends.cuda.libraries import explain, launches_block
 from fjax.backends.cuda.runtime import STREAM, Gpu, Memory
 from fjax.compiler.config import settings
+from fjax.compiler.errors import DistributedError
 
 _ARENA, _NOTHING = -2, -1  # Where these two stand, after the addresses of a call's arguments.
 _CACHED_ADDRESSES = 16  # For each run of launches.
@@ -27,9 +29,37 @@ class _Frame(NamedTuple):
 
     words: np.ndarray
     table: int  # The address of each word's address, which is how the driver takes a kernel's parameters.
+    owners: tuple[object, ...]  # Of the table and of the arena.
 
 
-_Step = Callable[[_Frame], None]
+class _Control(NamedTuple):
+    """A loop or a branch: the blocks to run, each found only once the one before it has been queued."""
+
+    blocks: Callable[[_Frame], Iterable[_Block]]
+
+
+@dataclass(frozen=True)
+class _Call:
+    gpu: Gpu
+    call: Call
+    words: slice
+    blocking: bool
+
+    def __call__(self, frame: _Frame) -> None:
+        self.guard(self.call.run, self.gpu, frame.words[self.words].tolist())
+
+    def guard(self, run: Callable[..., None], *arguments: Any) -> None:
+        try:
+            run(*arguments)
+            if self.blocking:
+                self.gpu.synchronize()
+        except (RuntimeError, MemoryError) as error:
+            _fail(error, self.gpu, self.call)
+
+
+_Work = Callable[[_Frame], None]
+_Step = _Work | _Control
+_Block = Sequence[_Step]
 
 
 class Loaded:
@@ -62,14 +92,64 @@ class Loaded:
     def run(self, inputs: Sequence[Memory]) -> list[Memory]:
         """Queues the program. All memory is taken first, so running out of it leaves donated inputs as they were."""
         with self.gpu.current():
-            fresh = iter(self.gpu.allocate_all(self._sizes))
-            arena = next(fresh)
-            outputs = [next(fresh) if reused is None else inputs[reused] for reused in self._reuses]
-            addresses = [x.ptr for x in inputs] + self._constant_addresses + [x.ptr for x in outputs] + [arena.ptr, 0]
-            words = np.array(addresses, np.int64)[self._bases] + self._offsets
-            table = self._positions + words.ctypes.data
-            _run(self._steps, _Frame(words, table.ctypes.data))
+            frame, outputs = self._allocate(inputs)
+            for work in _walk(self._steps, frame):
+                work(frame)
         return outputs
+
+    def _allocate(self, inputs: Sequence[Memory]) -> tuple[_Frame, list[Memory]]:
+        fresh = iter(self.gpu.allocate_all(self._sizes))
+        arena = next(fresh)
+        outputs = [next(fresh) if reused is None else inputs[reused] for reused in self._reuses]
+        addresses = [x.ptr for x in inputs] + self._constant_addresses + [x.ptr for x in outputs] + [arena.ptr, 0]
+        words = np.array(addresses, np.int64)[self._bases] + self._offsets
+        table = self._positions + words.ctypes.data
+        return _Frame(words, table.ctypes.data, (table, arena)), outputs
+
+
+def run_together(copies: Sequence[Loaded], inputs: Sequence[Sequence[Memory]]) -> list[list[Memory]]:
+    """As `Loaded.run`, for one plan on several GPUs. They take turns at the host, a step each.
+
+    A message is queued only when all have reached it. So whatever the host waits for on one GPU needs nothing more from
+    the host on another, and an error leaves none of them waiting.
+    """
+    gpus, frames, outputs = tuple(copy.gpu for copy in copies), dict[Gpu, _Frame](), []
+    for copy, own in zip(copies, inputs, strict=True):
+        with copy.gpu.current():
+            frames[copy.gpu], results = copy._allocate(own)
+        outputs.append(results)
+    walks = {copy.gpu: _walk(copy._steps, frames[copy.gpu]) for copy in copies}
+    waiting: dict[Gpu, _Call] = {}
+
+    def run_joint(joint: Joint, calls: Sequence[_Call]) -> None:
+        calls[0].guard(joint.run, gpus, {x.gpu: frames[x.gpu].words[x.words].tolist() for x in calls})
+
+    while walks:
+        for gpu in [gpu for gpu in walks if gpu not in waiting]:
+            with gpu.current():
+                if (work := next(walks[gpu], None)) is None:
+                    del walks[gpu]
+                elif not (isinstance(work, _Call) and isinstance(work.call.run, Joint)):
+                    work(frames[gpu])
+                elif work.call.run.waits:
+                    waiting[gpu] = work
+                else:
+                    run_joint(work.call.run, [work])
+        if waiting and len(waiting) == len(walks):
+            calls = list(waiting.values())
+            if len(calls) < len(gpus) or any(x.call is not calls[0].call for x in calls):
+                raise _disagreement(gpus, waiting)
+            run_joint(cast(Joint, calls[0].call.run), calls)
+            waiting.clear()
+    return outputs
+
+
+def _disagreement(gpus: Sequence[Gpu], waiting: dict[Gpu, _Call]) -> DistributedError:
+    doing = lambda gpu: f"is at {launches.describe(waiting[gpu].call)}" if gpu in waiting else "has finished"
+    return DistributedError(
+        "\n".join(["the GPUs disagree about what to do next:", *(f"{gpu} {doing(gpu)}" for gpu in gpus)]),
+        "A value that all slices share decides this, so it must be the same on all, even if a callback gives it.",
+    )
 
 
 class _Planner:
@@ -110,47 +190,42 @@ class _Planner:
                     prepare(self.gpu)
                 except (RuntimeError, MemoryError) as error:
                     _fail(error, self.gpu, command)
-            return partial(_call, self.gpu, command, self.words(command.pointers), self.blocking)
+            return _Call(self.gpu, command, self.words(command.pointers), self.blocking)
         if isinstance(command, Branch):
-            return partial(_branch, self.reader(command.index, np.int32), [self.steps(x) for x in command.branches])
+            index = self.reader(command.index, np.int32)
+            return _Control(partial(_branch, index, [self.steps(x) for x in command.branches]))
         if command.count is not None:
-            return partial(_repeat, command.count, self.steps(command.body))
+            return _Control(partial(_repeat, command.count, self.steps(command.body)))
         condition = self.steps(command.condition)
-        return partial(_loop, condition, self.reader(command.predicate, np.uint8), self.steps(command.body))
+        return _Control(partial(_loop, condition, self.reader(command.predicate, np.uint8), self.steps(command.body)))
 
     def reader(self, pointer: Pointer, dtype: type) -> Callable[[_Frame], int]:
         gpu, word = self.gpu, self.words([pointer]).start
         return lambda frame: int(gpu.read(int(frame.words[word]), (), np.dtype(dtype)))
 
 
-def _run(steps: Sequence[_Step], frame: _Frame) -> None:
+def _walk(steps: _Block, frame: _Frame) -> Iterator[_Work]:
     for step in steps:
-        step(frame)
+        if isinstance(step, _Control):
+            for block in step.blocks(frame):
+                yield from _walk(block, frame)
+        else:
+            yield step
 
 
-def _repeat(count: int, body: Sequence[_Step], frame: _Frame) -> None:
-    for _ in range(count):
-        _run(body, frame)
+def _repeat(count: int, body: _Block, frame: _Frame) -> Iterator[_Block]:
+    return itertools.repeat(body, count)
 
 
-def _loop(condition: Sequence[_Step], holds: Callable[[_Frame], int], body: Sequence[_Step], frame: _Frame) -> None:
-    _run(condition, frame)
+def _loop(condition: _Block, holds: Callable[[_Frame], int], body: _Block, frame: _Frame) -> Iterator[_Block]:
+    yield condition
     while holds(frame):
-        _run(body, frame)
-        _run(condition, frame)
+        yield body
+        yield condition
 
 
-def _branch(index: Callable[[_Frame], int], branches: Sequence[Sequence[_Step]], frame: _Frame) -> None:
-    _run(branches[min(max(index(frame), 0), len(branches) - 1)], frame)
-
-
-def _call(gpu: Gpu, call: Call, words: slice, blocking: bool, frame: _Frame) -> None:
-    try:
-        call.run(gpu, frame.words[words].tolist())
-        if blocking:
-            gpu.cuda.runtime.streamSynchronize(STREAM)
-    except (RuntimeError, MemoryError) as error:
-        _fail(error, gpu, call)
+def _branch(index: Callable[[_Frame], int], branches: Sequence[_Block], frame: _Frame) -> Iterator[_Block]:
+    yield branches[min(max(index(frame), 0), len(branches) - 1)]
 
 
 def _fail(error: Exception, gpu: Gpu, command: Launch | Call) -> NoReturn:

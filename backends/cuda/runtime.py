@@ -12,7 +12,7 @@ import sys
 import threading
 import weakref
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, lru_cache
 from typing import Any, Protocol
@@ -25,9 +25,10 @@ from fjax.backends.cuda.libraries import INSTALL, cupy, explain, library, out_of
 from fjax.backends.cuda.nvrtc import compile_source, oldest_architecture
 from fjax.compiler.errors import BackendError
 
-__all__ = ["STREAM", "Gpu", "Memory", "Module", "compile_source", "gpus", "has_gpu"]
+__all__ = ["NOT_READY", "STREAM", "Gpu", "Memory", "Module", "compile_source", "gpus", "has_gpu"]
 
 STREAM = 0
+NOT_READY = 600  # CUDA's status of a stream with work left.
 _CACHED_MODULES = 256
 _PIECE_BYTES = 8 << 20  # An upload goes in pieces, so that the host copies one while the GPU fetches the last.
 _STAGED_BYTES = 128 << 20  # The most pinned memory that queued uploads hold. Beyond it, an upload waits.
@@ -54,8 +55,9 @@ class Module:
 class Gpu:
     """One device. Addresses are of its own memory, and only `read` and `synchronize` wait for its kernels."""
 
-    def __init__(self, number: int) -> None:
-        self.number = number  # CUDA's own.
+    def __init__(self, number: int, image: Callable[[str, int], bytes]) -> None:
+        self.number, self._image = number, image  # CUDA's own number, and what compiles for an architecture.
+        self.watchers: list[Callable[[Gpu], None]] = []  # They wait first, since messages may leave a stream stuck.
         self.cuda = cupy().cuda
         self._pool = cupy().get_default_memory_pool()
         properties = self.cuda.runtime.getDeviceProperties(number)
@@ -151,6 +153,7 @@ class Gpu:
         array, runtime = np.empty(shape, dtype), self.cuda.runtime
         if array.nbytes:
             with self.current():
+                self._watch()
                 runtime.memcpy(array.ctypes.data, address, array.nbytes, runtime.memcpyDeviceToHost)
         return array
 
@@ -162,7 +165,16 @@ class Gpu:
 
     def synchronize(self) -> None:
         with self.current():
+            self._watch()
             self.cuda.runtime.streamSynchronize(STREAM)
+
+    def is_idle(self) -> bool:
+        with self.current():
+            return bool(self.cuda.runtime.streamQuery(STREAM) != NOT_READY)
+
+    def _watch(self) -> None:
+        for watch in self.watchers:
+            watch(self)
 
     def memory_stats(self) -> dict[str, int]:
         """In bytes. The pool is CuPy's default one, so CuPy's own arrays count too."""
@@ -176,8 +188,7 @@ class Gpu:
             }
 
     def _load(self, source: str) -> Module:
-        key = f"sm_{self.architecture} NVRTC {library('nvrtc').getVersion()}\n{source}"
-        image = kept(key, lambda: compile_source(source, self.architecture))
+        image = self._image(source, self.architecture)
         with self.current():
             if retired := len(self._retired):
                 self.synchronize()
@@ -187,6 +198,11 @@ class Gpu:
         module = Module(loaded)
         weakref.finalize(module, self._retired.append, loaded)
         return module
+
+
+def _image(source: str, architecture: int) -> bytes:
+    key = f"sm_{architecture} NVRTC {library('nvrtc').getVersion()}\n{source}"
+    return kept(key, lambda: compile_source(source, architecture))
 
 
 def _size(bytes: int) -> str:
@@ -224,7 +240,8 @@ def gpus() -> tuple[Gpu, ...]:
         raise BackendError(
             "NVIDIA's driver finds no GPU.", "See `nvidia-smi`, and whether CUDA_VISIBLE_DEVICES is set."
         )
-    oldest, found = oldest_architecture(), [Gpu(number) for number in range(count)]
+    image = lru_cache(count)(_image)  # GPUs that load one program in turn compile it once.
+    oldest, found = oldest_architecture(), [Gpu(number, image) for number in range(count)]
     if not (usable := tuple(gpu for gpu in found if gpu.architecture >= oldest)):
         raise BackendError(
             f"the architecture of {found[0]} is sm_{found[0].architecture}, and this installation needs sm_{oldest}.",

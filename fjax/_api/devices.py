@@ -15,7 +15,7 @@ from fjax.compiler.errors import ArgumentError, UnsupportedError
 from fjax.compiler.primitives import views
 from fjax.compiler.primitives.transfer import Transfer
 from fjax.compiler.promotion import promote_dtypes, to_array
-from fjax.compiler.tracing import EAGER, state
+from fjax.compiler.tracing import EAGER, concrete, state
 from fjax.sharding import SingleDeviceSharding
 from fjax.tree_util import tree_leaves, tree_map
 from fjax.tree_util._mapping import repeat_prefix
@@ -139,15 +139,19 @@ def device_put(x: Any, device: Any = None, *, src: Any = None, donate: Any = Fal
 
 
 def device_put_sharded(shards: Sequence[Any], devices: Sequence[Device]) -> Any:
-    """Stacks one pytree for each device along a new first axis, as `pmap` takes them. The stack lies on one device."""
-    named_devices(devices, "device_put_sharded")
+    """Stacks one pytree for each device along a new first axis, as `pmap` takes them. Each GPU holds its own."""
+    named = named_devices(devices, "device_put_sharded")
     if len(shards) != len(devices) or not shards:
         raise ArgumentError(f"there are {len(shards)} shards for {len(devices)} devices.", "Pass one for each device.")
     # Like the arguments of `pmap`, which may be anywhere on its platform, it is committed only if it has to be.
     first = to_device(devices[0], "device_put_sharded")
-    gather = Transfer(Place(first, first.platform != defaults.place.device.platform))
+    is_committed = first.platform != defaults.place.device.platform
+    gather = Transfer(Place(first, is_committed))
+    is_spread = state.trace is EAGER and 1 < len(devices) == sum(device.gpu is not None for device in named)
 
     def stack(*leaves: Any) -> Array:
+        if is_spread:
+            return placement.stack(list(map(concrete, promote_dtypes(*map(to_array, leaves)))), named, is_committed)
         parts = promote_dtypes(*(gather(to_array(leaf)) for leaf in leaves))
         return views.Concatenate(0)(*(views.reshape(x, (1, *x.shape)) for x in parts))
 

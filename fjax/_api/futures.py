@@ -128,8 +128,8 @@ class _Call(Future[Any]):
                     finish()
                 result = callee.call(args, kwargs, finish)
         for leaf in tree_leaves(result):
-            if type(leaf) is Concrete and type(leaf.data) is placement.OnGpu:
-                leaf.data.gpu.synchronize()
+            if type(leaf) is Concrete and isinstance(leaf.data, placement.OnGpu | placement.Spread):
+                leaf.data.wait()
                 break
         return result
 

@@ -50,7 +50,8 @@ _MOST_COMPILES = 8  # Before a warning. Training, evaluation and their last shor
 _MAX_SIGNATURES = 2048  # Per function. Bounds the memory of one whose static argument is new at every call.
 _ANYWHERE = Destination()
 
-_Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+Entry = tuple[Traced, Executable, list[Array], Shortcut]
 _traces: WeakKeyDictionary[Function, dict[Hashable, Traced]] = WeakKeyDictionary()
 _dispatchers: WeakSet["Dispatcher | Caller"] = WeakSet()
 
@@ -72,7 +73,7 @@ def _checked(function: Function) -> Function:
     return checked(function)
 
 
-def _remember(cache: dict[Hashable, Any], key: Hashable, value: Any) -> None:
+def remember(cache: dict[Hashable, Any], key: Hashable, value: Any) -> None:
     if len(cache) >= _MAX_SIGNATURES:
         cache.pop(next(iter(cache)), None)
     cache[key] = value
@@ -114,10 +115,12 @@ class Dispatcher:
         destination: Destination = _ANYWHERE,
         dynamic: "Dynamic | None" = None,
     ) -> None:
+        if both := [*(static.names & donated.names), *(static.numbers & donated.numbers)]:
+            raise ArgumentError(f"the argument {both[0]!r} is both static and donated.", "Only arrays can be donated.")
         self.function, self.static, self.donated, self.destination = function, static, donated, destination
         self.where = f"jit of {name_of(function)}"
         self.traces = _traces_of(function)
-        self.compiled: dict[Hashable, tuple[Traced, Executable, list[Array], Shortcut]] = {}
+        self.compiled: dict[Hashable, Entry] = {}
         self.recent: Shortcut = shortcut.always_miss
         self.dynamic, self.generalized = dynamic, dict[Hashable, tuple[Sequence[ArrayType], Sizes]]()
         self.compilations: set[Hashable] = set()  # The first few: see `note_compilation`.
@@ -134,7 +137,7 @@ class Dispatcher:
     def count_compilations(self) -> int:
         return len({key[:-1] for key in self.compiled})  # type: ignore[index]
 
-    def mark_statics(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Arguments:
+    def mark_statics(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         if not self.static.numbers and not self.static.names:
             return args, kwargs
         return (
@@ -153,7 +156,7 @@ class Dispatcher:
             )
         return static
 
-    def trace(self, arguments: _Arguments, structure: PyTreeDef, types: Sequence[ArrayType]) -> Traced:
+    def trace(self, arguments: Arguments, structure: PyTreeDef, types: Sequence[ArrayType]) -> Traced:
         key = (structure, settings.x64, settings.modes, state.axes, *types)
         traced = self.traces.get(key)
         if traced is not None:
@@ -164,22 +167,22 @@ class Dispatcher:
             traced = Traced(*stage(flat, types, self.where, input_names=names), flat.result_structure)
         owners = {value.owner for value in traced.captured if isinstance(value, Tracer)}
         if all(owner.active for owner in owners):
-            _remember(self.traces, key, traced)
+            remember(self.traces, key, traced)
             for owner in owners:
                 owner.cleanups += (functools.partial(self.traces.pop, key, None),)
         return traced
 
     def generalize(
-        self, arguments: _Arguments, structure: PyTreeDef, types: Sequence[ArrayType]
+        self, arguments: Arguments, structure: PyTreeDef, types: Sequence[ArrayType]
     ) -> tuple[Sequence[ArrayType], Sizes]:
         """The types to trace with, and the sizes of their symbols."""
         if self.dynamic is None:
             return types, ()
         if (found := self.generalized.get(key := (structure, *types))) is None:
-            _remember(self.generalized, key, found := self.dynamic.generalize(*arguments, types))
+            remember(self.generalized, key, found := self.dynamic.generalize(*arguments, types))
         return (types, ()) if has_live_symbols() else found  # Its own names could capture the caller's.
 
-    def note_compilation(self, key: Hashable, arguments: _Arguments, types: Sequence[ArrayType]) -> None:
+    def note_compilation(self, key: Hashable, arguments: Arguments, types: Sequence[ArrayType]) -> None:
         """Describing the arguments takes a while, so the first compile and those after the warning go without."""
         if key in self.compilations or (len(self.compilations) > _MOST_COMPILES and not settings.log_compiles):
             return
@@ -219,21 +222,12 @@ class Dispatcher:
                     f"{names()[position]}, passed to {self.where}, was donated to an earlier call, or deleted.",
                     "Use the array that the earlier call returned, or take it out of `donate_argnums`.",
                 )
-        types, sizes = self.generalize(arguments, structure, [array.type for array in arrays])
-        traced = self.trace(arguments, structure, types)
         if state.trace is not EAGER:
-            device = self.destination.pinned_device()
+            types, sizes = self.generalize(arguments, structure, [array.type for array in arrays])
+            traced, device = self.trace(arguments, structure, types), self.destination.pinned_device()
             operands = [*traced.captured, *(placed(x, device, self.where) for x in arrays)]
             return traced.result_structure.unflatten(Call(traced.program, sizes).bind(*operands))
-        classes, place = tuple(map(type, leaves)), self.destination.place(arrays, self.where, names)
-        key = (id(traced), classes, place, sizes)  # The entry holds `traced`, so no other trace can have its id.
-        entry = self.compiled.get(key)
-        if entry is None:
-            self.note_compilation((id(traced), place), arguments, types)
-            executable, captured = self.destination.compile(traced, self.donation(traced, *arguments), place, sizes)
-            fast = shortcut.generate(executable, captured, structure, classes, traced.result_structure)
-            _remember(self.compiled, key, entry := (traced, executable, captured, fast))
-        _, executable, captured, fast = entry
+        traced, executable, captured, fast = self.entry(arguments, structure, arrays, tuple(map(type, leaves)))
         is_watched = settings.modes.debug_nans or settings.modes.debug_infs or recordings
         self.recent = shortcut.always_miss if is_watched else fast
         if on_compiled:
@@ -241,10 +235,26 @@ class Dispatcher:
         results = executable.call([*captured, *arrays])
         return check_finite(traced.result_structure.unflatten(results), "result", self.where)
 
+    def entry(
+        self, arguments: Arguments, structure: PyTreeDef, arrays: Sequence[Array], classes: tuple[type, ...]
+    ) -> Entry:
+        """All that a call outside any transform needs, which is made once. `classes` are those of the leaves."""
+        types, sizes = self.generalize(arguments, structure, [array.type for array in arrays])
+        traced = self.trace(arguments, structure, types)
+        place = self.destination.place(arrays, self.where, lambda: argument_names(self.function, *arguments))
+        key = (id(traced), classes, place, sizes)  # The entry holds `traced`, so no other trace can have its id.
+        entry = self.compiled.get(key)
+        if entry is None:
+            self.note_compilation((id(traced), place), arguments, types)
+            executable, captured = self.destination.compile(traced, self.donation(traced, *arguments), place, sizes)
+            fast = shortcut.generate(executable, captured, structure, classes, traced.result_structure)
+            remember(self.compiled, key, entry := (traced, executable, captured, fast))
+        return entry
+
     def submit(self, /, *args: Any, **kwargs: Any) -> "Future[Any]":
         from fjax._api.futures import submit
 
-        def split() -> tuple[_Arguments, list[Any]]:
+        def split() -> tuple[Arguments, list[Any]]:
             donated = [x for i, x in enumerate(args) if self.donated.has_position(i, len(args))]
             donated += [x for name, x in kwargs.items() if name in self.donated.names]
             return self.mark_statics(args, kwargs), tree_leaves(donated)
@@ -311,8 +321,6 @@ def jit(
         check_callable(function, "jit")
         static = statics.select(function, "static", static_argnums, static_argnames)
         donated = statics.select(function, "donate", donate_argnums, donate_argnames)
-        if both := [*(static.names & donated.names), *(static.numbers & donated.numbers)]:
-            raise ArgumentError(f"the argument {both[0]!r} is both static and donated.", "Only arrays can be donated.")
         sizes = None
         if dynamic not in (None, False):
             from fjax._api.dynamic import Dynamic
@@ -320,12 +328,12 @@ def jit(
             sizes = Dynamic(function, dynamic, constraints)
         elif constraints:
             raise ArgumentError("`constraints` are about symbolic sizes, and there are none.", "Pass `dynamic` too.")
-        return _wrap(Dispatcher(function, static, donated, Destination(backend, device), sizes))
+        return wrap(Dispatcher(function, static, donated, Destination(backend, device), sizes))
 
     return cast(Jitted, decorate) if fun is MISS else decorate(fun)
 
 
-def _wrap(dispatcher: Dispatcher) -> Jitted:
+def wrap(dispatcher: Dispatcher) -> Jitted:
     """A plain function, which Python calls faster than an object, and which binds as a method."""
 
     @functools.wraps(dispatcher.function, updated=["__dict__"] * inspect.isfunction(dispatcher.function))

@@ -1,24 +1,36 @@
-"""`pmap`: a compiled `vmap` over at most one slice for each device. Its named axis spans the processes of a job."""
+"""`pmap`: one slice for each device, along a named axis that spans the processes of a job.
+
+Called on GPUs, it runs the program of one slice on each. Otherwise it is a compiled `vmap` over the process's slices.
+"""
 
 import functools
 import threading
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from fjax._api.arguments import Flattened, Function, check_callable, name_of, positions
+from fjax._api import shortcut, statics
+from fjax._api.arguments import Flattened, Function, Names, argument_names, check_callable, name_of, positions
 from fjax._api.devices import local_device_count, named_devices
-from fjax._api.jit import Jitted, jit
+from fjax._api.jit import Arguments, Dispatcher, Entry, Jitted, remember, wrap
+from fjax._api.stages import BACKENDS, Destination, Traced
 from fjax._api.vmap import vmap
 from fjax._operands import to_axis
-from fjax.backends.devices import PLATFORMS, Device, RemoteDevice, defaults
+from fjax.backends import parallel
+from fjax.backends.devices import PLATFORMS, Device, RemoteDevice, defaults, devices_of
 from fjax.backends.seat import seat
 from fjax.compiler.array import Array
+from fjax.compiler.config import settings
 from fjax.compiler.digest import outline, sends_messages
-from fjax.compiler.errors import ShapeError, UnsupportedError
+from fjax.compiler.errors import ArgumentError, ShapeError, UnsupportedError
+from fjax.compiler.ir import ArrayType
+from fjax.compiler.lists import chosen, present
 from fjax.compiler.primitives import views
 from fjax.compiler.primitives.ranks import RankAgree
-from fjax.compiler.tracing import evaluate, naming_axes, stage, state
-from fjax.tree_util import tree_flatten, tree_leaves
+from fjax.compiler.timing import timed
+from fjax.compiler.tracing import concrete, evaluate, naming_axes, stage, state
+from fjax.compiler.transforms import batch
+from fjax.tree_util import PyTreeDef, tree_flatten, tree_leaves
 from fjax.tree_util._mapping import repeat_prefix
 
 _LONGEST_TYPES = 200  # Characters, in what ranks that disagree are told.
@@ -43,12 +55,13 @@ def pmap(
     axis_size: int | None = None,
     donate_argnums: int | Iterable[int] = (),
 ) -> Jitted:
-    """Compiles a function, and runs it on each slice of its arguments as if on a device of its own.
+    """Compiles a function, and runs it on each slice of its arguments, with one device for each.
 
     The axes and `axis_name` are as in `vmap`, except that None in `out_axes` takes the first slice's result. Static and
     donated arguments are as in `jit`. There may be no more slices than local devices. In a job of several processes,
     each passes its own slices and gets their results, and the named axis runs through all, unless `devices` lists only
-    local ones.
+    local ones. On GPUs the results stay spread over them, ready for the next call. CPU devices share the work of one
+    `vmap`, and so it is inside another transform, on one device.
     """
     check_callable(fun, "pmap")
     listed = list(devices or ())
@@ -60,54 +73,184 @@ def pmap(
             "List those of all processes, or of this one. `axis_index_groups` divides a collective among groups.",
         )
     static = positions(static_broadcasted_argnums, "static_broadcasted_argnums")
-    name, where = object() if axis_name is None else axis_name, f"pmap of {name_of(fun)}"
+    name, is_local = object() if axis_name is None else axis_name, len(owners) == 1
+    mapping = _Mapping(fun, name, in_axes, out_axes, static, named, backend, axis_size, is_local)
+    function = functools.wraps(fun, updated=())(lambda *args, **kwargs: mapping.on_one_device(args, kwargs))
+    is_elsewhere = mapping.platform is not None and PLATFORMS.get(mapping.platform) != defaults.place.device.platform
+    if is_elsewhere and mapping.platform not in BACKENDS:
+        raise ArgumentError(f"there is no back end called {backend!r}.", "Choose 'cpu' or 'cuda'.")
+    dispatcher = _Spreading(
+        function,
+        statics.select(function, "static", static, None),
+        statics.select(function, "donate", donate_argnums, None),
+        Destination(mapping.platform if is_elsewhere else None),
+    )
+    dispatcher.mapping = mapping
+    return wrap(dispatcher)
 
-    def on_all_devices(*args: Any, **kwargs: Any) -> Any:
-        ranks = 1 if len(owners) == 1 or _nesting.depth else seat.count
 
-        @functools.wraps(fun, updated=())
-        def on_one_device(*args: Any, **kwargs: Any) -> Any:
-            size, available = state.axes[-1][1], len(named) or local_device_count(backend)
-            if size > available:
+@dataclass(frozen=True)
+class _Mapping:
+    """What `pmap` was given."""
+
+    fun: Function
+    name: Hashable
+    in_axes: Any
+    out_axes: Any
+    static: Sequence[int]
+    named: list[Device]
+    backend: str | None
+    axis_size: int | None
+    is_local: bool
+
+    @property
+    def where(self) -> str:
+        return f"pmap of {name_of(self.fun)}"
+
+    @property
+    def platform(self) -> str | None:
+        return self.named[0].platform if self.named else self.backend
+
+    @property
+    def processes(self) -> int:
+        return 1 if self.is_local or _nesting.depth else seat.count
+
+    def axes_of(self, args: Sequence[Any]) -> tuple[Any, ...]:
+        axes = self.in_axes if isinstance(self.in_axes, tuple | list) else [self.in_axes] * len(args)
+        return tuple(None if {i, i - len(args)} & set(self.static) else axis for i, axis in enumerate(axes))
+
+    def places_of(self, result: Any) -> list[Any]:
+        return repeat_prefix(self.out_axes, result, "`out_axes`", "the result", lambda axis: axis is None)
+
+    def for_slice(self, gpus: Sequence[Device] = ()) -> Function:
+        """The function, as the `vmap` of one rank calls it. That is one of `gpus`, or else this process."""
+        processes = self.processes
+
+        @functools.wraps(self.fun, updated=())
+        def function(*args: Any, **kwargs: Any) -> Any:
+            size = len(gpus) or state.axes[-1][1]
+            if size > (available := len(gpus or self.named) or local_device_count(self.backend)):
                 raise ShapeError(
-                    f"{where} has {size} slices for {available} local device{'s' * (available != 1)}.",
+                    f"{self.where} has {size} slices for {available} local device{'s' * (available != 1)}.",
                     'Ask for more with `config.update("jax_num_cpu_devices", n)`, or use `vmap` with `axis_name`.',
                 )
-            if axis_size not in (None, size * ranks):
-                raise ShapeError(f"{where} has {size * ranks} slices, and `axis_size` is {axis_size}.", "Leave it out.")
+            if self.axis_size not in (None, total := size * processes):
+                raise ShapeError(
+                    f"{self.where} has {total} slices, and `axis_size` is {self.axis_size}.", "Leave it out."
+                )
             _nesting.depth += 1
             try:
-                with naming_axes((*state.axes[:-1], (name, size * ranks))):
-                    return fun(*args, **kwargs)
+                with naming_axes((*state.axes[:-1], (self.name, total))):
+                    return self.fun(*args, **kwargs)
             finally:
                 _nesting.depth -= 1
 
-        axes = in_axes if isinstance(in_axes, tuple | list) else [in_axes] * len(args)
-        axes = [None if {i, i - len(args)} & set(static) else axis for i, axis in enumerate(axes)]
-        mapped = vmap(on_one_device, axes, 0, name, axis_size and axis_size // ranks)
-        described = lambda: ", ".join(str(x.type) for x in tree_leaves((args, kwargs)) if isinstance(x, Array))
+        return function
+
+    def on_one_device(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        ranks = self.processes
+        mapped = vmap(self.for_slice(), self.axes_of(args), 0, self.name, self.axis_size and self.axis_size // ranks)
         run = functools.partial(mapped, *args, **kwargs)
-        result = run() if ranks == 1 else _in_step(run, ranks, where, described())
+        result = run() if ranks == 1 else _in_step(run, ranks, self.where, tree_leaves((args, kwargs)))
         leaves, structure = tree_flatten(result)
-        places = repeat_prefix(out_axes, result, "`out_axes`", "the result", lambda axis: axis is None)
         placed = lambda x, axis: x[0] if axis is None else views.move_axis(x, 0, to_axis(axis, x.ndim))
-        return structure.unflatten(list(map(placed, leaves, places)))
-
-    platform = named[0].platform if named else backend
-    is_elsewhere = platform is not None and PLATFORMS.get(platform) != defaults.place.device.platform
-    return jit(
-        functools.wraps(fun, updated=())(on_all_devices),
-        static_argnums=static,
-        donate_argnums=donate_argnums,
-        backend=platform if is_elsewhere else None,
-    )
+        return structure.unflatten(list(map(placed, leaves, self.places_of(result))))
 
 
-def _in_step(run: Callable[[], Any], ranks: int, where: str, types: str) -> Any:
+class _Spreading(Dispatcher):
+    """Gives each slice of a call to a GPU of its own, where there are several."""
+
+    mapping: _Mapping
+
+    def entry(
+        self, arguments: Arguments, structure: PyTreeDef, arrays: Sequence[Array], classes: tuple[type, ...]
+    ) -> Entry:
+        axes, gpus = self.layout(arguments[0], arrays)
+        if not gpus:
+            return super().entry(arguments, structure, arrays, classes)
+        types = [array.type for array in arrays]
+        key = ((structure, settings.x64, settings.modes, *types), gpus, classes)
+        if (entry := self.compiled.get(key)) is None:
+            self.note_compilation(key[:-1], arguments, types)
+            traced, out_axes, alike = self.trace_slice(arguments, structure, arrays, axes, gpus)
+            executable = parallel.OnGpus(
+                traced.program,
+                self.donation(traced, *arguments),
+                gpus,
+                self.mapping.platform is not None,
+                [*(None for _ in traced.captured), *axes],
+                out_axes,
+                alike,
+            )
+            captured: list[Array] = [parallel.replicated(concrete(x), gpus) for x in traced.captured]
+            fast = shortcut.generate(executable, captured, structure, classes, traced.result_structure)
+            remember(self.compiled, key, entry := (traced, executable, captured, fast))
+        return entry
+
+    def layout(self, args: Sequence[Any], arrays: Sequence[Array]) -> tuple[parallel.Axes, tuple[Device, ...]]:
+        """Each leaf's mapped axis, and the GPUs. There are none for one `vmap`, which also reports all mistakes."""
+        mapping = self.mapping
+        if PLATFORMS.get(mapping.platform or parallel.platform_of(arrays)) != "gpu":
+            return (), ()
+        is_none = lambda axis: axis is None
+        axes = repeat_prefix(mapping.axes_of(args), args, "`in_axes`", "the tuple of positional arguments", is_none)
+        axes += [0] * (len(arrays) - len(axes))
+        sizes = {mapping.axis_size // mapping.processes} if mapping.axis_size else set()
+        for position, (x, axis) in enumerate(zip(arrays, axes)):
+            if axis is not None:
+                if isinstance(axis, bool) or axis not in range(-x.ndim, x.ndim) or not hasattr(axis, "__index__"):
+                    return (), ()
+                axes[position] = int(axis) % x.ndim
+                sizes.add(x.shape[axis])
+        available = mapping.named or devices_of("gpu")
+        if len(sizes) != 1 or (size := sizes.pop()) > len(available) or not all(x.gpu for x in available):
+            return (), ()
+        return axes, tuple(available[:size]) if size > 1 or available[0] is not devices_of("gpu")[0] else ()
+
+    def trace_slice(
+        self,
+        arguments: Arguments,
+        structure: PyTreeDef,
+        arrays: Sequence[Array],
+        axes: parallel.Axes,
+        gpus: Sequence[Device],
+    ) -> tuple[Traced, parallel.Axes, tuple[bool, ...]]:
+        """One GPU's program, the axis of each result, and whether that result is the same on all GPUs."""
+        mapping, mapped, out_axes, alike = self.mapping, present(axes), list[int | None](), list[bool]()
+        flat = Flattened(mapping.for_slice(gpus), structure, mapping.where)
+        names: Names = lambda: argument_names(self.function, *arguments)
+
+        def on_one_gpu(*slices: Array) -> list[Array]:
+            batches = [views.reshape(x, (1, *x.shape)) if is_mapped else x for x, is_mapped in zip(slices, mapped)]
+            inner = lambda: chosen(names(), mapped)
+            results, differ = batch.vmap(flat, batches, mapped, 1, mapping.where, inner, mapping.name)
+            results = [views.reshape(x, x.shape[1:]) if each else x for x, each in zip(results, differ)]
+            places = mapping.places_of(flat.result_structure.unflatten(results))
+            out_axes.extend(None if axis is None else to_axis(axis, x.ndim + 1) for x, axis in zip(results, places))
+            alike.extend(not each for each in differ)
+            return results
+
+        def in_step(*slices: Array) -> list[Array]:
+            run = functools.partial(on_one_gpu, *slices)
+            results: list[Array] = _in_step(run, len(gpus) * mapping.processes, mapping.where, arrays)
+            return results
+
+        types = [_without(x.type, axis) for x, axis in zip(arrays, axes)]
+        with timed("trace"):
+            closure = stage(on_one_gpu if mapping.processes == 1 else in_step, types, mapping.where, input_names=names)
+        return Traced(*closure, flat.result_structure), out_axes, tuple(alike)
+
+
+def _without(type: ArrayType, axis: int | None) -> ArrayType:
+    return type if axis is None else type.with_shape((*type.shape[:axis], *type.shape[axis + 1 :]))
+
+
+def _in_step(run: Callable[[], Any], ranks: int, where: str, leaves: Sequence[Any]) -> Any:
     """Runs a function, after checking that all ranks are about to run the same one, if it sends any message."""
     flat = Flattened(run, tree_flatten(((), {}))[1], where)
     program, captured = stage(flat, [], where)
     if any(sends_messages(equation.primitive) for equation in program.equations):
+        types = ", ".join(str(x.type) for x in leaves if isinstance(x, Array))
         shown = (
             types
             if len(types) < _LONGEST_TYPES

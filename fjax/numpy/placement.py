@@ -1,4 +1,4 @@
-"""The members of `Array` that say where it is, and move it. Every array is whole, on one device."""
+"""The members of `Array` that say where it is, and move it. Only those of `pmap` on GPUs are on several."""
 
 from typing import Any, NamedTuple
 
@@ -8,14 +8,14 @@ from fjax._api.devices import placed
 from fjax._api.shapes import typeof
 from fjax._operands import reject
 from fjax.backends import placement
-from fjax.backends.devices import Device, defaults
+from fjax.backends.devices import Device, Place, defaults
 from fjax.compiler.array import Array, Concrete, committed_place
 from fjax.compiler.transforms.forward import Dual
 from fjax.sharding import SingleDeviceSharding
 
 
 class Shard(NamedTuple):
-    """The part of an array that one device holds, which is all of it."""
+    """The part of an array that one device holds."""
 
     device: Device
     index: tuple[slice, ...]  # type: ignore[assignment]
@@ -28,9 +28,13 @@ def _device(self: Array) -> Device:
     return _device(self.primal) if isinstance(self, Dual) else placement.place_of(self).device
 
 
-def _settle(self: Array) -> placement.OnGpu | None:
+def _spread(self: Array) -> placement.Spread | None:
+    return self.data if type(self) is Concrete and type(self.data) is placement.Spread else None
+
+
+def _settle(self: Array) -> placement.OnGpu | placement.Spread | None:
     if type(self) is Concrete:
-        return placement.settle(self)
+        return _spread(self) or placement.settle(self)
     self.known_value("array")  # A tracer has no memory, and explains that.
     return None
 
@@ -40,7 +44,7 @@ def _block_until_ready(self: Array) -> Array:
     if type(self) is Concrete and type(self.data) is np.ndarray and defaults.is_host:
         return self
     if resident := _settle(self):
-        resident.gpu.synchronize()
+        resident.wait()
     return self
 
 
@@ -56,9 +60,17 @@ def _copy_to_host_async(self: Array) -> None:
 
 
 def _shards(self: Array) -> list[Shard]:
-    """The array as its only shard."""
-    _settle(self)
-    return [Shard(_device(self), (slice(None),) * self.ndim, 0, self)]
+    """The part on each device. Unless `pmap` spread it over GPUs, the array is its only shard."""
+    spread, index = _settle(self), (slice(None),) * self.ndim
+    if not isinstance(spread, placement.Spread):
+        return [Shard(_device(self), index, 0, self)]
+    shards, axis = [], spread.axis
+    type = self.type.with_shape(tuple(1 if each == axis else size for each, size in enumerate(self.shape)))
+    for number, (device, part) in enumerate(zip(spread.devices, spread.shards)):
+        data = Concrete(placement.OnGpu(Place(device, True), part.gpu, part.share(), is_shared=True), type)
+        own = tuple(slice(number, number + 1) if each == axis else slice(None) for each in range(self.ndim))
+        shards.append(Shard(device, own, number if axis is None else 0, data))
+    return shards
 
 
 def _to_device(self: Array, device: Any, /, *, stream: Any = None) -> Array:
@@ -69,7 +81,7 @@ def _to_device(self: Array, device: Any, /, *, stream: Any = None) -> Array:
 
 def _address(self: Array) -> int:
     """Where the elements start in their device's memory."""
-    resident = _settle(self)
+    resident = placement.settle(self) if type(self) is Concrete else None
     return self.known_value("array").ctypes.data if resident is None else resident.memory.ptr
 
 
@@ -83,10 +95,10 @@ MEMBERS: dict[str, Any] = {
     ),
     "copy_to_host_async": _copy_to_host_async,
     "device": property(_device),
-    "devices": lambda self: {_device(self)},
+    "devices": lambda self: set(spread.devices) if (spread := _spread(self)) else {_device(self)},
     "global_shards": property(_shards),
     "is_fully_addressable": True,
-    "is_fully_replicated": True,
+    "is_fully_replicated": property(lambda self: (spread := _spread(self)) is None or spread.axis is None),
     "is_ready": _is_ready,
     "on_device_size_in_bytes": lambda self: self.nbytes,
     "platform": lambda self: _device(self).platform,

@@ -71,6 +71,7 @@ class Device:
     queues: dict = field(default_factory=lambda: defaultdict(deque))  # By stream.
     fault: Fault | None = None
     fault_was_seen: bool = False
+    is_stuck: bool = False  # In a message, which a device with a fault will never join.
 
 
 class _Thread(threading.local):
@@ -91,12 +92,13 @@ class Machine:
         self.nvrtc_architectures = (75, 80, 86, 87, 88, 89, 90, 100, 103, 110, 120, 121)
         self.missing_libraries = set()
         self.can_pin = True
+        self.nccl_status = 0  # What the end of a group gives.
         self.refused_kernels = {}  # By name, the status that its launch gives.
         self.faulting_kernels = set()
 
         self.sources = []  # All that was compiled.
         self.launched = []  # The names of the kernels and library routines that were queued.
-        self.counts = Counter()  # Of "waits", "uploads", "downloads", "captures", "graph launches" and "modules".
+        self.counts = Counter()  # Of "waits", "uploads", "downloads", "copies", "messages", "modules" and the like.
 
         self.lock, self.thread = threading.RLock(), _Thread()
         self.blocks, self._addresses = {}, []
@@ -150,10 +152,15 @@ class Machine:
         self.refuse_capture("a wait")
         with self.lock:
             self.counts["waits"] += 1
-            queue = (device or self.device).queues[stream]
-            while queue and not until():
-                self._run_next(device or self.device, queue)
+            self.advance(device or self.device, until, stream)
+        if (device or self.device).is_stuck:
+            raise Misuse("this wait would never end: the device waits for one that has failed")
         self.check()
+
+    def advance(self, device, until, stream=0):
+        queue = device.queues[stream]
+        while queue and not until():
+            self._run_next(device, queue)
 
     def _run_next(self, device, queue):
         work = queue.popleft()

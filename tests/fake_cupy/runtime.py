@@ -63,6 +63,10 @@ def getDeviceProperties(device):
     }
 
 
+def deviceGetPCIBusId(device):
+    return f"0000:{_started().devices[device].number:02X}:00.0"
+
+
 def memGetInfo():
     machine = _started()
     machine.check()
@@ -75,11 +79,19 @@ def streamSynchronize(stream):
 
 
 def streamQuery(stream):
-    """0, or cudaErrorNotReady. Time passes between two questions, so the work is done by the next."""
+    """0, cudaErrorNotReady, or a fault. Time passes between two questions, so the work is done by the next."""
     machine = _started()
     had_work = bool(machine.device.queues[stream])
     machine.finish(machine.device)
-    return 600 if had_work else 0
+    fault = machine.device.fault
+    return 600 if had_work or machine.device.is_stuck else fault.status if fault else 0
+
+
+def memsetAsync(ptr, value, size, stream):
+    machine = _started()
+    machine.check()
+    machine.require(ptr, size, "a memset")
+    machine.enqueue(lambda: _ctypes.memset(ptr, value, size), stream)
 
 
 def memcpy(dst, src, size, kind):

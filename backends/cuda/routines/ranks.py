@@ -1,0 +1,94 @@
+"""Messages between GPUs, which NCCL queues on their streams. The host waits for other processes, and for no GPU."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from fjax.backends.cuda.launches import Joint
+from fjax.backends.cuda.nccl import Request, Team, first_rank, team_of
+from fjax.backends.cuda.routines import Site
+from fjax.backends.cuda.runtime import STREAM
+from fjax.backends.placement import uploaded_scalar
+from fjax.compiler import dtypes
+from fjax.compiler.dims import static
+from fjax.compiler.ir import ArrayType
+from fjax.compiler.primitives.ranks import Message, RankAgree, RankExchange, RankGather, RankIndex, RankReduce, RankSend
+
+if TYPE_CHECKING:
+    from fjax.backends.cuda.runtime import Gpu
+
+
+class _Index(Joint):
+    waits = False
+
+    def __init__(self, count: int) -> None:
+        self.count = count
+
+    def run(self, gpus: tuple[Gpu, ...], addresses: Mapping[Gpu, Sequence[int]]) -> None:
+        for gpu, (result,) in addresses.items():
+            rank = uploaded_scalar(gpu, np.int32(first_rank(gpus, self.count) + gpus.index(gpu)).tobytes())
+            gpu.copy(result, rank.ptr, 4)
+
+
+class _Send(Joint):
+    def __init__(self, message: Message, types: Sequence[ArrayType]) -> None:
+        self.message, self.types, self.description = message, types, message.describe(types)
+        self.bytes = sum(static([type.size * type.dtype.itemsize for type in types]))
+
+    def run(self, gpus: tuple[Gpu, ...], addresses: Mapping[Gpu, Sequence[int]]) -> None:
+        message, first = self.message, first_rank(gpus, self.message.count)
+        if isinstance(message, RankAgree):
+            self._agree(gpus, message.constants)
+        elif not self.bytes:
+            self._agree(gpus)
+        elif (team := team_of(gpus, message.count)) is None:
+            self._through_host(gpus[0], *addresses[gpus[0]])
+        else:
+            self._agree(gpus)  # After connecting, which a process might do that the others do not.
+            team.queue(self._requests(team, first, place, *addresses[gpu]) for place, gpu in enumerate(gpus))
+
+    def _agree(self, gpus: Sequence[Gpu], constants: int = 0) -> None:
+        if self.message.count > len(gpus):
+            from fjax.backends import job
+
+            job.agree(f"{self.description} on {len(gpus)} GPU{'s' * (len(gpus) > 1)}", constants)
+
+    def _through_host(self, gpu: Gpu, sent: int, received: int) -> None:
+        from fjax.backends import job
+
+        (result,) = job.send(self.message, [gpu.read(sent, static(self.types[0].shape), self.types[0].dtype)])
+        gpu.write(received, result)
+
+    def _requests(self, team: Team, first: int, place: int, sent: int, received: int) -> Iterator[Request]:
+        nccl, link, size, message = team.nccl, team.communicators[place], self.bytes, self.message
+        match message:
+            case RankReduce():
+                part = dtypes.to_real(self.types[0].dtype)
+                element = getattr(nccl, f"NCCL_{part.name.upper()}")
+                operation = nccl.NCCL_SUM if message.operation == "add" else nccl.NCCL_MAX
+                yield link.allReduce, sent, received, size // part.itemsize, element, operation, STREAM
+            case RankGather():
+                yield link.allGather, sent, received, size, nccl.NCCL_UINT8, STREAM
+            case RankExchange():
+                each = size // message.count
+                for peer in range(message.count):
+                    yield link.send, sent + peer * each, each, nccl.NCCL_UINT8, peer, STREAM
+                    yield link.recv, received + peer * each, each, nccl.NCCL_UINT8, peer, STREAM
+            case RankSend():
+                source, destination = message.peers(first + place)
+                if destination >= 0:
+                    yield link.send, sent, size, nccl.NCCL_UINT8, destination, STREAM
+                if source >= 0:
+                    yield link.recv, received, size, nccl.NCCL_UINT8, source, STREAM
+                else:
+                    yield team.gpus[place].cuda.runtime.memsetAsync, received, 0, size, STREAM
+
+
+def plan(site: Site) -> None:
+    if isinstance(site.routine, RankIndex):
+        site.call("this GPU's rank", _Index(site.routine.count), *site.results)
+    else:
+        site.call(site.routine.name, _Send(site.routine, site.types), *site.operands, *site.results)

@@ -1,0 +1,93 @@
+"""Splits each batch over several devices, the towers, and averages their gradients.
+
+One model with batch norm has two heads: one reads a digit, and the other says by how many quarter turns it was rotated.
+It uses every GPU, or where there is none, CPU devices.
+"""
+
+import argparse
+import sys
+from functools import partial
+
+import numpy as np
+
+import fjax
+from fjax import data, lax, layers, losses, metrics, nn, optim, random
+
+TOWER_BATCH = 32
+CPU_TOWERS = 4
+
+
+def block(features):
+    # With the axis's name, the statistics are those of the whole batch, and so the same on every tower.
+    return layers.Conv(features, 3, strides=2, use_bias=False), layers.BatchNorm(axis_name="towers"), nn.relu
+
+
+class TwoHeads(layers.Layer):
+    trunk = layers.Sequential(lambda x: x[..., None] / 255, *block(16), *block(32), *block(64), layers.Flatten())
+    digit, turns = layers.Dense(10), layers.Dense(4)
+
+    def forward(self, scope, images):
+        features = scope.apply("trunk", self.trunk, images)
+        return scope.apply("digit", self.digit, features), scope.apply("turns", self.turns, features)
+
+
+model = TwoHeads()
+optimizer = optim.adam(0.004)
+
+
+# The state has no tower axis, and each device keeps its copy from step to step.
+@partial(fjax.pmap, axis_name="towers", in_axes=(None, 0), out_axes=None, donate_argnums=0)
+def train_step(state, batch):
+    params, statistics, optimizer_state = state
+    images, *answers = batch
+
+    def loss_of(params):
+        heads, next_statistics = model.apply(params, statistics, images, training=True)
+        return sum(map(losses.softmax_cross_entropy, heads, answers)), next_statistics
+
+    (loss, statistics), gradients = fjax.value_and_grad(loss_of, has_aux=True)(params)
+    loss, gradients = lax.pmean((loss, gradients), "towers")
+    updates, optimizer_state = optimizer.update(gradients, optimizer_state, params)
+    return (optim.apply_updates(params, updates), statistics, optimizer_state), loss
+
+
+def rotated(digits):
+    """The images, each turned at random, with their labels and their numbers of quarter turns."""
+    turns = np.random.default_rng(0).integers(4, size=len(digits.labels), dtype=np.int32)
+    return np.stack(list(map(np.rot90, digits.images, turns))), digits.labels, turns
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--towers", type=int, metavar="N", help=f"default: one for each GPU, or else {CPU_TOWERS}")
+    parser.add_argument("--epochs", type=int, default=6, metavar="N", help="passes over the data (default: 6)")
+    options = parser.parse_args()
+    if options.epochs < 1:
+        sys.exit(f"error: --epochs must be 1 or more, and is {options.epochs}.")
+    is_cpu = fjax.default_backend() == "cpu"
+    training, test = map(rotated, data.mnist.load())
+    most = len(training[0]) // TOWER_BATCH if is_cpu else fjax.local_device_count()
+    towers = options.towers if options.towers is not None else CPU_TOWERS if is_cpu else most
+    if not 1 <= towers <= most:
+        sys.exit(f"error: --towers must be from 1 to {most}, and is {towers}.")
+    if is_cpu:
+        fjax.config.update("jax_num_cpu_devices", towers)
+    print("towers:", *fjax.local_devices()[:towers])
+
+    params, statistics = model.init(random.key(0), training[0][:1])
+    state = params, statistics, optimizer.init(params)
+    batches = data.from_arrays(training).shuffle(seed=0).batch(towers * TOWER_BATCH, drop_remainder=True)
+    for step, batch in enumerate(batches.repeat(options.epochs), 1):
+        state, loss = train_step(state, [x.reshape(towers, TOWER_BATCH, *x.shape[1:]) for x in batch])
+        if step % len(batches) == 0:
+            print(f"epoch {step // len(batches)}: loss {loss:.4f}")
+    (digits, turns), _ = fjax.jit(partial(model.apply, training=False))(*state[:2], test[0])
+    print(f"rotation accuracy: {metrics.accuracy(turns, test[2]):.1%}")
+    print(f"test accuracy: {metrics.accuracy(digits, test[1]):.1%}")
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except KeyboardInterrupt:
+        sys.exit(130)
