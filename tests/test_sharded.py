@@ -17,7 +17,8 @@ from safetensors.numpy import load_file, save_file
 
 import fjax
 import fjax.numpy as jnp
-from fjax import amp, lax, layers, optim, random
+from fjax import amp, lax, layers, optim, random, train
+from fjax.backends.seat import seat
 from fjax.distributed import (
     Gathered,
     Sharded,
@@ -228,10 +229,9 @@ def in_series(matrices, x):
     return in_series(matrices[1:], dense(matrices[0], x)) if matrices else x
 
 
-def check_memory():
+def check_memory(temporaries):
     """Counted in whole matrices, of which the model has ten."""
     matrix, optimizer, key = 4 * WIDTH**2, optim.adam(0.1), random.key(0)
-    temporaries = lambda function, *arguments: function.lower(*arguments).compile().memory_analysis().temp_size_in_bytes
     initialise = fjax.jit(lambda key: shard([random.normal(each, (WIDTH, WIDTH)) for each in random.split(key, 10)]))
     assert temporaries(initialise, key) < matrix / 4
     state = fjax.eval_shape(lambda: (params := initialise(key), optimizer.init(params)))
@@ -249,7 +249,15 @@ def check_memory():
 
     rows = fjax.pmap(fjax.value_and_grad(lambda table, ids: jnp.sum(lookup(table, ids) ** 2)), "ranks")
     table = fjax.eval_shape(lambda: shard(jnp.ones((100_001, 8))))
-    assert temporaries(rows, table, np.ones((1, 5), "i4")) < 4000  # So no message holds the table, or a part of it.
+    answers = table.count * 5 * 8 * 4  # The bytes of the rows that all ranks ask for. The table has 3 MB.
+    assert temporaries(rows, table, np.ones((1, 5), "i4")) < 4 * answers
+
+
+def test_the_plan_for_many_ranks_keeps_about_one_layer(monkeypatch):
+    """Their sums are too long to unroll, and are scheduled in another way than those of a small job."""
+    monkeypatch.setattr(seat, "count", 16)
+    plan = lambda function, *arguments: function.lower(*arguments).as_text("loops")
+    check_memory(lambda *call: int(re.match(r"arena: (\d+) bytes", plan(*call))[1]))
 
 
 def example(ranks):
@@ -394,7 +402,7 @@ def on_two_ranks(directory):
 
 
 def on_three_ranks(directory):
-    check_memory()
+    check_memory(lambda function, *arguments: function.lower(*arguments).compile().memory_analysis().temp_size_in_bytes)
     fjax.config.update("jax_num_cpu_devices", 2)
     check_shapes()
     check_lookup(13)
@@ -406,6 +414,23 @@ def on_three_ranks(directory):
     found = restore_checkpoint(f"{directory}/large", shard(np.zeros(3000, "f4")))
     assert_close(unshard(found), np.arange(3000, dtype="f4"))
     assert 4000 <= sum(sizes) < 4000 + 2 * 16
+
+
+def by_the_runner(directory, steps, model=SHARDED):
+    """Batches of 7 leave the ranks unequal shares."""
+    cut = (lambda params: params) if model is PLAIN else (lambda params: shard(params, min_size=6))
+    init = fjax.jit(lambda key: (cut(model.init(key, np.zeros(1, np.int32))[0]), {}))
+    step = lambda params, state, key, x: (jnp.mean((model.apply(params, {}, x)[0] - jnp.sin(x)[:, None]) ** 2), {}, {})
+    batches = list(np.random.default_rng(0).integers(11, size=(6, 7), dtype=np.int32))
+    train.run(init, step, OPTIMIZER, batches, max_steps=steps, logdir=directory, summary_every=None)
+
+
+@pytest.mark.slow
+def test_the_runner_trains_it_and_resumes_on_more_ranks(tmp_path):
+    succeeds(2, by_the_runner, str(tmp_path / "sharded"), 3)
+    succeeds(3, by_the_runner, str(tmp_path / "sharded"), 6)
+    by_the_runner(tmp_path / "plain", 6, PLAIN)
+    assert_close(*(restore_checkpoint(tmp_path / name)["params"] for name in ("sharded", "plain")), 1e-5)
 
 
 def test_a_run_of_two_ranks_is_killed_while_saving_and_goes_on_with_three_or_one(tmp_path, unsharded):
