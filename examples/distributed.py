@@ -36,7 +36,7 @@ def main():
     options = parser.parse_args()
     fjax.distributed.initialize()
     digits, test = data.mnist.load()
-    validation, training = (fjax.tree.map(lambda x: x[rows], digits) for rows in (slice(500), slice(500, None)))
+    validation, training = fjax.tree.map(lambda x: x[:500], digits), fjax.tree.map(lambda x: x[500:], digits)
     # Every rank reads the same batches. In sync mode they split each one, and in async mode the workers take turns.
     epochs = None if os.environ.get("FJAX_MAX_STEPS", "").strip() else 15
     batches = data.from_arrays(training).shuffle(seed=0).batch(100).repeat(epochs)

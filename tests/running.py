@@ -1,5 +1,7 @@
 """A small regression for the runner's tests, and the same training in plain NumPy."""
 
+from itertools import pairwise
+
 import numpy as np
 
 import fjax
@@ -38,7 +40,7 @@ def run(data, init=init, step=step, **options):
 
 def batches(sizes, start=0):
     ends = np.cumsum([start, *sizes])
-    return [(X[low:high], Y[low:high]) for low, high in zip(ends, ends[1:])]
+    return [(X[low:high], Y[low:high]) for low, high in pairwise(ends)]
 
 
 def shuffled():

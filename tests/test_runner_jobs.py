@@ -16,7 +16,7 @@ from running import X, Y, batches, bits, check_evaluated, check_trained, evaluat
 
 import fjax
 import fjax.numpy as jnp
-from fjax import distributed, errors, layers, lax, optim, random, train
+from fjax import distributed, errors, lax, layers, optim, random, train
 from fjax.experimental.multihost_utils import assert_equal, process_allgather, sync_global_devices
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "distributed.py"
@@ -168,7 +168,7 @@ def asynchronous(folder):
         expected = ZeroDivisionError if rank == failing else errors.DistributedError
         with pytest.raises(expected, match="division by zero"):
             counting(list(rows), hooks=[on_rank(failing, 2, lambda _: 1 / 0)])
-    with pytest.raises(errors.DistributedError, match="cannot go on"):
+    with pytest.raises(errors.DistributedError, match="the others are at other steps"):
         counting(list(rows), hooks=[lambda progress: process_allgather(progress.step)])
     with pytest.raises(errors.DistributedError, match="different batches"):
         counting(list(rows[rank:]))
@@ -183,7 +183,7 @@ FAULTS = {
     "raise": lambda _: 1 / 0,
     "kill": lambda _: os.kill(os.getpid(), signal.SIGKILL),
     "exit": lambda _: sys.exit(0),
-    "vanish": lambda _: os._exit(0),
+    "vanish": lambda _: os._exit(3),
     "terminate": lambda _: os.kill(os.getpid(), signal.SIGTERM),
 }
 

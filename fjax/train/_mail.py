@@ -4,6 +4,7 @@ import json
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -62,7 +63,7 @@ class Mail:
         leaves, structure = tree_flatten(like)
         ends = np.cumsum([0, *static([leaf.size * leaf.dtype.itemsize for leaf in leaves])])
         job.wait(self.world.Irecv([content := np.empty(ends[-1], np.uint8), MPI.BYTE], rank, _ARRAYS))
-        parts = (content[start:stop] for start, stop in zip(ends, ends[1:]))
+        parts = (content[start:stop] for start, stop in pairwise(ends))
         return structure.unflatten([_team.array_of(part, leaf.type) for part, leaf in zip(parts, leaves)])
 
     def report(self, error: BaseException) -> None:
@@ -85,5 +86,12 @@ def apart() -> Iterator[None]:
     job.words[job.IS_WAITING] = True
     try:
         yield
+    except DistributedError as error:
+        if not error.problem.startswith(f"rank {job.rank} cannot go on"):
+            raise
+        raise DistributedError(
+            "a hook of an asynchronous run called on all ranks, and the others are at other steps.",
+            "Do that in `after_training`, or at a step that has an `evaluation`.",
+        ) from error
     finally:
         job.words[job.IS_WAITING] = False

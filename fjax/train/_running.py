@@ -187,7 +187,7 @@ def run(
         raise UnsupportedError("a `Sharded` state cannot be trained asynchronously.", 'Use `mode="sync"`.')
     model, first_step, saved = (directory and _logdir.resume(directory, model)) or (model, 0, None)
     model = _team.as_on_rank_zero(model)
-    progress = Progress(first_step, *model, seat.rank)
+    progress = Progress(first_step, model.params, model.state, model.optimizer, seat.rank)
     course = Course(options, Programs(step, evaluate, optimizer, model, step_key, axis_name), progress)
     del model  # A worker's copy is replaced, and not donated.
     with ExitStack() as stack:

@@ -19,7 +19,7 @@ Steps = Generator[None, None, None]
 
 
 def can_wait(loans: Iterable[int], step: int, bound: int) -> bool:
-    """Whether gradients of the parameters of these steps are within the bound, if from `step` on the oldest go first."""
+    """Whether loans made at these steps all end within the bound, if from `step` on the oldest go first."""
     return all(step + turn - lent <= bound for turn, lent in enumerate(sorted(loans)))
 
 
