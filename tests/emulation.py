@@ -35,7 +35,9 @@ def clear_caches():
 @contextmanager
 def _in_place_of_cupy():
     """The real CuPy, if it has been imported, is left as it is, and is back afterwards."""
-    before = {name: sys.modules[name] for name in MODULES if name in sys.modules}
+    # Its lazy modules are hidden too: whatever looks through `sys.modules` would load them on top of the double.
+    lazy = [name for name, x in [*sys.modules.items()] if name.startswith("cupy") and type(x).__name__ == "_LazyModule"]
+    before = {name: sys.modules.pop(name) for name in [*MODULES, *lazy] if name in sys.modules}
     sys.modules.update(MODULES)
     try:
         yield

@@ -74,6 +74,11 @@ def test_each_collective_and_its_gradient_match_vmap(gpus, name):
     compare(name)
 
 
+def test_three_gpus_pass_values_round_a_ring():
+    with emulated_gpus(3), as_default():
+        compare("scan")
+
+
 @slow
 def test_every_dtype_travels_and_a_nan_wins(machine):
     values = np.array([[3, -7, 0, 100, 1], [-2, 9, 0, 100, 5]])
