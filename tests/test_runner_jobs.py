@@ -222,10 +222,8 @@ def endless(folder, mode):
     run(shuffled(), mode=mode, max_staleness=0, logdir=folder, checkpoint_every=None, hooks=[ready])
 
 
-@pytest.mark.parametrize(
-    ("mode", "target"),
-    [("sync", "mpiexec"), pytest.param("sync", "ranks", marks=slow), pytest.param("async", "mpiexec", marks=slow)],
-)
+@slow
+@pytest.mark.parametrize(("mode", "target"), [("sync", "mpiexec"), ("sync", "ranks"), ("async", "mpiexec")])
 def test_sigterm_saves_at_a_common_step_which_one_process_resumes(tmp_path, mode, target):
     job, deadline = launching.start(2, *launching.script(endless, str(tmp_path), mode)), time.monotonic() + 100
     while len(ready := list(tmp_path.glob("*.ready"))) < 2 and job.poll() is None and time.monotonic() < deadline:

@@ -68,6 +68,9 @@ class Mail:
 
     def report(self, error: BaseException) -> None:
         """Tells those that may be waiting for this rank that it has left. Rank 0 passes a worker's word on."""
+        if isinstance(error, DistributedError) and error.problem.startswith(f"rank {job.rank} cannot go on"):
+            error.problem = "a hook of an asynchronous run called on all ranks, and the others are at other steps."
+            error.advice = "Do that in `after_training`, or at a step that has an `evaluation`."
         problem = f"rank {job.rank} left the run with {type(error).__name__}: {error}"
         if isinstance(error, DistributedError) and " left the run with " in error.problem:
             problem = error.problem
@@ -86,12 +89,5 @@ def apart() -> Iterator[None]:
     job.words[job.IS_WAITING] = True
     try:
         yield
-    except DistributedError as error:
-        if not error.problem.startswith(f"rank {job.rank} cannot go on"):
-            raise
-        raise DistributedError(
-            "a hook of an asynchronous run called on all ranks, and the others are at other steps.",
-            "Do that in `after_training`, or at a step that has an `evaluation`.",
-        ) from error
     finally:
         job.words[job.IS_WAITING] = False
