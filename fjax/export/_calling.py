@@ -11,7 +11,7 @@ import numpy as np
 from fjax._api import shortcut
 from fjax._api.arguments import check_finite, tangent_type, to_arrays
 from fjax._api.config import enable_x64
-from fjax._api.jit import _dispatchers, _remember
+from fjax._api.jit import _dispatchers, remember
 from fjax.backends import placement
 from fjax.backends.devices import Device, Place
 from fjax.backends.executable import Executable, compile_program, recordings
@@ -135,7 +135,7 @@ class Caller:
         if entry is None:
             executable, weights = self.compile(self.sizes(arrays), place)
             fast = shortcut.generate(executable, weights, in_tree, classes, out_tree)
-            _remember(self.compiled, key, entry := (executable, weights, fast))
+            remember(self.compiled, key, entry := (executable, weights, fast))
         executable, weights, fast = entry
         is_watched = settings.modes.debug_nans or settings.modes.debug_infs or recordings
         self.recent = shortcut.always_miss if is_watched else fast
