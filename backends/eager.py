@@ -24,6 +24,7 @@ from fjax.compiler.primitive import Operation, Primitive, Routine
 from fjax.compiler.primitives.callbacks import Callback
 from fjax.compiler.primitives.calls import Call, Cond
 from fjax.compiler.primitives.checkpoint import Barrier, Checkpoint
+from fjax.compiler.primitives.checks import Check
 from fjax.compiler.primitives.custom import CustomJvp
 from fjax.compiler.primitives.elementwise import Convert
 from fjax.compiler.primitives.indexing import Gather, Scatter
@@ -62,6 +63,8 @@ def evaluate_primitive(primitive: Primitive, operands: Sequence[Array]) -> list[
         match primitive:
             case Barrier():
                 return list(operands)
+            case Check():
+                return primitive.report([concrete(x).known_value() for x in operands])  # type: ignore[return-value]
             case CustomJvp(program) | Checkpoint(program) | ImplicitSolve(program):
                 return evaluate(program, operands)
         place = common_place(operands, primitive.name)

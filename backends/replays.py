@@ -127,7 +127,8 @@ def replayed(function: _Function) -> _Function:
             counts.clear()
             replays.clear()
         counts[key] = count = counts.get(key, 0) + 1
-        is_checked = settings.modes.rank_promotion != "allow" or settings.modes.dtype_promotion != "standard"
+        modes = settings.modes
+        is_checked = modes.rank_promotion != "allow" or modes.dtype_promotion != "standard" or modes.is_debugging
         if count == _CALLS_BEFORE and not is_checked:
             replays[key] = _record(function, args, kwargs)
         return function(*args, **kwargs)

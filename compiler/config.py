@@ -19,8 +19,17 @@ class Modes(NamedTuple):
     disable_jit: bool = False
     debug_nans: bool = False
     debug_infs: bool = False
+    checked: bool = False
     platforms: str | None = None  # Those that the default device is chosen from, in order, as in "cuda,cpu".
     default_device: Any = None  # A device or a platform, which takes that one's place for new computations.
+
+    @property
+    def is_watching(self) -> bool:
+        return self.debug_nans or self.debug_infs
+
+    @property
+    def is_debugging(self) -> bool:
+        return self.is_watching or self.checked
 
 
 @dataclass
@@ -28,6 +37,7 @@ class Settings:
     x64: bool  # Whether 64-bit types are kept, instead of being narrowed to 32 bits.
     modes: Modes = field(default_factory=Modes)
     log_compiles: bool = False
+    traceback_filtering: str = field(default_factory=lambda: os.environ.get("JAX_TRACEBACK_FILTERING", "auto"))
     device_count: int = -1  # Unless it is positive, the environment decides.
     cuda_graphs: bool = field(default_factory=lambda: _switch("FJAX_CUDA_GRAPHS"))
     matmul_precision: str | None = None  # Read when cuBLAS is called, which it may allow to round to TF32.

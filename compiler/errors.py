@@ -4,8 +4,12 @@ import linecache
 import os
 import sys
 from contextvars import ContextVar
-from types import CodeType, FrameType
+from types import CodeType, FrameType, TracebackType
 from typing import NamedTuple
+
+from fjax.compiler.tracebacks import hide_when_uncaught, without_own_frames
+
+_BACKWARD = "the backward pass of "
 
 
 class Source(NamedTuple):
@@ -15,6 +19,11 @@ class Source(NamedTuple):
 
     def __str__(self) -> str:
         return f"{os.path.basename(self.file)}:{self.line}"
+
+    @property
+    def backward(self) -> "Source":
+        """For what reverse mode derives from this line."""
+        return self._replace(function=_BACKWARD + self.function.removeprefix(_BACKWARD))
 
     def describe(self) -> str:
         text = linecache.getline(self.file, self.line).strip()
@@ -43,6 +52,14 @@ def user_source() -> Source | None:
     return submitted_at.get()
 
 
+def entry_frame() -> FrameType | None:
+    """That of the function of fjax which the user's innermost line called."""
+    frame = sys._getframe(1)
+    while frame.f_back is not None and _in_library(frame.f_back.f_code, frame.f_back):
+        frame = frame.f_back
+    return frame if frame.f_back else None
+
+
 class FjaxError(Exception):
     """Says what went wrong, at which line of the user's code, and what to try.
 
@@ -52,6 +69,15 @@ class FjaxError(Exception):
     def __init__(self, problem: str, advice: str = "") -> None:
         super().__init__(problem, advice)
         self.problem, self.advice, self.source = problem, advice, user_source()
+        hide_when_uncaught()
+
+    @property  # type: ignore[misc]
+    def __traceback__(self) -> TracebackType | None:  # type: ignore[override]
+        return without_own_frames(super().__traceback__)
+
+    @__traceback__.setter
+    def __traceback__(self, traceback: TracebackType | None) -> None:
+        self.with_traceback(traceback)
 
     def __str__(self) -> str:
         where = f"  at {self.source.describe()}" if self.source else ""
@@ -88,6 +114,10 @@ class StructureError(FjaxError, ValueError, TypeError):
 
 class IndexingError(FjaxError, IndexError, TypeError):
     """An index does not fit its array."""
+
+
+class DivisionError(FjaxError, ZeroDivisionError):
+    """An integer was divided by zero, in the checked mode."""
 
 
 class DifferentiationError(FjaxError, TypeError, ValueError):

@@ -11,6 +11,7 @@ from fjax.compiler.dims import Polynomial
 from fjax.compiler.errors import DTypeError
 from fjax.compiler.primitive import Operation
 from fjax.compiler.primitives import elementwise, maths
+from fjax.compiler.primitives.checks import check_divisor
 from fjax.compiler.primitives.elementwise import select
 from fjax.compiler.promotion import cast, promote, promote_dtypes, promote_shapes, to_array
 
@@ -84,6 +85,7 @@ def _wraps_round(rest: Array, divisor: Array) -> Array:
 
 def floor_divide(x: Any, y: Any) -> Array:
     x, y = numeric(x, y)
+    check_divisor(x, y)
     rest = elementwise.rem(x, y)
     if dtypes.kind(x.dtype) == "u":
         return elementwise.div(x, y)
@@ -94,6 +96,7 @@ def floor_divide(x: Any, y: Any) -> Array:
 
 def remainder(x: Any, y: Any) -> Array:
     x, y = numeric(x, y)
+    check_divisor(x, y)
     if not dtypes.is_inexact(y.dtype):
         y = select(y == 0, scalar(1, y.dtype, weak=True), y)  # As in NumPy, an integer's remainder by zero is 0.
     rest = elementwise.rem(x, y)

@@ -9,6 +9,7 @@ from fjax._api.callbacks import pure_callback
 from fjax._api.checkpoint import checkpoint, remat
 from fjax._api.config import (
     check_tracer_leaks,
+    checked,
     checking_leaks,
     config,
     debug_infs,
@@ -50,10 +51,8 @@ from fjax._api.shapes import ShapeDtypeStruct, eval_shape, typeof
 from fjax._api.vmap import vmap
 from fjax._namespaces import explain_missing_names as _explain_missing_names
 from fjax.backends.devices import Device
-from fjax.backends.eager import evaluate_primitive as _evaluate_primitive
 from fjax.compiler.array import Array
 from fjax.compiler.dtypes import FLOAT0 as float0
-from fjax.compiler.tracing import install_evaluator as _install_evaluator
 
 if TYPE_CHECKING:  # These are imported when they are first named.
     from fjax import ad_checkpoint as ad_checkpoint
@@ -92,6 +91,7 @@ __all__ = [
     "ShapeDtypeStruct",
     "block_until_ready",
     "check_tracer_leaks",
+    "checked",
     "checking_leaks",
     "checkpoint",
     "clear_caches",
@@ -161,7 +161,6 @@ __all__ = [
     "vmap",
 ]
 
-_install_evaluator(_evaluate_primitive)
 _explain_missing_names(__name__)
 
 if "PMI_SIZE" in _os.environ:

@@ -133,4 +133,4 @@ def test_every_primitive_has_a_case():
     # (test_named_axes.py, test_custom_vjp.py).
     collectives = {"axis_index", "all_reduce", "all_gather", "sum_scatter", "all_to_all", "permute"}
     messages = {p.name for p in PRIMITIVES if p.name.startswith("rank_")}  # They need a job (test_distributed.py).
-    assert set(missing) == {"dim_value", "opaque_linear", *collectives, *messages}
+    assert set(missing) == {"dim_value", "opaque_linear", "check", *collectives, *messages}

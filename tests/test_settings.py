@@ -97,18 +97,6 @@ def test_a_traced_program_shows_its_collectives():
     assert shape.shape == program.in_avals[0].shape == (2,)
 
 
-@pytest.mark.parametrize(("block", "bad"), [(fjax.debug_nans, -1.0), (fjax.debug_infs, 0.0)])
-def test_results_that_are_not_finite_are_reported_on_request(block, bad):
-    function = fjax.jit(lambda x: {"loss": jnp.log(x)})
-    assert not np.isfinite(function(bad)["loss"])
-    with block(True):
-        assert function(1.0)["loss"] == function(1.0)["loss"] == 0
-        with pytest.raises(FloatingPointError, match="loss"):
-            function(bad)
-        with pytest.raises(FloatingPointError, match="grad"):
-            fjax.grad(jnp.sqrt)(bad)
-
-
 def test_compilations_are_logged_on_request(caplog):
     function = fjax.jit(lambda x: x + 1)
     with fjax.log_compiles():

@@ -63,7 +63,7 @@ class _KernelPrinter:
         kernel = self.kernel
         title = "kernel" + (f" for tasks {self.spans(kernel.tasks)}" if kernel.tasks else "")
         title += f" of {kernel.threads} threads" if kernel.threads > 1 else ""
-        yield f"{title}:" + (f"  # {', '.join(map(str, kernel.sources))}" if kernel.sources else "")
+        yield f"{title}:" + (f"  # {', '.join(dict.fromkeys(map(str, kernel.sources)))}" if kernel.sources else "")
         for buffer in kernel.scratch:
             yield f"  scratch {self.buffers[buffer]}: {short_name(buffer.dtype)}[{buffer.size}]"
         yield from _indented(self.statements(kernel.body))

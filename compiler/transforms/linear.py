@@ -132,7 +132,8 @@ def pull_back(program: Program, arguments: Sequence[Array | Unknown], cotangents
                 state.source = equation.source
                 values.update(zip(equation.outputs, equation.primitive.bind(*(values[a] for a in equation.inputs))))
         accumulate(program.outputs, cotangents)
-        for primitive, inputs, outputs, state.source in reversed(linear_equations):
+        for primitive, inputs, outputs, source in reversed(linear_equations):
+            state.source = source and source.backward
             incoming = [totals.pop(var, None) for var in outputs]
             if any(cotangent is not None for cotangent in incoming):
                 operands = [Unknown(atom.type) if is_linear(atom) else values[atom] for atom in inputs]

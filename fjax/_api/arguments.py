@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 
 from fjax.compiler import dtypes
-from fjax.compiler.array import Array, Concrete
-from fjax.compiler.config import settings
-from fjax.compiler.errors import ArgumentError, DTypeError, NonFiniteError
+from fjax.compiler.array import Array
+from fjax.compiler.errors import ArgumentError, DTypeError
 from fjax.compiler.ir import ArrayType
 from fjax.compiler.promotion import to_array
 from fjax.tree_util import PyTreeDef, keystr, tree_flatten, tree_leaves_with_path
@@ -87,18 +86,6 @@ def flatten_arrays(tree: Any, root: str, where: str) -> tuple[list[Array], PyTre
     """The leaves as arrays, and the structure. Errors call the tree `root`."""
     leaves, structure = tree_flatten(tree)
     return to_arrays(leaves, lambda: leaf_names(tree, root), where), structure
-
-
-def check_finite(result: Any, root: str, where: str) -> Any:
-    """Returns a tree of results, unless it holds a value that `debug_nans` or `debug_infs` forbids."""
-    for is_on, test, kind in (settings.modes.debug_nans, np.isnan, "nan"), (settings.modes.debug_infs, np.isinf, "inf"):
-        for path, leaf in tree_leaves_with_path(result) if is_on else ():
-            if isinstance(leaf, Concrete) and dtypes.is_inexact(leaf.dtype) and test(leaf.known_value()).any():
-                raise NonFiniteError(
-                    f"invalid value ({kind}) in `{root}{keystr(path)}`, from {where}.",
-                    "To find where it arises, look at values with `debug.print`, or step through under `disable_jit`.",
-                )
-    return result
 
 
 class Flattened:

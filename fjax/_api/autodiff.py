@@ -12,7 +12,6 @@ from fjax._api.arguments import (
     Names,
     argument_names,
     check_callable,
-    check_finite,
     flatten_arrays,
     leaf_names,
     name_of,
@@ -32,6 +31,7 @@ from fjax.compiler.lists import chosen, cut, merge, others, spread
 from fjax.compiler.primitive import Flags, Tangent, Tangents, Unknown
 from fjax.compiler.primitives import views
 from fjax.compiler.primitives.elementwise import convert
+from fjax.compiler.tracebacks import boundary
 from fjax.compiler.tracing import Tracer, evaluate
 from fjax.compiler.transforms import forward, linear
 from fjax.compiler.transforms.prune import drop_dead_code
@@ -97,6 +97,7 @@ class _Differentiated:
         return results, (aux,) * self.has_aux
 
 
+@boundary
 def jvp(fun: Function, primals: Sequence[Any], tangents: Sequence[Any], has_aux: bool = False) -> tuple[Any, ...]:
     """Forward mode: `fun(*primals)`, and its derivative in the direction `tangents`.
 
@@ -167,6 +168,7 @@ def _forward_pass(
     return flat.result_structure.unflatten(results), backward, residuals, aux
 
 
+@boundary
 def vjp(fun: Function, *primals: Any, has_aux: bool = False, reduce_axes: Sequence[Any] = ()) -> tuple[Any, ...]:
     """Reverse mode: `fun(*primals)`, and a function from a cotangent of that result to a tuple of the primals'.
 
@@ -181,6 +183,7 @@ def vjp(fun: Function, *primals: Any, has_aux: bool = False, reduce_axes: Sequen
     return result, Partial(backward, residuals), *aux
 
 
+@boundary
 def linearize(fun: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
     """`fun(*primals)`, and its derivative there as a linear function of tangents, which does not run `fun` again.
 
@@ -194,6 +197,7 @@ def linearize(fun: Function, *primals: Any, has_aux: bool = False) -> tuple[Any,
     return result, Partial(derivative.push_forward, residuals), *aux
 
 
+@boundary
 def linear_transpose(fun: Function, *primals: Any, reduce_axes: Sequence[Any] = ()) -> Function:
     """The transpose of a linear function: from a value like its result to a tuple of values like its arguments.
 
@@ -284,14 +288,13 @@ def value_and_grad(
     where, numbers = f"grad of {name_of(fun)}", positions(argnums, "argnums")
 
     @functools.wraps(fun, updated=())
+    @boundary
     def with_gradient(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
         of_chosen, arrays, structure, names = choose_arguments(fun, numbers, args, kwargs, where)
         check_inputs(arrays, names, where, holomorphic, allow_int)
         value, backward, residuals, aux = _forward_pass(_Differentiated(of_chosen, structure, has_aux, where), arrays)
         _check_result(value, where, holomorphic)
         gradients = backward.pull_back(residuals, [scalar(1, value.dtype, value.weak_type)])
-        check_finite(value, "value", where)
-        check_finite(gradients, "gradients", where)
         return (value, *aux) if has_aux else value, gradients if isinstance(argnums, Iterable) else gradients[0]
 
     return with_gradient
@@ -313,6 +316,7 @@ def grad(
     with_gradient = value_and_grad(fun, argnums, has_aux, holomorphic, allow_int, reduce_axes)
 
     @functools.wraps(fun, updated=())
+    @boundary
     def gradient(*args: Any, **kwargs: Any) -> Any:
         value, gradients = with_gradient(*args, **kwargs)
         return (gradients, value[1]) if has_aux else gradients

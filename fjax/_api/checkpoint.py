@@ -9,6 +9,7 @@ from fjax._api.arguments import Function, argument_names, check_callable, flatte
 from fjax._api.jit import Dispatcher
 from fjax.compiler.lists import chosen, merge, others
 from fjax.compiler.primitives.checkpoint import Checkpoint, Label, Policy
+from fjax.compiler.tracebacks import boundary
 from fjax.tree_util import tree_flatten, tree_leaves
 
 
@@ -41,6 +42,7 @@ def checkpoint(
         return result_structure.unflatten(Checkpoint(program, policy, guarded).bind(*captured, *arrays))
 
     @functools.wraps(fun, updated=())
+    @boundary
     def recomputed(*args: Any, **kwargs: Any) -> Any:
         is_static = [static.has_position(position, len(args)) for position in range(len(args))]
         fixed = chosen(args, is_static)

@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 from fjax._api.devices import to_device
 from fjax._operands import check_choice, to_int
 from fjax.backends.devices import defaults, devices_of, first_device
+from fjax.backends.eager import evaluate_primitive
 from fjax.compiler.config import Modes, settings
 from fjax.compiler.errors import SettingError, UnsupportedError
+from fjax.compiler.tracing import install_evaluator
 
 
 class _Option(NamedTuple):
@@ -34,6 +36,27 @@ def _mode(name: str, choices: Sequence[Any]) -> _Option:
         settings.modes = _interned(settings.modes._replace(**{name: value}))
 
     return _Option(lambda: getattr(settings.modes, name), write)
+
+
+def _watching(name: str) -> _Option:
+    """While one is on, eager operations go through another evaluator."""
+    option = _mode(name, [False, True])
+
+    def write(value: Any) -> None:
+        option.write(value)
+        if value:
+            from fjax._api.nonfinite import evaluate_watched
+
+            install_evaluator(evaluate_watched)
+        elif not settings.modes.is_watching:
+            install_evaluator(evaluate_primitive)
+
+    return option._replace(write=write)
+
+
+def _to_filtering(name: Any) -> str:
+    check_choice("traceback filtering", name, ["auto", "off", "remove_frames", "quiet_remove_frames", "tracebackhide"])
+    return str(name)
 
 
 def _hint(default: Any, check: Callable[[Any], None] = lambda value: None) -> _Option:
@@ -96,8 +119,9 @@ _OPTIONS = {
     "jax_default_prng_impl": _only(_ONE_GENERATOR, "threefry2x32"),
     "jax_threefry_partitionable": _only(_ONE_GENERATOR, True),
     "jax_legacy_prng_key": _only("Raw and typed keys are both accepted.", "allow"),
-    "jax_debug_nans": _mode("debug_nans", [False, True]),
-    "jax_debug_infs": _mode("debug_infs", [False, True]),
+    "jax_debug_nans": _watching("debug_nans"),
+    "jax_debug_infs": _watching("debug_infs"),
+    "fjax_checked": _mode("checked", [False, True]),
     "jax_debug_key_reuse": _only("Keys are not tracked.", False),
     "jax_log_compiles": _field("log_compiles", bool),
     "jax_default_device": _Option(lambda: settings.modes.default_device, _choose_device),
@@ -105,7 +129,7 @@ _OPTIONS = {
     "fjax_cuda_graphs": _field("cuda_graphs", bool),
     "jax_check_tracer_leaks": _hint(False),
     "jax_enable_checks": _hint(False),
-    "jax_traceback_filtering": _hint("auto"),
+    "jax_traceback_filtering": _field("traceback_filtering", _to_filtering),
     "jax_transfer_guard": _hint(None),
     "jax_cpu_enable_async_dispatch": _hint(True),
     "jax_enable_compilation_cache": _field("cache_enabled", bool),
@@ -160,7 +184,8 @@ class Config:
 config = Config()
 _asked = filter(None, map(os.environ.get, ("FJAX_PLATFORM", "JAX_PLATFORMS", "JAX_PLATFORM_NAME")))
 settings.modes = _interned(settings.modes._replace(platforms=next(_asked, None)))  # Checked at its first use.
-for _switch in ("jax_disable_jit", "jax_debug_nans", "jax_debug_infs", "jax_log_compiles"):
+install_evaluator(evaluate_primitive)
+for _switch in ("jax_disable_jit", "jax_debug_nans", "jax_debug_infs", "jax_log_compiles", "fjax_checked"):
     config.update(_switch, os.environ.get(_switch.upper(), "").lower() in ("1", "true", "yes", "on"))
 config.update("jax_default_matmul_precision", os.environ.get("JAX_DEFAULT_MATMUL_PRECISION") or None)
 config.update("jax_numpy_rank_promotion", os.environ.get("JAX_NUMPY_RANK_PROMOTION", "allow"))
@@ -188,7 +213,7 @@ def disable_jit(disable: bool = True) -> AbstractContextManager[None]:
 
 
 def debug_nans(new_val: bool = True) -> AbstractContextManager[None]:
-    """Inside a `with` block, a jitted function or a `grad` that returns a NaN raises `FloatingPointError`."""
+    """Inside a `with` block, a result with a NaN raises `FloatingPointError`, naming the operation that made it."""
     return _changed("jax_debug_nans", bool(new_val))
 
 
@@ -197,8 +222,16 @@ def debug_infs(new_val: bool = True) -> AbstractContextManager[None]:
     return _changed("jax_debug_infs", bool(new_val))
 
 
+def checked(new_val: bool = True) -> AbstractContextManager[None]:
+    """Inside a `with` block, an index out of bounds and an integer division by zero raise, with the line and the value.
+
+    An index that is given a `mode` is not checked.
+    """
+    return _changed("fjax_checked", bool(new_val))
+
+
 def log_compiles(new_val: bool = True) -> AbstractContextManager[None]:
-    """Inside a `with` block, a jitted function logs a warning when it is compiled for new arguments."""
+    """Inside a `with` block, a jitted function logs a warning when it is compiled, with the cause."""
     return _changed("jax_log_compiles", new_val)
 
 

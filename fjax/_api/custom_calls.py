@@ -30,6 +30,7 @@ from fjax.compiler.lists import chosen, cut, merge, others
 from fjax.compiler.primitive import Tangents
 from fjax.compiler.primitives.custom import CustomFunction, Rule
 from fjax.compiler.primitives.elementwise import stop_gradient
+from fjax.compiler.tracebacks import boundary
 from fjax.compiler.tracing import Tracer
 from fjax.tree_util import PyTreeDef, tree_flatten
 from fjax.tree_util._structure import check_same_structure
@@ -78,6 +79,7 @@ class CustomDerivative:
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
 
+    @boundary
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if kwargs or len(args) < self._arity:
             args = self._by_position(args, kwargs)

@@ -14,6 +14,7 @@ from fjax.compiler.array import Array
 from fjax.compiler.errors import ArgumentError
 from fjax.compiler.primitive import Primitive
 from fjax.compiler.primitives.custom import CustomFunction
+from fjax.compiler.tracebacks import boundary
 from fjax.compiler.tracing import EAGER, Trace, Tracer, naming_axes, state
 from fjax.compiler.transforms.batch import uses_axis
 from fjax.compiler.transforms.prune import has_effects
@@ -35,6 +36,7 @@ def make_jaxpr(
     dispatcher.where = f"make_jaxpr of {name_of(fun)}"
 
     @functools.wraps(fun, updated=())
+    @boundary
     def traced(*args: Any, **kwargs: Any) -> Any:
         arguments = dispatcher.mark_statics(args, kwargs)
         leaves, structure = tree_flatten(arguments)

@@ -13,6 +13,7 @@ from fjax.compiler.array import Array, as_array
 from fjax.compiler.dims import Dim, Shape
 from fjax.compiler.errors import DifferentiationError
 from fjax.compiler.primitives import elementwise, views
+from fjax.compiler.tracebacks import boundary
 from fjax.tree_util import tree_flatten, tree_map
 
 
@@ -66,6 +67,7 @@ def jacfwd(
     where, numbers = f"jacfwd of {name_of(fun)}", positions(argnums, "argnums")
 
     @functools.wraps(fun, updated=())
+    @boundary
     def jacobian(*args: Any, **kwargs: Any) -> Any:
         of_chosen, arrays, structure, names = choose_arguments(fun, numbers, args, kwargs, where)
         check_inputs(arrays, names, where, holomorphic, allow_int=False)
@@ -102,6 +104,7 @@ def jacrev(
     where, numbers = f"jacrev of {name_of(fun)}", positions(argnums, "argnums")
 
     @functools.wraps(fun, updated=())
+    @boundary
     def jacobian(*args: Any, **kwargs: Any) -> Any:
         of_chosen, arrays, structure, names = choose_arguments(fun, numbers, args, kwargs, where)
         check_inputs(arrays, names, where, holomorphic, allow_int)

@@ -16,7 +16,6 @@ from fjax._api.arguments import (
     Names,
     argument_names,
     check_callable,
-    check_finite,
     name_of,
     parameter_name,
     to_arrays,
@@ -37,6 +36,7 @@ from fjax.compiler.primitive import Flags
 from fjax.compiler.primitives.calls import Call
 from fjax.compiler.sizing import Sizes, check_one_scope
 from fjax.compiler.timing import timed
+from fjax.compiler.tracebacks import hide_frames
 from fjax.compiler.tracing import EAGER, Tracer, has_live_symbols, stage, state
 from fjax.tree_util import PyTreeDef, tree_flatten, tree_leaves, tree_structure
 
@@ -203,8 +203,8 @@ class Dispatcher:
         # As in JAX, an argument whose memory no result could take stays usable.
         takers = Counter((type.size, type.dtype.itemsize) for type in traced.program.output_types)
         for position, type in enumerate(traced.program.input_types[len(traced.captured) :]):
-            if flags[position]:
-                flags[position] = takers[type.size, type.dtype.itemsize] > 0
+            if flags[position]:  # To find where a NaN was made, the call may have to be run again.
+                flags[position] = takers[type.size, type.dtype.itemsize] > 0 and not settings.modes.is_watching
                 takers[type.size, type.dtype.itemsize] -= 1
         return (False,) * len(traced.captured) + tuple(flags)
 
@@ -228,12 +228,16 @@ class Dispatcher:
             operands = [*traced.captured, *(placed(x, device, self.where) for x in arrays)]
             return traced.result_structure.unflatten(Call(traced.program, sizes).bind(*operands))
         traced, executable, captured, fast = self.entry(arguments, structure, arrays, tuple(map(type, leaves)))
-        is_watched = settings.modes.debug_nans or settings.modes.debug_infs or recordings
+        is_watched = settings.modes.is_watching or recordings
         self.recent = shortcut.always_miss if is_watched else fast
         if on_compiled:
             on_compiled()
-        results = executable.call([*captured, *arrays])
-        return check_finite(traced.result_structure.unflatten(results), "result", self.where)
+        result = traced.result_structure.unflatten(executable.call([*captured, *arrays]))
+        if settings.modes.is_watching:
+            from fjax._api.nonfinite import check_call
+
+            check_call(executable, [*captured, *arrays], names, result, self.where)
+        return result
 
     def entry(
         self, arguments: Arguments, structure: PyTreeDef, arrays: Sequence[Array], classes: tuple[type, ...]
@@ -338,8 +342,12 @@ def wrap(dispatcher: Dispatcher) -> Jitted:
 
     @functools.wraps(dispatcher.function, updated=["__dict__"] * inspect.isfunction(dispatcher.function))
     def jitted(*args: Any, **kwargs: Any) -> Any:
-        result = dispatcher.recent(args, kwargs)
-        return dispatcher.call(args, kwargs) if result is MISS else result
+        try:
+            result = dispatcher.recent(args, kwargs)
+            return dispatcher.call(args, kwargs) if result is MISS else result
+        except Exception as error:
+            hide_frames(error)
+            raise
 
     vars(jitted).update(lower=dispatcher.lower, eval_shape=dispatcher.eval_shape, clear_cache=dispatcher.clear_cache)
     vars(jitted).update(trace=dispatcher.lower, submit=dispatcher.submit, _cache_size=dispatcher.count_compilations)

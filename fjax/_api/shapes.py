@@ -13,6 +13,7 @@ from fjax.compiler.array import Array
 from fjax.compiler.dims import Dim, Polynomial, product
 from fjax.compiler.errors import ShapeError
 from fjax.compiler.ir import ArrayType
+from fjax.compiler.tracebacks import boundary
 from fjax.compiler.tracing import stage
 from fjax.sharding import SingleDeviceSharding
 from fjax.tree_util import tree_flatten
@@ -100,6 +101,7 @@ def types_of(leaves: Sequence[Any], names: Names, where: str) -> list[ArrayType]
     return [type_of(position, leaf) for position, leaf in enumerate(leaves)]
 
 
+@boundary
 def eval_shape(fun: Function, /, *args: Any, **kwargs: Any) -> Any:
     """What `fun(*args, **kwargs)` would return, as `ShapeDtypeStruct`s, without computing anything."""
     check_callable(fun, "eval_shape")

@@ -21,6 +21,7 @@ from fjax.compiler.dims import Dim
 from fjax.compiler.errors import ArgumentError, ShapeError
 from fjax.compiler.lists import chosen, merge, others, present
 from fjax.compiler.primitives import views
+from fjax.compiler.tracebacks import boundary
 from fjax.compiler.transforms import batch
 from fjax.tree_util import tree_flatten, tree_leaves
 from fjax.tree_util._mapping import repeat_prefix
@@ -84,6 +85,7 @@ def vmap(
     _check_axes(out_axes, "out_axes")
 
     @functools.wraps(fun, updated=())
+    @boundary
     def mapped_function(*args: Any, **kwargs: Any) -> Any:
         leaves, structure = tree_flatten((args, kwargs))
         axes = repeat_prefix(in_axes, args, "`in_axes`", "the tuple of positional arguments", _is_none)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fjax._api import shortcut
-from fjax._api.arguments import check_finite, tangent_type, to_arrays
+from fjax._api.arguments import tangent_type, to_arrays
 from fjax._api.config import enable_x64
 from fjax._api.jit import _dispatchers, remember
 from fjax.backends import placement
@@ -137,11 +137,16 @@ class Caller:
             fast = shortcut.generate(executable, weights, in_tree, classes, out_tree)
             remember(self.compiled, key, entry := (executable, weights, fast))
         executable, weights, fast = entry
-        is_watched = settings.modes.debug_nans or settings.modes.debug_infs or recordings
+        is_watched = settings.modes.is_watching or recordings
         self.recent = shortcut.always_miss if is_watched else fast
         if on_compiled:
             on_compiled()
-        return check_finite(out_tree.unflatten(executable.call([*weights, *arrays])), "result", self.where)
+        result = out_tree.unflatten(executable.call([*weights, *arrays]))
+        if settings.modes.is_watching:
+            from fjax._api.nonfinite import check_call
+
+            check_call(executable, [*weights, *arrays], self.names, result, self.where)
+        return result
 
     def compile(self, sizes: tuple[tuple[str, Any], ...], place: Place) -> tuple[Executable, list[Array]]:
         from fjax.backends.frozen import freeze  # Only now, since it imports the optimiser.

@@ -161,5 +161,6 @@ REFUSED = {  # What each is, and what to try.
     **dict.fromkeys(("axis_index", "all_reduce", "all_gather", "sum_scatter", "all_to_all", "permute"), _COLLECTIVE),
     **dict.fromkeys(("rank_index", "rank_agree", "rank_reduce", "rank_gather", "rank_exchange", "rank_send"), _MESSAGE),
     **dict.fromkeys(("uninitialized", "butterflies", "materialize", "fma"), _INTERNAL),
+    "check": ("a check of the checked mode", "Export the function outside `fjax.checked()`."),
     "opaque_linear": ("a forward-mode derivative of a custom_vjp function", "Use reverse mode, or `custom_jvp`."),
 }

@@ -20,6 +20,7 @@ from fjax.compiler.primitives import elementwise, views
 from fjax.compiler.primitives.calls import Cond
 from fjax.compiler.primitives.loops import Scan, While
 from fjax.compiler.promotion import cast, promote_dtypes, to_array
+from fjax.compiler.tracebacks import boundary
 from fjax.compiler.tracing import stage
 from fjax.tree_util import PyTreeDef, tree_map
 
@@ -62,6 +63,7 @@ def _step_count(xs: Any, arrays: Sequence[Array], length: Any, operation: str) -
     return sizes[0]
 
 
+@boundary
 def scan(
     f: Function,
     init: Any,
@@ -113,6 +115,7 @@ def _is_stepped_through(test: Array) -> bool:
     return settings.modes.disable_jit and isinstance(test, Concrete)
 
 
+@boundary
 def while_loop(cond_fun: Function, body_fun: Function, init_val: Any) -> Any:
     """Runs `value = body_fun(value)` while `cond_fun(value)`. It has forward-mode derivatives only."""
     check_callable(cond_fun, "while_loop")
@@ -133,6 +136,7 @@ def while_loop(cond_fun: Function, body_fun: Function, init_val: Any) -> Any:
     return body.structure.unflatten(While(*programs).bind(*captured, *body.carry))
 
 
+@boundary
 def fori_loop(lower: Any, upper: Any, body_fun: Function, init_val: Any, *, unroll: int | bool | None = None) -> Any:
     """Runs `value = body_fun(i, value)` for `i` in `range(lower, upper)`. `unroll` is only a hint.
 
@@ -187,6 +191,7 @@ def _choose(
     return structure.unflatten([cast(x, type.dtype, type.weak) for x, type in zip(choice.bind(*inputs), types)])
 
 
+@boundary
 def cond(pred: Any, true_fun: Function, false_fun: Function, *operands: Any, operand: Any = _NO_OPERAND) -> Any:
     """`true_fun(*operands)` if `pred`, else `false_fun(*operands)`. Both are traced, and must return the same types."""
     if not callable(true_fun) and len(operands) == 2 and callable(false_fun) and callable(operands[1]):
@@ -197,6 +202,7 @@ def cond(pred: Any, true_fun: Function, false_fun: Function, *operands: Any, ope
     return _choose(index, {"`false_fun`": false_fun, "`true_fun`": true_fun}, operands, operand, "cond")
 
 
+@boundary
 def switch(index: Any, branches: Sequence[Function], *operands: Any, operand: Any = _NO_OPERAND) -> Any:
     """`branches[index](*operands)`, with the index clamped. All are traced, and must return the same types."""
     number = _scalar(index, "`index`", "switch", "iu", "an integer")
@@ -218,6 +224,7 @@ def platform_dependent(*args: Any, default: Function | None = None, **per_platfo
     return chosen(*tree_map(as_array, args))
 
 
+@boundary
 def map(f: Function, xs: Any, *, batch_size: int | None = None) -> Any:
     """Stacks `f(x)` for each row `x` of `xs`. It is a loop, whose steps each take `batch_size` rows through `vmap`."""
     check_callable(f, "map")

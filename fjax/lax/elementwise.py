@@ -12,6 +12,7 @@ from fjax.compiler.array import Array, as_array, scalar
 from fjax.compiler.errors import ArgumentError, DTypeError, ShapeError
 from fjax.compiler.primitive import Operation
 from fjax.compiler.primitives import elementwise, maths, reductions, views
+from fjax.compiler.primitives.checks import check_divisor
 from fjax.compiler.promotion import to_array
 from fjax.tree_util import tree_map
 
@@ -87,6 +88,14 @@ def _binary(name: str, operation: Callable[[Array, Array], Array], doc: str) -> 
     return named(lambda x, y: operation(*operands_of(name, x, y)), name, doc)
 
 
+def _dividing(operation: Callable[[Array, Array], Array]) -> Callable[[Array, Array], Array]:
+    def divide(x: Array, y: Array) -> Array:
+        check_divisor(x, y)
+        return operation(x, y)
+
+    return divide
+
+
 neg = _unary("neg", elementwise.neg, "`-x`.")
 abs = _unary("abs", elementwise.Abs(), "The magnitude.")
 sign = _unary("sign", elementwise.Sign(), "-1 or 1 by the sign; zeros and NaN stay as they are.")
@@ -122,8 +131,8 @@ erf_inv = _unary("erf_inv", maths.ErfInv(), "The inverse of `erf`.")
 
 add = _binary("add", elementwise.add, "`x + y`.")
 sub = _binary("sub", elementwise.sub, "`x - y`.")
-div = _binary("div", elementwise.div, "`x / y`; for integers, rounded towards zero.")
-rem = _binary("rem", elementwise.rem, "The remainder of `div`, with the sign of x.")
+div = _binary("div", _dividing(elementwise.div), "`x / y`; for integers, rounded towards zero.")
+rem = _binary("rem", _dividing(elementwise.rem), "The remainder of `div`, with the sign of x.")
 max = _binary("max", elementwise.maximum, "The greater operand, or NaN if either is.")
 min = _binary("min", elementwise.minimum, "The lesser operand, or NaN if either is.")
 atan2 = _binary("atan2", maths.Atan2(), "The angle whose tangent is `x / y`, in the quadrant of the point (y, x).")

@@ -12,6 +12,7 @@ from fjax.compiler.dims import Dim
 from fjax.compiler.errors import IndexingError, ShapeError
 from fjax.compiler.primitive import replaced, without
 from fjax.compiler.primitives import elementwise, views
+from fjax.compiler.primitives.checks import check_index
 from fjax.compiler.primitives.indexing import Gather, Scatter
 from fjax.compiler.promotion import to_array
 from fjax.lax.elementwise import same_dtype
@@ -104,7 +105,10 @@ def _window(
             "Give one size and one scalar start for each axis.",
         )
     axes = tuple(axis for axis in range(x.ndim) if sizes[axis] != x.shape[axis])
-    return axes, tuple(sizes[a] for a in axes), [to_index(starts[a], x.shape[a], wraps[a]) for a in axes]
+    positions = [to_index(starts[axis], x.shape[axis], wraps[axis]) for axis in axes]
+    for axis, position in zip(axes, positions):
+        check_index(starts[axis], position, x.shape[axis], axis, sizes[axis])
+    return axes, tuple(sizes[axis] for axis in axes), positions
 
 
 def dynamic_slice(

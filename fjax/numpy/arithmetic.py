@@ -9,6 +9,7 @@ from fjax.compiler import dtypes, operators
 from fjax.compiler.array import Array
 from fjax.compiler.errors import DTypeError, UnsupportedError
 from fjax.compiler.primitives import complex_parts, elementwise, maths
+from fjax.compiler.primitives.checks import check_divisor
 from fjax.compiler.primitives.elementwise import select
 from fjax.compiler.promotion import promote, to_array
 
@@ -57,6 +58,7 @@ def divmod(x1: ArrayLike, x2: ArrayLike, /) -> tuple[Array, Array]:
 def fmod(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     """The remainder with the sign of x1."""
     x, y = operators.numeric(x1, x2)
+    check_divisor(x, y)
     return elementwise.rem(x, y if dtypes.is_inexact(y.dtype) else y + (y == 0))
 
 

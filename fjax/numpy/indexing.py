@@ -13,6 +13,7 @@ from fjax.compiler.dims import Dim, Polynomial, Shape, at_most, maximum, minimum
 from fjax.compiler.errors import ConcretizationTypeError, IndexingError, NonConcreteBooleanIndexError, ShapeError
 from fjax.compiler.primitive import replaced, without
 from fjax.compiler.primitives import elementwise, views
+from fjax.compiler.primitives.checks import check_index
 from fjax.compiler.primitives.indexing import Gather, Scatter
 from fjax.lax.gathering import GatherScatterMode, fill_outside
 from fjax.lax.slicing import to_index
@@ -96,8 +97,8 @@ class Selection:
     the shape `outer` with `points` inserted at `place`.
     """
 
-    def __init__(self, shape: Shape, index: Any, wrap: bool = True) -> None:
-        self.shape, self.wrap = shape, wrap
+    def __init__(self, shape: Shape, index: Any, wrap: bool = True, is_checked: bool = False) -> None:
+        self.shape, self.wrap, self._is_checked = shape, wrap, is_checked
         self.ranges: dict[int, _Range] = {}
         self.positions: dict[int, Array] = {}
         self.outer: list[Dim] = []
@@ -144,7 +145,10 @@ class Selection:
             if at_most(0, position) and at_most(position + 1, extent):
                 self.ranges[self._axis] = _Range(position, 1)
                 return
-        positions = self.positions[self._axis] = to_index(part, extent, self.wrap)
+        positions = to_index(part, extent, self.wrap)
+        if self._is_checked:
+            check_index(part, positions, extent, self._axis)
+        self.positions[self._axis] = positions
         self._point_shapes.append(positions.shape)
         self.distinct &= positions.size == 1
 
@@ -242,4 +246,4 @@ class Selection:
 
 def getitem(x: Array, index: Any) -> Array:
     """`x[index]`. A position that is out of bounds is clamped; one in an array of them passes no gradient back."""
-    return Selection(x.shape, index).read(x, GatherScatterMode.PROMISE_IN_BOUNDS)
+    return Selection(x.shape, index, is_checked=True).read(x, GatherScatterMode.PROMISE_IN_BOUNDS)

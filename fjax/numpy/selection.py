@@ -12,6 +12,7 @@ from fjax.compiler.dims import Dim, at_most, maximum, row_major_strides, static
 from fjax.compiler.errors import ArgumentError, ConcretizationTypeError, IndexingError, ShapeError
 from fjax.compiler.primitive import replaced, without
 from fjax.compiler.primitives import views
+from fjax.compiler.primitives.checks import check_index
 from fjax.compiler.primitives.cumulative import Cumulative
 from fjax.compiler.primitives.elementwise import convert, select
 from fjax.compiler.primitives.indexing import Gather
@@ -49,7 +50,7 @@ def take(
     positions = to_index(indices, x.shape[axis], wrap=False)
     index = (*[slice(None)] * axis, positions % x.shape[axis] if mode == "wrap" else positions)
     bounds = GatherScatterMode.CLIP if mode in ("clip", "wrap") else GatherScatterMode.FILL_OR_DROP
-    return Selection(x.shape, index, wrap=bounds is not GatherScatterMode.CLIP).read(
+    return Selection(x.shape, index, bounds is not GatherScatterMode.CLIP, is_checked=mode is None).read(
         x, bounds, fill_value, unique_indices
     )
 
@@ -75,6 +76,8 @@ def take_along_axis(
             f"take_along_axis cannot index {x.type} with {positions.type}.",
             "Both need equally many axes; add one with `indices[..., None]`.",
         )
+    if mode is None:
+        check_index(indices, positions, x.shape[axis], axis)
     shape = promotion.broadcast_shapes(replaced(x.shape, [axis], [1]), positions.shape)
     if 0 in shape:
         return views.zeros(x.type.with_shape(shape))

@@ -45,7 +45,7 @@ def _method(name: str, update: _Update, doc: str) -> Callable[..., Array]:
         wrap_negative_indices: bool = True,
     ) -> Array:
         reject(name, out_sharding=out_sharding)
-        selection = Selection(self.array.shape, self.index, wrap_negative_indices)
+        selection = Selection(self.array.shape, self.index, wrap_negative_indices, is_checked=mode is None)
         bounds = GatherScatterMode.from_any(mode)
 
         def write(operation: str, x: Array, new: Array) -> Array:
@@ -80,7 +80,7 @@ class Reference:
     ) -> Array:
         """`x[index]`. In the mode "fill", a position that is out of bounds reads `fill_value`, by default NaN."""
         reject("get", out_sharding=out_sharding)
-        selection = Selection(self.array.shape, self.index, wrap_negative_indices)
+        selection = Selection(self.array.shape, self.index, wrap_negative_indices, is_checked=mode is None)
         bounds = GatherScatterMode.from_any(mode or "promise_in_bounds")
         return selection.read(self.array, bounds, fill_value, unique_indices)
 
