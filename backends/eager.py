@@ -123,6 +123,8 @@ def is_for_rule(operation: Operation, types: Sequence[ArrayType], result: ArrayT
 @lru_cache(maxsize=4096)
 def _runner(operation: Operation, *types: ArrayType) -> _Runner:
     result = operation.infer(*types)
+    if estimate(product(filter(None, result.shape))) * result.dtype.itemsize >= 2**62:
+        raise MemoryError(f"an array of type {result} is too large for any machine.")
     if isinstance(operation, Transfer):
         return lambda operands: [moved(concrete(operands[0]), operation.place)]  # type: ignore[arg-type]
     runners: dict[Place, _Runner] = {}

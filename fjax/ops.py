@@ -55,7 +55,7 @@ def _by_segment(name: str, operation: str, summary: str) -> Callable[..., Array]
             raise DTypeError(f"{name} cannot number segments with {ids.type}.", "Pass integers.")
         shape = (_count(name, ids, num_segments), *x.shape[ids.ndim :])
         update = getattr(views.full(shape, expr.identity(operation, x.dtype), x.dtype).at[ids], operation)
-        result: Array = update(x, unique_indices=unique_indices, mode=mode, wrap_negative_indices=False)
+        result: Array = update(x, unique_indices=unique_indices, mode=mode or "drop", wrap_negative_indices=False)
         return result
 
     return named(function, name, summary + _DETAILS)

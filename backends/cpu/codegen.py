@@ -41,6 +41,7 @@ from fjax.compiler.schedule.stage import volume
 
 _CHUNKS = 64  # Enough to balance threads that run at different speeds.
 _POLL_CYCLES = 100_000  # Work between checks for Ctrl-C, which take about 20.
+_WAVE_CYCLES = 300_000_000  # Of each thread, between such checks within one kernel: a tenth of a second.
 _CALL_CYCLES = 10
 _COLD_CYCLES = 5000  # Outside a loop, a tenth more than this is lost in the call from Python.
 
@@ -181,14 +182,41 @@ class _Main:
         tasks = self.dim(volume(kernel.tasks)) if is_static else tasks
         if is_static and (volume(kernel.tasks) == 1 or kernel.cycles < PARALLEL_CYCLES):
             function.call_void(name, entries, self.dim(0), tasks, self.scratch)
+        elif is_static and kernel.cycles < _WAVE_CYCLES:
+            self._share(name, entries, tasks, self.dim(max(volume(kernel.tasks) // _CHUNKS, 1)))
         else:
-            grain = self.dim(max(volume(kernel.tasks) // _CHUNKS, 1)) if is_static else tasks / _CHUNKS
-            arguments = entries, tasks, grain, self.scratch, self.dim(self.scratch_bytes), self.threads
-            function.call_void("fjax_parallel", function.symbol(name), *arguments)
+            self._share_in_waves(name, entries, tasks, kernel.cycles / max(volume(kernel.tasks), 1))
         if kernel.status:
             status = entries.offset(kernel.buffers.index(kernel.status), POINTER).load(POINTER).load(I32)
             with function.when(status.ne(0), rarely=True):
                 function.ret(1)
+        elif kernel.cycles > _WAVE_CYCLES / 10:
+            self._poll()
+
+    def _share(self, name: str, entries: Value, tasks: Value, grain: Value) -> None:
+        arguments = entries, tasks, grain, self.scratch, self.dim(self.scratch_bytes), self.threads
+        self.function.call_void("fjax_parallel", self.function.symbol(name), *arguments)
+
+    def _share_in_waves(self, name: str, entries: Value, tasks: Value, task_cycles: float) -> None:
+        """For a kernel that may run long. A wave's record holds the kernel, its table and the wave's first task."""
+        wave = Function(self.module, [POINTER, I64, I64, POINTER])
+        record, begin, end, scratch = wave.parameters
+        callee, table, first = (record.offset(n, I64).load(type) for n, type in enumerate([POINTER, POINTER, I64]))
+        wave.call_void(callee, table, begin + first, end + first, scratch)
+        function, record = self.function, self.function.allocate(I64, 3)
+        size, done = self.threads * max(int(_WAVE_CYCLES / max(task_cycles, 1)), 8), record.offset(2, I64)
+        for position, word in enumerate([function.symbol(name), entries, self.dim(0)]):
+            record.offset(position, I64).store(word)
+        with function.forever() as finished:
+            count = function.intrinsic("smin", tasks - done.load(I64), size)
+            self._share(self.module.share("wave", wave), record, count, count / _CHUNKS)
+            done.store(done.load(I64) + count)
+            function.leave_if(done.load(I64) >= tasks, finished)
+            self._poll()
+
+    def _poll(self) -> None:
+        with self.function.when(self.function.call("fjax_poll", I32).ne(0), rarely=True):
+            self.function.ret(1)
 
     def _repeat(self, loop: Repeat, predicate: Value) -> None:
         function = self.function
@@ -200,8 +228,7 @@ class _Main:
             self.until_poll.set(self.until_poll.get() - (cycles + _CALL_CYCLES))
             with function.when(self.until_poll.get() < 0, rarely=True):
                 self.until_poll.set(_POLL_CYCLES)
-                with function.when(function.call("fjax_poll", I32).ne(0), rarely=True):
-                    function.ret(1)
+                self._poll()
 
     def _choose(self, choice: Choose, index: Value) -> None:
         index = self.function.intrinsic("smin", self.function.intrinsic("smax", index, 0), len(choice.branches) - 1)

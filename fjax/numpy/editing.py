@@ -122,7 +122,7 @@ def insert(arr: ArrayLike, obj: ArrayLike | slice, values: ArrayLike, axis: int 
         positions = views.broadcast_to(ravel(positions), (new.shape[axis],))
     # Every element moves on by the number of new ones before it.
     places = positions + positions.argsort().argsort()
-    moved = views.iota((extent,), 0) + views.full((extent,), 0, dtypes.INT32).at[positions].add(1).cumsum()
+    moved = views.iota((extent,), 0) + views.full((extent,), 0, dtypes.INT32).at[positions].add(1, mode="drop").cumsum()
     result = views.full(replaced(x.shape, [axis], [extent + positions.size]), 0, x.dtype, x.weak_type)
     for where, part in ((moved, x), (places, promotion.cast(new, x.dtype, x.weak_type))):
         result = result.at[(*[slice(None)] * axis, where)].set(part, unique_indices=True)

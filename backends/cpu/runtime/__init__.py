@@ -4,6 +4,7 @@ It is emitted as LLVM IR like any program, and kept in the cache, so users need 
 """
 
 import ctypes
+import gc
 import os
 import sys
 import threading
@@ -71,6 +72,9 @@ def _load() -> dict[str, int]:
         main_thread.value = threading.get_ident()
 
     os.register_at_fork(after_in_child=restart)
+    # Python empties its own free lists at a full collection too.
+    release = ctypes.PYFUNCTYPE(None)(addresses["fjax_release_memory"])
+    gc.callbacks.append(lambda phase, details: release() if (phase, details["generation"]) == ("stop", 2) else None)
     return addresses
 
 
