@@ -71,8 +71,8 @@ class FjaxError(Exception):
         self.problem, self.advice, self.source = problem, advice, user_source()
         hide_when_uncaught()
 
-    @property  # type: ignore[misc]
-    def __traceback__(self) -> TracebackType | None:  # type: ignore[override]
+    @property
+    def __traceback__(self) -> TracebackType | None:
         return without_own_frames(super().__traceback__)
 
     @__traceback__.setter

@@ -33,7 +33,7 @@ def _is_own(entry: TracebackType, packages: tuple[str, ...] = _WRAPPERS) -> bool
 
 def hide_frames(error: BaseException) -> None:
     """For an error that is passing through: one that reports a mistake, or that the user's own code raised."""
-    innermost = traceback = BaseException.__traceback__.__get__(error)  # type: ignore[attr-defined]
+    innermost = traceback = BaseException.__traceback__.__get__(error)  # type: ignore[union-attr]
     while innermost is not None and innermost.tb_next is not None:
         innermost = innermost.tb_next
     if hasattr(error, "advice") or (innermost is not None and not _is_own(innermost, (*_WRAPPERS, "numpy"))):

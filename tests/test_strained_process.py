@@ -34,7 +34,7 @@ LONG = {  # Each would take minutes, or for ever.
     "while": "lambda x: lax.while_loop(lambda y: y > 0, lambda y: y + 1, x)",
     "counted": "lambda x: lax.fori_loop(0, 2**30, lambda i, y: lax.fori_loop(0, 2**30, lambda j, z: jnp.sin(z), y), x)",
     "products": "lambda x: lax.scan(lambda m, _: (jnp.tanh(m @ m), None), x * jnp.ones((300, 300)), length=10**8)[0]",
-    "one_kernel": "lambda x: jnp.sin(x * jnp.arange(2.0**22)[:, None] * jnp.arange(2.0**15)).sum(1).max()",
+    "one_kernel": "lambda x: jnp.tanh(x * jnp.arange(2.0**20)[:, None] - jnp.arange(2.0**17)).sum(1).max()",
 }
 
 
@@ -123,7 +123,7 @@ def test_arrays_past_two_to_the_31_elements_work():
         places = jnp.array([-3, 7])
         assert fjax.jit(lambda x, i: x[i])(x, places).tolist() == x[places].tolist() == [5, 0]
         x = fjax.jit(lambda x, i: x.at[i].set(9), donate_argnums=0)(x, places)
-        assert x[-3] == x[7] == 9
+        assert x[-3] == x[7] == 9 and jnp.take(x, places).tolist() == [9, 9]
     """)
 
 
@@ -142,12 +142,13 @@ def test_memory_stays_flat_over_many_steps():
 @linux_only
 @pytest.mark.slow
 def test_memory_stays_flat_over_thousands_of_dropped_functions():
+    """But for 1.9 kB a compilation, which llvmlite's pass builder leaks."""
     run("""
         x = jnp.ones(100)
         for number in range(3500):
             fjax.jit(lambda y: y * number + 1)(x)
             before = resident() if number == 1000 else before if number else 0
-        assert resident() - before < 5, resident() - before
+        assert resident() - before < 6, resident() - before
     """)
 
 

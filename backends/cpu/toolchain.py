@@ -3,8 +3,9 @@
 import itertools
 import os
 import threading
+import weakref
 from collections.abc import Iterable, Mapping
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -15,6 +16,7 @@ from fjax.compiler.timing import timed
 _lock = threading.RLock()  # A target machine serves one compilation at a time.
 os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 _library_numbers = itertools.count()
+_LIBRARIES_PER_LINKER = 32
 
 
 @cache
@@ -49,8 +51,9 @@ def object_code(text: str, target: Target) -> bytes:
         return bytes(_target_machine(target).emit_object(_prepare(text, target)))
 
 
-@cache
-def _linker() -> Any:
+@lru_cache(maxsize=1)
+def _linker(generation: int) -> Any:
+    """A linker keeps 9 kB for each library that it has ever had. So it is replaced, and dies with its last one."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     return llvm.create_lljit_compiler(use_jit_link=True)
@@ -70,7 +73,11 @@ class Library:
         for name in exports:
             builder.export_symbol(name)
         with timed("link"), _lock:
-            self._tracker = builder.link(_linker(), f"fjax{next(_library_numbers)}")
+            number = next(_library_numbers)
+            linker = _linker(number // _LIBRARIES_PER_LINKER)
+            self._tracker = builder.link(linker, f"fjax{number}")
+        # It holds the linker until the library is closed, whatever order a collection finalises things in.
+        weakref.finalize(self, lambda tracker, linker: tracker.close(), self._tracker, linker).atexit = False
 
     def address(self, name: str) -> int:
         return int(self._tracker[name])

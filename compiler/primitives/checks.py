@@ -19,7 +19,7 @@ from fjax.compiler.primitives import elementwise, reductions, views
 from fjax.compiler.primitives.callbacks import EffectfulCallback
 from fjax.compiler.primitives.calls import Cond
 from fjax.compiler.promotion import to_array
-from fjax.compiler.tracing import stage_closed, state
+from fjax.compiler.tracing import FlatFunction, stage_closed, state
 
 
 @primitive
@@ -58,7 +58,7 @@ class Check(Primitive):
     def expand(self, *operands: Array) -> Sequence[Array]:
         """Python is called only if something is wrong."""
         types, flags = [x.type for x in operands], elementwise.convert(operands[0], dtypes.INT32)
-        branches = lambda *_: [], EffectfulCallback(self.report, (), None).bind
+        branches: list[FlatFunction] = [lambda *_: [], EffectfulCallback(self.report, (), None).bind]
         is_any = reductions.reduce("add", flags, range(flags.ndim)) != 0
         choice = Cond(tuple(stage_closed(branch, types) for branch in branches))
         return choice.bind(elementwise.convert(is_any, dtypes.INT32), *operands)

@@ -63,7 +63,7 @@ def _given(story: str, source: Source | None = None) -> _Origin:
 def _shown(operand: np.ndarray, position: tuple[int, ...] | None) -> str:
     type = ArrayType(operand.shape, operand.dtype)
     if not operand.ndim or position is not None:
-        return f"{type} = {operand[position if operand.ndim else ()]!s}"  # type: ignore[index]
+        return f"{type} = {operand[position if operand.ndim else ()]!s}"
     if not operand.size or dtypes.kind(operand.dtype) not in "fiu":
         return str(type)
     return f"{type} from {operand.min()!s} to {operand.max()!s}"
@@ -104,7 +104,7 @@ class _Search:
             new = _first([each for each in found if each and each is not inherited])
             if new and start < new.order < np.inf and isinstance(primitive, Scan | While):
                 if isinstance(primitive, Scan) and primitive.reverse:
-                    step = primitive.length - 1 - step  # type: ignore[assignment]
+                    step = primitive.length - 1 - step
                 new = new._replace(story=f"{new.story}, in step {step} of the loop at {source}")
             inherited = _first([inherited, new])
             return results
@@ -158,7 +158,7 @@ def check_call(
         if _holds(leaf.known_value(), kind):
             labels = ["an array that the function closes over"] * (len(operands) - len(names())) + list(names())
             origins = [
-                _given(f"It was already in {label}") if x.data is not None and _holds(x.known_value(), kind) else None  # type: ignore[attr-defined,call-arg]
+                _given(f"It was already in {label}") if x.data is not None and _holds(x.known_value(), kind) else None  # type: ignore[call-arg]
                 for x, label in zip(operands, labels)
             ]
             found = _search(Call(executable.program, executable.sizes), operands, origins, kind)

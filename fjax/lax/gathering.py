@@ -16,7 +16,7 @@ from fjax.compiler.primitives.indexing import Gather, Scatter
 from fjax.compiler.promotion import to_array
 from fjax.lax.control_flow import fori_loop
 from fjax.lax.elementwise import same_dtype
-from fjax.lax.slicing import index_in_dim, to_index
+from fjax.lax.slicing import index_dtype, index_in_dim, size_like, to_index
 
 __all__ = [
     "GatherDimensionNumbers", "GatherScatterMode", "ScatterDimensionNumbers", "gather", "index_take", "scatter",
@@ -76,7 +76,12 @@ def fill_outside(values: Array, starts: Sequence[Array], lasts: Sequence[Dim], f
         default = float("nan") if dtypes.is_inexact(values.dtype) else low if low else high
         fill = scalar(default, values.dtype, values.weak_type)
     for start, last in zip(starts, lasts):
-        inside = views.reshape((start >= 0) & (start <= last), (*start.shape, *[1] * (values.ndim - start.ndim)))
+        if index_dtype(last) == dtypes.INT64:
+            is_below = elementwise.Le()(start, size_like(last, start))
+            is_inside = elementwise.Le()(size_like(0, start), start) & is_below
+        else:
+            is_inside = (start >= 0) & (start <= last)
+        inside = views.reshape(is_inside, (*start.shape, *[1] * (values.ndim - start.ndim)))
         values = elementwise.select(views.broadcast_to(inside, values.shape), values, fill)
     return values
 

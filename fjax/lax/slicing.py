@@ -7,8 +7,9 @@ import numpy as np
 from fjax._operands import ArrayLike, to_axis, to_dim, to_ints, to_shape
 from fjax.backends.placement import is_bare
 from fjax.compiler import dtypes
-from fjax.compiler.array import Array, Concrete
+from fjax.compiler.array import Array, Concrete, scalar
 from fjax.compiler.dims import Dim
+from fjax.compiler.dtypes import DType
 from fjax.compiler.errors import IndexingError, ShapeError
 from fjax.compiler.primitive import replaced, without
 from fjax.compiler.primitives import elementwise, views
@@ -24,18 +25,32 @@ __all__ = [
 ]  # fmt: skip
 
 
+def index_dtype(extent: Dim) -> DType:
+    """For positions on an axis. It may have 64 bits while x64 is off, so only primitives may compute with it."""
+    return dtypes.INT64 if isinstance(extent, int) and extent >= 2**31 else dtypes.INT32
+
+
+def size_like(size: Dim, positions: Array) -> Array:
+    return (
+        scalar(size, positions.dtype, weak=True) if isinstance(size, int) else views.DimValue(size, positions.dtype)()
+    )
+
+
 def to_index(index: ArrayLike, extent: Dim, wrap: bool = True) -> Array:
     """Positions on an axis, wide enough to hold its extent. If `wrap`, negative ones count from the end."""
     array = to_array(index)
     if dtypes.kind(array.dtype) not in "iu":
         raise IndexingError(f"indices must be integers, and these are {array.type}.", "Use `.astype(int)`.")
     wrap = wrap and dtypes.kind(array.dtype) == "i"
-    if array.dtype.itemsize < 4:
-        array = elementwise.convert(array, dtypes.INT32)
+    if array.dtype.itemsize < (wide := index_dtype(extent)).itemsize:
+        array = elementwise.convert(array, wide)
     if wrap and is_bare(array) and isinstance(extent, int):  # Leaves the program nothing to compute.
         known = array.known_value("index")
         return Concrete(np.where(known < 0, known + extent, known), array.type) if (known < 0).any() else array
-    return elementwise.select(array < 0, array + extent, array) if wrap else array
+    if not wrap:
+        return array
+    is_negative = elementwise.Lt()(array, scalar(0, array.dtype))
+    return elementwise.select(is_negative, elementwise.add(array, size_like(extent, array)), array)
 
 
 def slice(

@@ -16,7 +16,7 @@ from fjax.compiler.primitives import elementwise, views
 from fjax.compiler.primitives.checks import check_index
 from fjax.compiler.primitives.indexing import Gather, Scatter
 from fjax.lax.gathering import GatherScatterMode, fill_outside
-from fjax.lax.slicing import to_index
+from fjax.lax.slicing import index_dtype, to_index
 from fjax.numpy.conversion import asarray
 
 _COMBINE = {"add": elementwise.add, "mul": elementwise.mul, "max": elementwise.maximum, "min": elementwise.minimum}
@@ -232,10 +232,13 @@ class Selection:
         values = views.transpose(values, (*range(count), *moved, *without(range(values.ndim), moved)[count:]))
         starts = {axis: views.reshape(p, p.shape + (1,) * len(strided)) for axis, p in self.positions.items()}
         for axis, span in partial.items():
-            starts[axis] = promotion.cast(span.start, dtypes.INT32)
+            dtype = index_dtype(x.shape[axis])
+            starts[axis] = (
+                scalar(span.start, dtype) if isinstance(span.start, int) else promotion.cast(span.start, dtype)
+            )
             if axis in strided:
-                steps = views.iota(points, count + strided.index(axis))
-                starts[axis] = steps * scalar(span.step, dtypes.INT32) + starts[axis]
+                steps = views.iota(points, count + strided.index(axis), dtype)
+                starts[axis] = elementwise.add(elementwise.mul(steps, scalar(span.step, dtype)), starts[axis])
         axes = tuple(sorted(starts))
         clamps = mode is GatherScatterMode.CLIP or not self.positions  # Ranges are inside, and need no check.
         scatter = Scatter(operation, axes, tuple(window[axis] for axis in axes), unique or self.distinct, clamps)

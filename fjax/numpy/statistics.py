@@ -25,7 +25,9 @@ __all__ = ["bincount", "corrcoef", "cov", "histogram", "histogram2d", "histogram
 def _tally(places: Array, weights: Array | None, length: Any) -> Array:
     """How many places name each position, or the sum of their weights. Those outside are dropped."""
     amounts = promotion.cast(1, dtypes.default("i")) if weights is None else weights
-    totals: Array = views.full((length,), 0, amounts.dtype).at[places].add(amounts, mode="drop", wrap_negative_indices=False)
+    totals: Array = (
+        views.full((length,), 0, amounts.dtype).at[places].add(amounts, mode="drop", wrap_negative_indices=False)
+    )
     return totals
 
 

@@ -60,11 +60,14 @@ def emit(module: Module, target: Target) -> None:
 
 def end_workers(function: Function) -> None:
     """Joins the workers, unless a job is running. The pool stays taken, so any later job runs on its caller alone."""
-    with function.when(_BUSY.update(function.symbol("fjax_thread_pool"), "xchg", 1).eq(0)):
-        with function.loop(1, MAX_THREADS) as thread, function.when(_HANDLE.get(_slot(thread)).ne(0)):
-            _TICKET.update(_slot(thread), "xchg", _DISMISSAL)
-            function.call_void("rouse", thread)
-            function.call("pthread_join", I32, _HANDLE.get(_slot(thread)), null(function))
+    with (
+        function.when(_BUSY.update(function.symbol("fjax_thread_pool"), "xchg", 1).eq(0)),
+        function.loop(1, MAX_THREADS) as thread,
+        function.when(_HANDLE.get(_slot(thread)).ne(0)),
+    ):
+        _TICKET.update(_slot(thread), "xchg", _DISMISSAL)
+        function.call_void("rouse", thread)
+        function.call("pthread_join", I32, _HANDLE.get(_slot(thread)), null(function))
 
 
 def _slot(thread: Value) -> Value:
