@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from dataclasses import fields, is_dataclass
+from dataclasses import fields, is_dataclass, replace
 from types import NoneType
 from typing import Any
 
@@ -11,6 +11,7 @@ import numpy as np
 
 from fjax.compiler.ir import ArrayType, Atom, Literal, Program, memoized
 from fjax.compiler.primitive import Primitive
+from fjax.compiler.transforms.prune import drop_dead_code
 
 
 class _Opaque(Exception):
@@ -57,6 +58,21 @@ def outline(program: Program) -> tuple[int, int]:
 
     A callback without results, such as a print on one rank only, counts for neither, and nor does what only it reads.
     """
+    return _outline(drop_dead_code(_without_prints(program)))
+
+
+def _without_prints(program: Program) -> Program:
+    def within(primitive: Any) -> Any:  # `map_programs` does not enter a call or a scan.
+        named = {x.name: getattr(primitive, x.name) for x in fields(primitive)} if is_dataclass(primitive) else {}
+        inner = {name: _without_prints(value) for name, value in named.items() if isinstance(value, Program)}
+        return replace(primitive, **inner) if inner else primitive.map_programs(_without_prints)
+
+    kept = (x for x in program.equations if x.outputs or sends_messages(x.primitive))
+    equations = [x._replace(primitive=within(x.primitive)) for x in kept]
+    return Program(program.inputs, equations, program.outputs)
+
+
+def _outline(program: Program) -> tuple[int, int]:
     names: dict[Atom, int] = {}
     structure, constants = list[str](), list[str]()
 
@@ -69,7 +85,7 @@ def outline(program: Program) -> tuple[int, int]:
     structure += map(read, program.outputs)
     for primitive, inputs, outputs, _ in reversed(program.equations):
         if not names.keys().isdisjoint(outputs) or sends_messages(primitive):
-            inner = [outline(each) for _, each in primitive.programs()]
+            inner = [_outline(each) for _, each in primitive.programs()]
             try:
                 spelled = f"{primitive.name}{[pair[0] for pair in inner]}" if inner else _spell(primitive)
             except _Opaque:

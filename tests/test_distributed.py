@@ -216,6 +216,30 @@ def test_ranks_see_their_devices_and_talk_outside_compiled_code():
     succeeds(3, look_around)
 
 
+def print_between_sums():
+    seen = []
+    show = lambda x: fjax.process_index() or fjax.debug.callback(lambda value: seen.append(int(value)), x)
+
+    def chatty(x):
+        first, shown_only = lax.psum(x, "i"), x + 10
+        show(first)
+        show(x)
+        second = lax.psum(2 * x, "i")
+
+        def turn(carry, _):
+            show(shown_only)
+            return lax.psum(carry, "i"), None
+
+        return lax.scan(turn, first + second, length=2)[0]
+
+    assert fjax.pmap(chatty, "i")(jnp.array([fjax.process_index() + 1])).tolist() == [36]
+    assert seen == ([] if fjax.process_index() else [3, 1, 11, 11])
+
+
+def test_prints_on_one_rank_change_no_message_and_keep_their_order():
+    succeeds(2, print_between_sums)
+
+
 def be_alone():
     assert (fjax.process_index(), fjax.process_count()) == (0, 1) and not sys.modules.get("mpi4py")
     assert fjax.pmap(lambda x: lax.psum(x, "i"), "i")(jnp.ones(1)).tolist() == [1]
@@ -297,7 +321,9 @@ def test_a_fault_in_one_rank_ends_the_job_and_says_why(fault):
     assert status != 0 and re.search(FAULTS[fault], output), output
 
 
-def test_a_rank_that_fails_before_it_joins_ends_the_job():
-    code = "import os, fjax; assert os.environ['PMI_RANK'] == '0', 'no data here'; fjax.distributed.initialize()"
+@pytest.mark.parametrize("failure", ["raise OSError", "sys.exit"])
+def test_a_rank_that_fails_before_it_joins_ends_the_job(failure):
+    code = f"import os, sys, fjax\nif int(os.environ['PMI_RANK']): {failure}('no data here')\n"
+    code += "fjax.distributed.initialize()"
     status, output = finish(start(2, "-c", code))
     assert status != 0 and "no data here" in output, output

@@ -18,7 +18,10 @@ _BUCKET_BYTES = 32 << 20
 
 
 def join_messages(program: Program) -> Program:
-    """A reduction waits, with all that reads it, for the next effect, or the next reduction that needs its result."""
+    """A reduction waits, with all that reads it, for the next other message, or a reduction that needs its result.
+
+    Other effects keep their order, and send nothing early: a print that only one rank has must not change its buckets.
+    """
     if not any(has_effects(x.primitive) and sends_messages(x.primitive) for x in program.equations):
         return program
     equations, waiting, readers, late = list[Equation](), list[Equation](), list[Equation](), set[Atom]()
@@ -31,9 +34,11 @@ def join_messages(program: Program) -> Program:
     for equation in program.equations:
         equation = equation._replace(primitive=equation.primitive.map_programs(join_messages))
         is_reduction = isinstance(equation.primitive, RankReduce)
-        if not late.isdisjoint(equation.inputs) if is_reduction else has_effects(equation.primitive):
+        if not late.isdisjoint(equation.inputs) if is_reduction else sends_messages(equation.primitive):
             send()
-        if is_reduction or not late.isdisjoint(equation.inputs):
+        is_effect = not is_reduction and has_effects(equation.primitive)
+        is_queued = is_effect and any(has_effects(x.primitive) for x in readers)
+        if is_reduction or is_queued or not late.isdisjoint(equation.inputs):
             (waiting if is_reduction else readers).append(equation)
             late.update(equation.outputs)
         else:

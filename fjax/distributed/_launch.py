@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from fjax._api.jit import clear_caches
 from fjax._extras import require
@@ -75,13 +75,17 @@ def _flush() -> None:
 
 def guard_start() -> None:
     """MPICH's launcher leaves the others waiting for a rank that fails before it joins, unless a signal ends it."""
-
-    pid, report, has_failed = os.getpid(), sys.excepthook, False
+    pid, report, leave, has_failed = os.getpid(), sys.excepthook, sys.exit, False
 
     def note(*error: Any) -> None:
         nonlocal has_failed
         has_failed = True
         report(*error)
+
+    def note_status(status: Any = None, /) -> NoReturn:  # Python tells no exit handler what the status is.
+        nonlocal has_failed
+        has_failed = status not in (None, 0)
+        leave(status)
 
     def die() -> None:
         if _joined is None and os.getpid() == pid and has_failed:
@@ -89,7 +93,7 @@ def guard_start() -> None:
             os.kill(pid, signal.SIGKILL)
 
     if (_launched_count() or 1) > 1:
-        sys.excepthook = note
+        sys.excepthook, sys.exit = note, note_status
         atexit.register(die)
 
 
