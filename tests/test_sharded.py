@@ -447,3 +447,19 @@ def test_a_run_of_two_ranks_is_killed_while_saving_and_goes_on_with_three_or_one
     succeeds(3, on_three_ranks, str(tmp_path))
     assert checkpoint_steps(run) == [3, 6] and len(os.listdir(run)) == 2
     assert_close(restore_checkpoint(run, unsharded), unsharded, 1e-5)
+
+
+@pytest.mark.parametrize("collective", [lax.psum, lax.pmean])
+def test_parts_are_not_summed_with_each_other(collective):
+    parts = shard({"w": jnp.arange(6.0)}, slices=2)
+    across = lambda function: fjax.vmap(function, axis_name="ranks")(parts)
+    with pytest.raises(ArgumentError, match="average_gradients"):
+        across(lambda tree: collective(tree, "ranks"))
+    totals = across(lambda tree: lax.psum(fjax.tree.map(jnp.sum, tree), "ranks"))
+    assert totals["w"].part.tolist() == [15, 15]
+
+
+def test_the_optimisers_import_neither_jobs_nor_layers():
+    code = "import sys, fjax.optim, fjax.amp; assert not {'fjax.distributed', 'fjax.layers'} & set(sys.modules)"
+    status, output = finish(start(0, "-c", code))
+    assert status == 0, output

@@ -13,10 +13,11 @@ from fjax import tree
 from fjax._api.arguments import Function, check_callable
 from fjax._api.autodiff import value_and_grad
 from fjax._conventions import to_count, widened
+from fjax._sharded import holds_sharded
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array
 from fjax.compiler.errors import ArgumentError
-from fjax.distributed._sharded import holds_sharded, sum_of_all
+from fjax.optim._gradients import sum_of_all
 from fjax.optim._protocol import Transformation, apply_updates, check_range, choose, incremented, update_of
 from fjax.tree_util import register_dataclass
 

@@ -9,11 +9,12 @@ from fjax import lax
 from fjax import numpy as fnp
 from fjax._api.checkpoint import checkpoint
 from fjax._operands import ArrayLike
+from fjax._sharded import Sharded, check_inside
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array
 from fjax.compiler.errors import ArgumentError, DTypeError, ShapeError
 from fjax.compiler.promotion import to_array
-from fjax.distributed._sharded import Sharded, check_inside, gather
+from fjax.distributed._sharded import gather
 from fjax.layers._weights import Path, replaced
 from fjax.layers.base import Layer, Scope, check_layer
 from fjax.layers.basic import Embedding

@@ -1,14 +1,11 @@
-"""Arrays of which each slice of a `pmap` holds one part: how they are cut, gathered and summed.
-
-The parts are equal runs of the array's elements in row-major order, and whatever lies past its end is padding.
-"""
+"""Arrays of which each slice of a `pmap` holds one part: how they are cut, gathered and averaged."""
 
 from __future__ import annotations
 
 import functools
 import math
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -20,59 +17,12 @@ from fjax._api.checkpoint import checkpoint
 from fjax._api.devices import local_device_count
 from fjax._api.jit import jit
 from fjax._conventions import to_count
+from fjax._sharded import Sharded, check_inside, is_sharded, part_shape
 from fjax.backends.seat import seat
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array
 from fjax.compiler.dims import static
 from fjax.compiler.errors import ShapeError
-from fjax.tree_util import GetAttrKey, register_pytree_with_keys
-
-
-@dataclass(frozen=True, eq=False)
-class Sharded:
-    """An array of this `shape`, cut into `count` parts along a named axis. `shard` makes one.
-
-    It is a pytree whose one leaf is `part`. Outside `pmap`, that has a first axis over this process's slices.
-    """
-
-    part: Any
-    shape: tuple[int, ...]
-    count: int
-    axis_name: Hashable = "ranks"
-
-    @property
-    def dtype(self) -> Any:
-        return self.part.dtype
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    def __repr__(self) -> str:
-        return f"Sharded({getattr(self.part, 'dtype', self.part)}, shape={self.shape}, count={self.count})"
-
-
-register_pytree_with_keys(
-    Sharded,
-    lambda x: ([(GetAttrKey("part"), x.part)], (x.shape, x.count, x.axis_name)),
-    lambda data, children: Sharded(children[0], *data),
-)
-
-
-def is_sharded(node: Any) -> bool:
-    return isinstance(node, Sharded)
-
-
-def holds_sharded(nodes: Any) -> bool:
-    return any(map(is_sharded, tree.leaves(nodes, is_sharded)))
-
-
-def part_shape(shape: tuple[int, ...], count: int) -> tuple[int, ...]:
-    """Rows stay whole if there are enough to go round. The number of axes is kept, since masks for decay go by it."""
-    rows = math.prod(shape[:-1])
-    if len(shape) > 1 and rows >= count:
-        return (*[1] * (len(shape) - 2), -(-rows // count), shape[-1])
-    return (*[1] * (len(shape) - 1), -(-math.prod(shape) // count)) if shape else ()
 
 
 def held_shape(x: Sharded) -> tuple[int, ...]:
@@ -91,19 +41,6 @@ def check_outside(x: Sharded, where: str) -> None:
         raise ShapeError(
             f"{where} needs this process's share of {x}, and its part has the shape {getattr(x.part, 'shape', None)}.",
             "Call it outside `pmap`, on what `shard` made after `initialize`, or `out_axes=axes_of(tree)` returned.",
-        )
-
-
-def check_inside(x: Sharded, where: str) -> None:
-    if (size := lax.axis_size(x.axis_name)) != x.count:
-        raise ShapeError(
-            f"{where} got {x}, and the axis {x.axis_name!r} has {size} slices.",
-            "Call `initialize` before `shard`, and give that as many `slices` as `pmap` has in this process.",
-        )
-    if x.part.shape != part_shape(x.shape, x.count):
-        raise ShapeError(
-            f"{where} needs one slice's part of {x}, and got one of shape {x.part.shape}.",
-            "Give `pmap` `in_axes=axes_of(arguments)`.",
         )
 
 
@@ -190,21 +127,3 @@ def average_gradients(gradients: Any, axis_name: Hashable = "ranks") -> Any:
         return replace(x, part=part / x.count if x.axis_name in names else part)
 
     return tree.map(averaged, gradients, is_leaf=is_sharded)
-
-
-def sum_of_all(function: Callable[[Any], Array], nodes: Any, where: str) -> Any:
-    """The sum of an elementwise function over a pytree's arrays, with all slices' parts of each `Sharded`."""
-    totals: list[Any] = []
-    own: dict[Hashable, Array] = {}
-    for x in tree.leaves(nodes, is_sharded):
-        if not is_sharded(x):
-            totals.append(function(x).sum())
-        elif x.part.shape == (x.count, *part_shape(x.shape, x.count)):  # One process has them all.
-            totals.append(function(x.part).reshape(-1)[: x.size].sum())
-        else:
-            check_inside(x, where)
-            values, index = function(x.part).reshape(-1), lax.axis_index(x.axis_name)
-            full, rest = divmod(x.size, max(values.size, 1))
-            is_element = (index < full) | ((index == full) & (fnp.arange(values.size) < rest))
-            own[x.axis_name] = own.get(x.axis_name, 0) + fnp.where(is_element, values, 0).sum()
-    return sum([*totals, *(lax.psum(total, name) for name, total in own.items())])

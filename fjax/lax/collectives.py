@@ -11,6 +11,7 @@ import numpy as np
 
 from fjax._api.arguments import flatten_arrays
 from fjax._operands import check_choice, to_axis
+from fjax._sharded import is_sharded, part_shape
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array, as_array, scalar
 from fjax.compiler.dims import Dim, product, static
@@ -28,7 +29,7 @@ from fjax.compiler.primitives.collectives import (
 )
 from fjax.compiler.promotion import to_array
 from fjax.compiler.tracing import Tracer, state
-from fjax.tree_util import tree_map
+from fjax.tree_util import tree_leaves, tree_map
 
 __all__ = [
     "all_gather",
@@ -163,6 +164,12 @@ def psum(x: Any, axis_name: Hashable, *, axis_index_groups: Groups = None) -> An
     """The sum over a named axis. Booleans are counted, and the sum of a Python number is a Python number."""
     axis = _Axis(axis_name, axis_index_groups)
     is_even = len(set(map(len, axis.groups or ()))) <= 1
+    for node in filter(is_sharded, tree_leaves(x, is_sharded)):
+        if node.axis_name in dict(axis.parts) and np.shape(node.part) == part_shape(node.shape, node.count):
+            raise ArgumentError(
+                f"a sum or mean over {node.axis_name!r} would mix the different parts of {node}.",
+                "For gradients, use `distributed.average_gradients`. If it is meant, pass the `.part`.",
+            )
 
     def total(leaf: Any) -> Any:
         if isinstance(leaf, int | float | complex) and is_even:

@@ -1,15 +1,15 @@
 """Clipping and weight decay. Each gradient keeps its dtype."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
 import fjax.numpy as jnp
-from fjax import tree
+from fjax import lax, tree
 from fjax._conventions import widened
+from fjax._sharded import check_inside, is_sharded, part_shape
 from fjax.compiler.array import Array
 from fjax.compiler.errors import ArgumentError
-from fjax.distributed._sharded import sum_of_all
 from fjax.optim._protocol import (
     GradientTransformation,
     Scalar,
@@ -30,6 +30,24 @@ class DecayState(NamedTuple):
 
 def _stateless(change: Callable[[Any], Any]) -> GradientTransformation:
     return GradientTransformation(lambda params: (), lambda updates, state, params=None, **_: (change(updates), state))
+
+
+def sum_of_all(function: Callable[[Any], Array], nodes: Any, where: str) -> Any:
+    """The sum of an elementwise function over a pytree's arrays, with all slices' parts of each `Sharded`."""
+    totals: list[Any] = []
+    own: dict[Hashable, Array] = {}
+    for x in tree.leaves(nodes, is_sharded):
+        if not is_sharded(x):
+            totals.append(function(x).sum())
+        elif x.part.shape == (x.count, *part_shape(x.shape, x.count)):  # One process has them all.
+            totals.append(function(x.part).reshape(-1)[: x.size].sum())
+        else:
+            check_inside(x, where)
+            values, index = function(x.part).reshape(-1), lax.axis_index(x.axis_name)
+            full, rest = divmod(x.size, max(values.size, 1))
+            is_element = (index < full) | ((index == full) & (jnp.arange(values.size) < rest))
+            own[x.axis_name] = own.get(x.axis_name, 0) + jnp.where(is_element, values, 0).sum()
+    return sum([*totals, *(lax.psum(total, name) for name, total in own.items())])
 
 
 def global_norm(updates: Any) -> Array:

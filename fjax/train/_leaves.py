@@ -9,6 +9,7 @@ import numpy as np
 
 from fjax._api.devices import to_device
 from fjax._api.shapes import ShapeDtypeStruct
+from fjax._sharded import Sharded
 from fjax.backends import placement
 from fjax.backends.devices import Place, defaults
 from fjax.compiler import dtypes
@@ -16,7 +17,7 @@ from fjax.compiler.array import Array, Concrete
 from fjax.compiler.dims import static
 from fjax.compiler.dtypes import DType
 from fjax.compiler.ir import ArrayType
-from fjax.distributed._sharded import Sharded, check_outside, held_shape
+from fjax.distributed._sharded import check_outside, held_shape
 from fjax.train._errors import CheckpointError
 from fjax.train._format import BIG_INT, Leaf, Parts, is_storable
 from fjax.tree_util import DictKey, FlattenedIndexKey, GetAttrKey, SequenceKey

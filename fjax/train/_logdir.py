@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
+from fjax._sharded import holds_sharded
 from fjax.backends.seat import seat
-from fjax.distributed._sharded import holds_sharded
 from fjax.train import _team
 from fjax.train._directory import latest_step
 from fjax.train._errors import CheckpointMismatchError

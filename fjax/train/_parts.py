@@ -9,8 +9,9 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from fjax._sharded import Sharded
 from fjax.backends.seat import seat
-from fjax.distributed._sharded import Sharded, run_of
+from fjax.distributed._sharded import run_of
 from fjax.train import _directory, _format, _leaves
 from fjax.train._checksums import Block
 from fjax.train._errors import CheckpointError

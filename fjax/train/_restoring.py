@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from fjax._conventions import to_step
+from fjax._sharded import holds_sharded, is_sharded
 from fjax.backends.seat import seat
 from fjax.compiler.array import Array
 from fjax.compiler.errors import ArgumentError
-from fjax.distributed._sharded import holds_sharded, is_sharded, run_of
+from fjax.distributed._sharded import run_of
 from fjax.train import _directory, _leaves, _renaming
 from fjax.train._directory import PathLike
 from fjax.train._errors import CheckpointError, CheckpointMismatchError

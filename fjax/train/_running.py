@@ -11,10 +11,10 @@ from typing import Any
 from fjax import random
 from fjax._api.arguments import check_callable
 from fjax._api.devices import local_device_count
+from fjax._sharded import holds_sharded
 from fjax.backends.seat import seat
 from fjax.compiler.errors import ArgumentError, UnsupportedError
 from fjax.distributed._launch import initialize
-from fjax.distributed._sharded import holds_sharded
 from fjax.optim._protocol import Transformation, update_of
 from fjax.train import _logdir, _team
 from fjax.train._course import Course, synchronous_steps

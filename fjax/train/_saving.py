@@ -6,9 +6,9 @@ from typing import Any
 
 from fjax._api.shapes import ShapeDtypeStruct
 from fjax._conventions import to_count, to_step
+from fjax._sharded import holds_sharded, is_sharded
 from fjax.compiler.array import Array, Concrete
 from fjax.compiler.errors import DeletedArrayError
-from fjax.distributed._sharded import holds_sharded, is_sharded
 from fjax.train import _directory, _format, _leaves, _parts
 from fjax.train._directory import PathLike
 from fjax.train._errors import CheckpointError

@@ -17,11 +17,12 @@ from fjax._api.devices import local_device_count, local_devices
 from fjax._api.jit import Jitted, jit
 from fjax._api.pmap import pmap
 from fjax._conventions import path_text, widened
+from fjax._sharded import holds_sharded, is_sharded
 from fjax.backends.seat import seat
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array
 from fjax.compiler.errors import ArgumentError, ShapeError, StructureError
-from fjax.distributed._sharded import axes_of, holds_sharded, is_sharded
+from fjax.distributed._sharded import axes_of
 from fjax.optim._protocol import Transformation, apply_updates, choose, update_of
 from fjax.train._feeding import Deal
 

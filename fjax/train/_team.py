@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from fjax._api.arguments import flatten_arrays
+from fjax._sharded import is_sharded
 from fjax.backends import placement
 from fjax.backends.devices import defaults
 from fjax.backends.seat import seat
@@ -13,7 +14,6 @@ from fjax.compiler.array import Array
 from fjax.compiler.dims import static
 from fjax.compiler.errors import DistributedError
 from fjax.compiler.ir import ArrayType
-from fjax.distributed._sharded import is_sharded
 from fjax.train._leaves import elements
 from fjax.tree_util import tree_flatten
 
