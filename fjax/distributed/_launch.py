@@ -156,7 +156,7 @@ def initialize(
     new = Seat(**vars(_joined or Seat()))
     if num_processes not in (None, new.count) or process_id not in (None, new.rank):
         raise ArgumentError(
-            f"this is process {new.rank} of {new.count}, and not {process_id} of {num_processes}.",
+            f"this is process {new.rank} of {new.count}, which does not fit {process_id=} and {num_processes=}.",
             "Leave both out, and start the job with `mpiexec -n 8 python train.py`.",
         )
     chosen = [local_device_ids] if isinstance(local_device_ids, int) else local_device_ids

@@ -105,6 +105,7 @@ MISTAKES = {
     jax.flatten_util.ravel_pytree(m)[1](v); lax.custom_root(jnp.sum, v, lambda f, x: x, lambda g, y: y)
     """,
     errors.ArgumentError: """
+    jax.distributed.initialize(num_processes=2)
     jax.debug.print("no field", v); jax.debug.print(v); jax.debug.print("{y}", v)
      jax.device_put(v, "gpu"); jax.config.update("jax_x64", True)
     jax.device_put_sharded([v, w], jax.devices()); jax.device_put_replicated(v, [])
@@ -114,7 +115,7 @@ MISTAKES = {
     """,
     errors.UnsupportedError: """
     jax.vmap(lambda x: jax.pure_callback(np.sin, x, x))(v); jax.config.update("jax_debug_key_reuse", True)
-    jax.distributed.initialize(num_processes=2); jax.default_prng_impl("rbg").__enter__()
+    jax.default_prng_impl("rbg").__enter__()
     jax.threefry_partitionable(False).__enter__()
     """,
     errors.BackendError: 'jax.devices("gpu")',
