@@ -123,7 +123,8 @@ MISTAKES = {
 def test_a_mistake_is_named_located_and_survived(error, mistake, message):
     with pytest.raises(error, match=message) as caught:
         mistake()
-    assert f"at test_errors.py:{mistake.__code__.co_firstlineno}, in <lambda>:" in str(caught.value)
+    place = f"at test_errors.py:{mistake.__code__.co_firstlineno}, in <lambda>:"
+    assert place in str(caught.value).replace("the backward pass of ", "")
     assert caught.value.advice
     assert jit(grad(fnp.square))(3.0) == 6
 
@@ -131,7 +132,7 @@ def test_a_mistake_is_named_located_and_survived(error, mistake, message):
 def test_an_error_in_the_backward_pass_points_into_the_forward_function():
     with pytest.raises(errors.DifferentiationError) as caught:
         grad(jit(count_up))(2.0)
-    assert caught.value.source.function == "count_up"
+    assert caught.value.source.function == "the backward pass of count_up"
 
 
 def test_a_mistake_after_good_calls_is_still_reported():
