@@ -75,7 +75,7 @@ static void threads(void) {
 
 static void unload(void) {
     long before = 0;
-    for (int turn = 0; turn < 60; turn++) {
+    for (int turn = 0; turn < 100; turn++) {
         void *library = load();
         check_call(ROWS, 1);
         CHECK(thread_count() == 3);
@@ -83,7 +83,7 @@ static void unload(void) {
         dlclose(library);
         CHECK(!dlopen(path, RTLD_NOW | RTLD_NOLOAD));
         await_one_thread();
-        if (turn == 10) before = mapped_bytes();
+        if (turn == 50) before = mapped_bytes(); /* The C library's heap settles in the first 30 or so. */
     }
     CHECK(mapped_bytes() < before + (2 << 20));
 }

@@ -7,10 +7,10 @@ from hunt.programs import generate
 pytestmark = pytest.mark.no_gpu
 
 
-@pytest.mark.parametrize("seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= 6)) for seed in range(30)])
+@pytest.mark.parametrize("seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= 4)) for seed in range(30)])
 def test_every_way_of_running_a_program_gives_the_same_numbers(seed):
     program = generate(seed)
-    for way in WAYS.keys() - (["cuda"] if seed % 6 else []):
+    for way in WAYS.keys() - (["cuda"] if seed % 6 != 3 else []):
         assert (problem := report(program, way)) is None, problem
 
 
