@@ -162,8 +162,8 @@ def linspace(
     samples = elementwise.convert(elementwise.Floor()(samples) if dtypes.kind(dtype) in "iu" else samples, dtype)
     if not retstep:
         return samples
-    spacing = (last - first) / intervals
-    return samples, elementwise.select(to_array(intervals) > 0, spacing, spacing * math.nan)
+    divisor = elementwise.convert(to_array(intervals), first.dtype, weak=True)
+    return samples, (last - first) / elementwise.select(to_array(intervals) > 0, divisor, divisor * math.nan)
 
 
 def logspace(
