@@ -1,4 +1,4 @@
-"""Prints the table of errors in docs/numbers.md: the worst over every target that this processor runs."""
+"""Prints the table of errors in docs/accuracy.md: the worst over every target that this processor runs."""
 
 from test_cpu_maths import BOUNDS, compiled, errors, exact, inputs
 
