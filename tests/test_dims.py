@@ -3,6 +3,7 @@
 import itertools
 import operator
 import random
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -46,8 +47,10 @@ def test_formulas_agree_with_integers_and_proofs_are_sound(constraints, seed):
             dim = function(*symbols)
         except (InconclusiveDimensionOperation, ZeroDivisionError):
             continue
-        values = [function(*point) for point in points]
-        assert [dims.evaluate(dim, {"n": n, "m": m}) for n, m in points] == values, dim
+        values = [dims.evaluate(dim, {"n": n, "m": m}) for n, m in points]
+        for point, value in zip(points, values):
+            with suppress(ZeroDivisionError):  # A symbol cancels in `0 // (n - 1)`, where integers have no answer at 1.
+                assert value == function(*point), dim
         assert parse_dim(repr(dim), constraints) == dim
         assert not dims.at_most(min(values) + 1, dim) and not dims.at_most(dim, max(values) - 1), dim
         proved += not isinstance(dim, int) and dims.at_most(min(values), dim)
