@@ -253,9 +253,9 @@ def pool(b, x, axis):
 
 @step(rank=1, weight=3)
 def gather(b, x, axis):
-    wild = lambda shape: b.argument(
-        shape, b.pick(["int32", "int8", "uint32"]), -min(x.shape[axis] + 2, 99), min(x.shape[axis] + 2, 99)
-    )
+    narrow = "int8" if x.shape[axis] < 128 else "int32"  # JAX cannot index a longer axis with it.
+    reach = min(x.shape[axis] + 2, 99)
+    wild = lambda shape: b.argument(shape, b.pick(["int32", narrow, "uint32"]), -reach, reach)
     if b.chance(0.5):
         return lambda m, x, i: x[(slice(None),) * axis + (i,)], wild([b.size(17)] * b.between(0, 1))
     return lambda m, x, i: m.numpy.take_along_axis(x, i, axis, "fill", 1), wild(x.shape)
