@@ -429,7 +429,8 @@ def collective(b, x, axis):
 
 @step("if")
 def callback(b, x, axis):
-    flipped = lambda m, x: m.pure_callback(
-        np.negative, m.ShapeDtypeStruct(x.shape, x.dtype), x, vmap_method="expand_dims"
-    )
+    def flipped(m, x):  # In 32 bits, since JAX may call back on a thread where x64 is off.
+        narrow = m.ShapeDtypeStruct(x.shape, "int32")
+        return m.pure_callback(np.negative, narrow, x.astype("int32"), vmap_method="expand_dims").astype(x.dtype)
+
     return [b.pick([flipped, lambda m, x: (m.debug.callback(lambda _: None, x), m.device_put(x))[1]])]
