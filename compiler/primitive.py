@@ -152,6 +152,21 @@ class Linear(Operation):
         return None if tangents[0] is None else self(tangents[0], *primals[1:])
 
 
+class Communication(Primitive):
+    """Moves one array between examples or ranks. It is linear, and its own transpose unless it says otherwise."""
+
+    def push_forward(self, primals: Sequence[Array], tangents: Tangents) -> tuple[Sequence[Array], Tangents]:
+        assert tangents[0] is not None
+        return self.bind(*primals), self.bind(tangents[0])
+
+    def pull_back(self, cotangents: Tangents, operands: Sequence[Array | Unknown]) -> Tangents:
+        assert cotangents[0] is not None
+        return [self.transpose(cotangents[0])]
+
+    def transpose(self, cotangent: Array) -> Array:
+        return self.bind(cotangent)[0]
+
+
 class Routine(Primitive):
     """A primitive that stands apart from fusion, such as a sort. Back ends have code of their own for its `family`.
 

@@ -17,7 +17,7 @@ from fjax.compiler.array import Array, as_array
 from fjax.compiler.dims import Dim, static
 from fjax.compiler.errors import UnboundAxisError
 from fjax.compiler.ir import ArrayType
-from fjax.compiler.primitive import Flags, Interpreter, Primitive, Tangents, Unknown, primitive
+from fjax.compiler.primitive import Communication, Flags, Interpreter, Primitive, Tangents, primitive
 from fjax.compiler.primitives import elementwise, ranks, reductions, views
 from fjax.compiler.primitives.custom import CustomFunction
 from fjax.compiler.primitives.indexing import Gather
@@ -30,7 +30,7 @@ def unbound(axis_name: Hashable) -> UnboundAxisError:
     )
 
 
-class Collective(Primitive):
+class Collective(Communication):
     """Every one with an operand is linear in it, unless it says otherwise."""
 
     axis_name: Hashable
@@ -50,17 +50,6 @@ class Collective(Primitive):
 
     def expand(self, *operands: Array) -> Sequence[Array]:
         raise unbound(self.axis_name)
-
-    def push_forward(self, primals: Sequence[Array], tangents: Tangents) -> tuple[Sequence[Array], Tangents]:
-        assert tangents[0] is not None
-        return self.bind(*primals), self.bind(tangents[0])
-
-    def pull_back(self, cotangents: Tangents, operands: Sequence[Array | Unknown]) -> Tangents:
-        assert cotangents[0] is not None
-        return [self.transpose(cotangents[0])]
-
-    def transpose(self, cotangent: Array) -> Array:
-        return self(cotangent)
 
     def vectorize(self, operands: Sequence[Array], mapped: Flags, size: Dim) -> tuple[Sequence[Array], Flags]:
         (x,) = operands

@@ -16,7 +16,7 @@ from fjax.compiler.array import Array
 from fjax.compiler.dims import Dim, static
 from fjax.compiler.errors import UnsupportedError
 from fjax.compiler.ir import ArrayType
-from fjax.compiler.primitive import Flags, Interpreter, Routine, Tangents, Unknown, primitive
+from fjax.compiler.primitive import Communication, Flags, Interpreter, Routine, Tangents, primitive
 from fjax.compiler.primitives import elementwise, reductions, views
 from fjax.compiler.primitives.checkpoint import Barrier
 
@@ -24,7 +24,7 @@ MOST_BYTES = 2**31 - 1  # Of one message: MPI counts in 32 bits.
 _FLOAT_DTYPES = {"float16": dtypes.FLOAT32, "bfloat16": dtypes.FLOAT32}  # MPI can add neither.
 
 
-class Message(Routine):
+class Message(Communication, Routine):
     """Every one with an operand has one result, and is linear unless it says otherwise."""
 
     family = "ranks"
@@ -49,17 +49,6 @@ class Message(Routine):
 
     def interpret(self, run: Interpreter, operands: Sequence[np.ndarray]) -> list[np.ndarray]:
         return Message.transport(self, operands)
-
-    def push_forward(self, primals: Sequence[Array], tangents: Tangents) -> tuple[Sequence[Array], Tangents]:
-        assert tangents[0] is not None
-        return self.bind(*primals), self.bind(tangents[0])
-
-    def pull_back(self, cotangents: Tangents, operands: Sequence[Array | Unknown]) -> Tangents:
-        assert cotangents[0] is not None
-        return [self.transpose(cotangents[0])]
-
-    def transpose(self, cotangent: Array) -> Array:
-        return self(cotangent)
 
     def vectorize(self, operands: Sequence[Array], mapped: Flags, size: Dim) -> tuple[Sequence[Array], Flags]:
         return self.bind(*operands), mapped

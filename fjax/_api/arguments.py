@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from fjax.compiler import dtypes
-from fjax.compiler.array import Array
-from fjax.compiler.errors import ArgumentError, DTypeError
+from fjax.compiler.array import Array, Concrete
+from fjax.compiler.errors import ArgumentError, DeletedArrayError, DTypeError
 from fjax.compiler.ir import ArrayType
 from fjax.compiler.promotion import to_array
 from fjax.tree_util import PyTreeDef, keystr, tree_flatten, tree_leaves_with_path
@@ -59,10 +59,14 @@ def parameter_name(function: Function, position: int) -> str:
     return names[position] if position < len(names) else f"args[{position}]"
 
 
+def named_arguments(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    """Each argument with its name, in the order in which (args, kwargs) is flattened."""
+    return [*((parameter_name(function, position), x) for position, x in enumerate(args)), *sorted(kwargs.items())]
+
+
 def argument_names(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[str]:
     """A name, such as `params['w']`, for each leaf of (args, kwargs)."""
-    named = [(parameter_name(function, position), value) for position, value in enumerate(args)]
-    return [name for root, value in [*named, *sorted(kwargs.items())] for name in leaf_names(value, root)]
+    return [name for root, value in named_arguments(function, args, kwargs) for name in leaf_names(value, root)]
 
 
 def to_arrays(
@@ -80,6 +84,15 @@ def to_arrays(
                     advice,
                 ) from None
     return arrays
+
+
+def check_not_deleted(arrays: Sequence[Array], names: Names, where: str) -> None:
+    for position, array in enumerate(arrays):
+        if type(array) is Concrete and array.data is None:
+            raise DeletedArrayError(
+                f"{names()[position]}, passed to {where}, was donated to an earlier call, or deleted.",
+                "Use the array that the earlier call returned, or take it out of `donate_argnums`.",
+            )
 
 
 def flatten_arrays(tree: Any, root: str, where: str) -> tuple[list[Array], PyTreeDef]:

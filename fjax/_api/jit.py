@@ -16,6 +16,7 @@ from fjax._api.arguments import (
     Names,
     argument_names,
     check_callable,
+    check_not_deleted,
     name_of,
     parameter_name,
     to_arrays,
@@ -28,9 +29,9 @@ from fjax._api.statics import Selection, Static
 from fjax.backends.devices import PLATFORMS
 from fjax.backends.eager import forget_operations
 from fjax.backends.executable import Executable, forget_gpu_programs, recordings
-from fjax.compiler.array import Array, Concrete
+from fjax.compiler.array import Array
 from fjax.compiler.config import settings
-from fjax.compiler.errors import ArgumentError, DeletedArrayError
+from fjax.compiler.errors import ArgumentError
 from fjax.compiler.ir import ArrayType
 from fjax.compiler.primitive import Flags
 from fjax.compiler.primitives.calls import Call
@@ -216,12 +217,7 @@ class Dispatcher:
         names: Names = lambda: argument_names(self.function, *arguments)
         advice = "List the argument in `static_argnums` or `static_argnames`, or close over it."
         arrays = to_arrays(leaves, names, self.where, advice)
-        for position, array in enumerate(arrays):
-            if type(array) is Concrete and array.data is None:
-                raise DeletedArrayError(
-                    f"{names()[position]}, passed to {self.where}, was donated to an earlier call, or deleted.",
-                    "Use the array that the earlier call returned, or take it out of `donate_argnums`.",
-                )
+        check_not_deleted(arrays, names, self.where)
         if state.trace is not EAGER:
             types, sizes = self.generalize(arguments, structure, [array.type for array in arrays])
             traced, device = self.trace(arguments, structure, types), self.destination.pinned_device()

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fjax._api.arguments import Function, leaf_names, name_of, parameter_name
+from fjax._api.arguments import Function, leaf_names, name_of, named_arguments
 from fjax._api.statics import Static
 from fjax.compiler.errors import RecompilationWarning, user_source
 from fjax.compiler.ir import ArrayType
@@ -18,8 +18,7 @@ def signature(
     function: Function, args: Sequence[Any], kwargs: Mapping[str, Any], types: Sequence[ArrayType]
 ) -> Signature:
     found, remaining = Signature(), iter(types)
-    named = [(parameter_name(function, position), value) for position, value in enumerate(args)]
-    for root, value in [*named, *sorted(kwargs.items())]:
+    for root, value in named_arguments(function, args, kwargs):
         if isinstance(value, Static):
             found[f"the static argument `{root}`"] = f"{value.value!r:.60}"
         else:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fjax._api import shortcut
-from fjax._api.arguments import tangent_type, to_arrays
+from fjax._api.arguments import check_not_deleted, tangent_type, to_arrays
 from fjax._api.config import enable_x64
 from fjax._api.jit import _dispatchers, remember
 from fjax.backends import placement
@@ -19,7 +19,7 @@ from fjax.compiler import dims, dtypes, sizing
 from fjax.compiler.array import Array, Concrete
 from fjax.compiler.config import settings
 from fjax.compiler.dims import Dim, Shape
-from fjax.compiler.errors import DeletedArrayError, DTypeError, ShapeError
+from fjax.compiler.errors import DTypeError, ShapeError
 from fjax.compiler.ir import ArrayType, Program
 from fjax.compiler.lists import chosen, present, spread
 from fjax.compiler.primitive import Tangents
@@ -121,12 +121,7 @@ class Caller:
             expected = in_tree.unflatten(model.input_types)
             check_same_structure(expected, (args, kwargs), f"(args, kwargs) of {self.where}", "this call", advice)
         arrays = to_arrays(list(map(_at_width, leaves, model.input_types)), self.names, self.where)
-        for position, array in enumerate(arrays):
-            if type(array) is Concrete and array.data is None:
-                raise DeletedArrayError(
-                    f"{self.names()[position]}, passed to {self.where}, was donated to an earlier call, or deleted.",
-                    "Use the array that the earlier call returned, or take it out of `donate_argnums`.",
-                )
+        check_not_deleted(arrays, self.names, self.where)
         if state.trace is not EAGER:
             return out_tree.unflatten(self.apply(arrays))
         classes, place = tuple(map(type, leaves)), placement.common_place(arrays, self.where, self.names)
