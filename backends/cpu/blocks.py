@@ -152,7 +152,7 @@ def emit_transposition(emitter: Emitter, block: Transposition) -> None:
     # Masked stores are as quick as plain ones with AVX-512, and several times slower without.
     with function.loop(0, columns, lanes) as column, function.loop(0, rows, lanes) as row:
         is_whole = function.constant(BOOL, False)
-        if not emitter.target.has("avx512f"):
+        if not emitter.target.core.has_masks:
             is_whole = (rows - row >= lanes) & (columns - column >= lanes)
             with function.when(is_whole):
                 square(row, column, True)

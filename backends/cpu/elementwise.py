@@ -125,7 +125,7 @@ def _extreme(bound: Callable[[Value, Value, Target], Value], x: Value, y: Value,
     if not target.is_x86 or _is_constant_number(y):
         return result
     # x86's instruction keeps only the NaN of x. AVX-512 masks it for free; elsewhere an `or` is cheaper than a blend.
-    if target.has("avx512f"):
+    if target.core.has_masks:
         return y.eq(y).select(result, y)
     every_bit = x.function.constant(x.type.as_kind("i"), -1)
     return basic.from_bits(basic.bits_of(result) | y.ne(y).select(every_bit, 0))

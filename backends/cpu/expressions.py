@@ -121,7 +121,7 @@ class Emitter:
                 return inner()
         assert self._vector is None
         has_tail = (count % lanes).high != 0
-        if has_tail and self.is_compact and self.target.has("avx512f") and not at_most(count.high, lanes - 1):
+        if has_tail and self.is_compact and self.target.core.has_masks and not at_most(count.high, lanes - 1):
             with self._counting(self.value(count), lanes) as position:  # Masks are free here, so one body serves.
                 mask = access.first_lanes(self.function.intrinsic("smin", self.value(count) - position, lanes), lanes)
                 with self.scope(axis, vector=_Vector(axis, lanes, position, mask)):
@@ -381,7 +381,7 @@ class Emitter:
         if vector is None:
             pointer = self.address(buffer, offset)
             pointer.store(value if guard is None else guard.select(value, pointer.load(value.type)))
-        elif vector.used and guard is None and offset.stride(vector.axis) == 1 and not self.target.has("avx512f"):
+        elif vector.used and guard is None and offset.stride(vector.axis) == 1 and not self.target.core.has_masks:
             access.store_first(self.address(buffer, offset), value, vector.used)
         elif isinstance(stride := offset.stride(vector.axis), int) and 1 <= stride <= LARGEST_SHUFFLED_STRIDE:
             access.store_strided(self.address(buffer, offset), stride, value, self._active(guard))

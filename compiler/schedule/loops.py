@@ -225,6 +225,11 @@ def routine_kernel(
     return Kernel((whole(item),), body, buffers, (workspace,), routine.cycles(types), sources, status)
 
 
+def with_lanes(spans: Sequence[Span], lanes: int) -> tuple[Span, ...]:
+    """The innermost span takes that many positions at once."""
+    return (*spans[:-1], spans[-1]._replace(lanes=lanes))
+
+
 def blocks_of(step: Step) -> list[list[Step]]:
     if isinstance(step, Kernel):
         return []

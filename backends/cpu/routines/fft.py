@@ -154,7 +154,7 @@ class _Item:
         if plan.reads_rows:
             self._copy_rows(source, halves[0], reads=True)
         # A butterfly of 8 and its roots fill 32 registers, if each holds a whole vector.
-        radices, done = _radices(plan.length, 8 if site.target.has("avx512f") else 4), 1
+        radices, done = _radices(plan.length, 8 if site.target.core.vector_bytes == 64 else 4), 1
         for number, radix in enumerate(radices, 1):
             read = read_source if number == 1 and not plan.reads_rows else read_half
             self._pass(radix, done, read, finish if number == len(radices) else write_half)

@@ -14,7 +14,7 @@ from fjax.compiler.index import Axis, Expr, Index
 from fjax.compiler.ir import memoized
 from fjax.compiler.lists import chosen, others
 from fjax.compiler.schedule.cpu.cores import Core
-from fjax.compiler.schedule.loops import Loop, Nest, Statement, Store, Transposition
+from fjax.compiler.schedule.loops import Loop, Nest, Statement, Store, Transposition, with_lanes
 from fjax.compiler.schedule.splitting import LONGEST_CHAIN
 from fjax.compiler.schedule.stage import (
     Stage,
@@ -253,10 +253,6 @@ def is_parallel(stage: Stage, cycles: float) -> bool:
     return cycles >= PARALLEL_CYCLES or not all(isinstance(axis.extent, int) for axis in stage.axes)
 
 
-def _widened(spans: Sequence[Span], lanes: int) -> tuple[Span, ...]:
-    return (*spans[:-1], spans[-1]._replace(lanes=lanes))
-
-
 def is_unbounded_sum(reductions: Sequence[Reduce]) -> bool:
     """Such a sum may be far longer than `splitting` expected, so each block of it is added up on its own first."""
     is_symbolic = any(not isinstance(span.axis.extent, int) for x in reductions for span in x.spans)
@@ -280,7 +276,7 @@ def schedule_loops(stage: Stage, core: Core, parallel: bool) -> Schedule:
     stage = stage.substitute(
         blocks,
         _in_loop_order(stage, stage.spans, [axis]),
-        _widened(reduced, lanes) if reduced and not is_outer else reduced,
+        with_lanes(reduced, lanes) if reduced and not is_outer else reduced,
     )
     if is_outer:
         stage = _in_strips(stage, _leading_access(stage, stage.spans), lanes)
@@ -289,7 +285,9 @@ def schedule_loops(stage: Stage, core: Core, parallel: bool) -> Schedule:
         tasks, stage = _tasks(stage, cycles, {stage.axes[-1]: lanes} if is_outer else {})
         if volume(tasks) < _OWNERS and is_outer and (owned := _by_destination(stage, cycles / volume(tasks))):
             tasks, stage = (*tasks, owned[0]), owned[1]
-    return Schedule(tasks, (Nest(_widened(stage.spans, lanes) if is_outer else stage.spans, stage.stores),), (), cycles)
+    return Schedule(
+        tasks, (Nest(with_lanes(stage.spans, lanes) if is_outer else stage.spans, stage.stores),), (), cycles
+    )
 
 
 def is_streamed(read: Load, spans: Sequence[Span], core: Core) -> bool:
