@@ -1,10 +1,10 @@
 """Runs a program in every way, and shrinks one on which some way differs from the reference back end."""
 
 import ctypes
-import re
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from unittest import mock
 
 import jax
 import jax.ad_checkpoint
@@ -17,9 +17,10 @@ from libraries import guarded
 
 import fjax
 from fjax.backends.cpu import compilation, executable, runtime
-from fjax.backends.cpu.target import named_target
-from fjax.compiler import dims
+from fjax.backends.cpu.target import named_target, portable_target
+from fjax.compiler import dims, passes
 from fjax.compiler.passes import optimize
+from fjax.compiler.primitive import Operation, Primitive
 from hunt.programs import Step, symbolic
 
 _MAIN = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)
@@ -34,7 +35,7 @@ def between_guard_pages(program, target):
     traced = jitted(program).lower(*program.arguments).jaxpr
     donated = (False,) * len(traced.jaxpr.inputs)
     with checking_bounds():
-        image = compilation.Compilation(optimize(traced.jaxpr), donated, named_target(target)).image()
+        image = compilation.Compilation(optimize(traced.jaxpr), donated, target).image()
     linked, threads, place = executable.Linked(image, traced.jaxpr, donated), runtime.thread_count(), program.seed % 2
     rubbish = lambda count: guarded(np.full(count, 0xA5, np.uint8), place)
     inputs = [guarded(np.asarray(x), place) for x in (*traced.consts, *program.arguments, *image.constants)]
@@ -58,7 +59,12 @@ def on_emulated_gpu(program):
         return list(map(np.array, jitted(program, backend="cuda")(*program.arguments)))
 
 
-WAYS = {target: partial(between_guard_pages, target=target) for target in TARGETS} | {
+def _target(name):
+    """A processor that lacks the target's instructions runs the same schedule and vectors, which LLVM cuts to fit."""
+    return named_target(name) if name in TARGETS else replace(named_target(TARGETS[0]), core=portable_target(name).core)
+
+
+WAYS = {name: partial(between_guard_pages, target=_target(name)) for name in ("avx512", "avx2")} | {
     "donating": donating,
     "eager": lambda program: program(fjax, *map(fjax.numpy.array, program.arguments)),
     "jax": lambda program: jitted(program, jax)(*program.arguments),
@@ -72,16 +78,26 @@ def _settings(program):
         yield
 
 
+def _same(a, b):
+    return (a == b) | ((a != a) & (b != b))
+
+
+def share_of(seed):
+    """One way on the CPU, and in turns each of the dearer ones. The periods are prime to those of `generate`."""
+    compiled = "donating" if seed % 4 == 1 and seed % 5 else ["avx512", "avx2", "avx512", "avx2", "donating"][seed % 5]
+    return [compiled, *(way for way, period in [("eager", 19), ("jax", 23), ("cuda", 97)] if seed % period == 0)]
+
+
 def difference(program, way):
     """What is wrong with one way's results, or None."""
-    with _settings(program):
+    with _settings(program), np.errstate(all="ignore"):
         expected = jitted(program, backend="reference")(*program.arguments)
         try:
             results = WAYS[way](program)
         except Exception as error:
             return f"{type(error).__name__}: {error}"
         for number, (got, wanted) in enumerate(zip(map(np.asarray, results), map(np.asarray, expected), strict=True)):
-            if (got.shape, got.dtype) != (wanted.shape, wanted.dtype) or (got != wanted).any():
+            if (got.shape, got.dtype) != (wanted.shape, wanted.dtype) or not _same(got, wanted).all():
                 return f"result {number} is\n{got!r}\nand not\n{wanted!r}"
     return None
 
@@ -120,10 +136,22 @@ def report(program, way):
     return f"Seed {program.seed} differs on {way}, shrunk to {names}:\n{text}\n{difference(small, way)}"
 
 
-def primitives_in(program):
-    """As it was traced, and as it is compiled."""
-    with _settings(program):
-        lowered = jitted(program).lower(
-            *(map(symbolic, program.arguments) if program.is_dynamic else program.arguments)
-        )
-        return set(re.findall(r"= (\w+)[(\[]", lowered.as_text() + lowered.as_text("optimized")))
+@contextmanager
+def noting_primitives():
+    """Gives a set that collects the names of those that are traced, and of those that the optimiser leaves."""
+    names, verify = set(), passes.verify
+    noting = lambda apply: lambda primitive, *operands: names.add(primitive.name) or apply(primitive, *operands)
+
+    def note(program):
+        for equation in program.equations:
+            names.add(equation.primitive.name)
+            for _, inner in equation.primitive.programs():
+                note(inner)
+        return program
+
+    with (
+        mock.patch.object(Primitive, "bind", noting(Primitive.bind)),
+        mock.patch.object(Operation, "__call__", noting(Operation.__call__)),
+        mock.patch.object(passes, "verify", lambda program, after: verify(note(program), after=after)),
+    ):
+        yield names

@@ -8,7 +8,8 @@ import ml_dtypes
 import numpy as np
 
 import fjax
-from fjax.errors import InconclusiveDimensionOperation, ShapeError
+from fjax.errors import DifferentiationError, InconclusiveDimensionOperation, ShapeError
+from hunt import extremes, nesting  # noqa: F401  Their steps join the table.
 from hunt.steps import STEPS, cast, kind
 
 SIZES = (1, 1, 2, 2, 3, 3, 4, 5, 6, 8, 9, 15, 16, 17, 31, 32, 33, 64, 65, 100, 129)
@@ -61,11 +62,12 @@ def symbolic(array):
 
 
 class Builder:
-    def __init__(self, seed, x64, is_dynamic):
-        self.rng, self.is_dynamic = np.random.default_rng(seed), is_dynamic
-        self.largest = self.pick([60, 600, 600, 40_000])
+    def __init__(self, seed, x64, is_dynamic, makers=STEPS, depth=0):
+        self.rng, self.is_dynamic, self.makers, self.depth = np.random.default_rng(seed), is_dynamic, makers, depth
+        self.largest = self.pick([60, 600, 600, 6000, 40_000] * 4 + [300_000])
         self.dtypes = [np.dtype(x) for x in [*NARROW, *WIDE * x64, *["float32"] * 8, "int32"]]
         self.steps, self.types, self.open_types = [], [], []
+        self.finals = set()  # Positions that no step may read.
 
     def pick(self, options):
         return options[self.rng.integers(len(options))]
@@ -100,19 +102,20 @@ class Builder:
     def partner(self, x):
         """A value of x's dtype that broadcasts to its shape."""
         fits = lambda y: y.ndim <= x.ndim and all(a in (1, b) for a, b in zip(y.shape[::-1], x.shape[::-1]))
-        fitting = [i for i, y in enumerate(self.types) if y.dtype == x.dtype and fits(y)]
+        fitting = [i for i, y in enumerate(self.types) if y.dtype == x.dtype and fits(y) and i not in self.finals]
         if fitting and self.chance(0.75):
             return self.pick(fitting)
         return self.argument(
             [self.pick([1, n, n]) for n in x.shape[self.between(0, x.ndim) * self.chance(0.3) :]], x.dtype
         )
 
-    def inner(self, x):
+    def inner(self, x, is_linear=False):
         """A random function of (library, array) that keeps the type of x, for a loop, a branch or a transform."""
-        inner = Builder(self.between(0, 2**31), False, False)
-        inner.largest, inner.depth = 2 * max(x.size, 8), self.depth + 1
+        makers = [each for each in STEPS if not each.is_final and each.is_linear >= is_linear]
+        inner = Builder(self.between(0, 2**31), False, False, makers, self.depth + 1)
+        inner.largest = 2 * max(x.size, 8)
         inner.argument(x.shape, x.dtype)
-        for _ in range(self.between(1, 4)):
+        for _ in range(self.between(1, 2 if is_linear else 4)):
             inner.grow()
         program = Program(0, tuple(inner.steps), (len(inner.steps) - 1,), False, False)
 
@@ -124,12 +127,10 @@ class Builder:
 
         return function
 
-    depth = 0
-
     def grow(self):
-        computed = [i for i, step in enumerate(self.steps) if step.function] or [0]
+        computed = [i for i, step in enumerate(self.steps) if step.function and i not in self.finals] or [0]
         source = computed[-min(self.rng.geometric(0.4), len(computed))]
-        x, maker = self.types[source], self.pick(STEPS)
+        x, maker = self.types[source], self.pick(self.makers)
         if kind(x.dtype) not in maker.kinds or x.ndim < maker.rank or (maker.nests and self.depth > 1):
             return
         if x.size == 0 and not maker.takes_empty:
@@ -143,18 +144,24 @@ class Builder:
         if self.is_dynamic:
             try:
                 open_type = infer(self.open_types)
-            except (InconclusiveDimensionOperation, ShapeError):
+            except (InconclusiveDimensionOperation, ShapeError, DifferentiationError):
                 return
+        self.finals.update([len(self.steps)] * maker.is_final)
         self.add(Step(maker.__name__, function, operands), type, open_type)
 
 
+def sends_messages(seed):
+    """Such a program starts MPI in its process."""
+    return seed % 17 == 16
+
+
 def generate(seed):
-    """A program of 10 to 60 steps. Each has its own mix of x64 and a symbolic size."""
+    """A program of 10 to 60 steps, more often short than long. Each has its own mix of x64 and a symbolic size."""
     x64, is_dynamic = seed % 3 == 0, seed % 4 == 1
-    builder = Builder(seed, x64, is_dynamic)
+    builder = Builder(seed, x64, is_dynamic, STEPS + [nesting.message] * 25 * sends_messages(seed))
     with fjax.enable_x64(x64):
         builder.argument(builder.shape(), builder.pick(builder.dtypes))
-        count = builder.between(10, 60)
+        count = round(10 * 6 ** builder.rng.random() ** 2.5)
         while sum(step.function is not None for step in builder.steps) < count:
             builder.grow()
     steps = builder.steps

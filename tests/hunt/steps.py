@@ -1,7 +1,7 @@
 """Each maker takes (builder, the operand's type, an axis), and gives a function of (library, *operands) and the
 positions of its further operands. Operands and results are whole numbers within 16 of zero."""
 
-import math
+from contextlib import nullcontext
 
 import numpy as np
 
@@ -12,9 +12,12 @@ def kind(dtype):
     return "f" if np.dtype(dtype).name == "bfloat16" else np.dtype(dtype).kind
 
 
-def step(kinds="biufc", rank=0, weight=1, nests=False, takes_empty=False):
+def step(kinds="biufc", rank=0, weight=1, nests=False, takes_empty=False, is_linear=False, is_final=False):
+    """The derivative of one that `is_linear` is whole too. Nothing reads one that `is_final`, so it may be anything."""
+
     def register(maker):
         vars(maker).update(kinds=kinds, rank=rank, nests=nests, takes_empty=takes_empty)
+        vars(maker).update(is_linear=is_linear, is_final=is_final)
         STEPS.extend([maker] * weight)
         return maker
 
@@ -44,10 +47,12 @@ def wide(x):
 
 
 def back(m, y, x):
-    """A result that is whole but for rounding, in the dtype of x."""
-    if kind(y.dtype) == "c":
-        y = m.lax.complex(m.numpy.round(y.real), m.numpy.round(y.imag))
-    return cast(m, tame(m, m.numpy.round(y) if kind(y.dtype) == "f" else y), x.dtype)
+    """A whole result, in range and in the dtype of x."""
+    return cast(m, tame(m, y), x.dtype)
+
+
+def rounded(m, y):
+    return m.lax.complex(rounded(m, y.real), rounded(m, y.imag)) if kind(y.dtype) == "c" else m.numpy.round(y)
 
 
 @step("iufc", weight=6, takes_empty=True)
@@ -85,7 +90,7 @@ def bits(b, x, axis):
     if kind(x.dtype) != "b":
         shift = lambda name: lambda m, x, y: getattr(m.lax, name)(x, m.numpy.broadcast_to(y * 5, x.shape))
         options += map(shift, ["shift_left", "shift_right_logical", "shift_right_arithmetic"])
-        options += [lambda m, x, y: m.lax.population_count(x) + m.lax.clz(y)]
+        options += [lambda m, x, y: m.lax.population_count(x) + m.lax.clz(y)] * 2
     f = b.pick(options)
     return lambda m, x, y: tame(m, f(m, x, y)), b.partner(x)
 
@@ -100,7 +105,7 @@ MATHS = ["sqrt", "rsqrt", "cbrt", "exp", "exp2", "expm1", "log", "log1p", "tanh"
 MATHS += ["erf", "erfc", "erf_inv", "lgamma", "digamma", "atan2", "pow", "nextafter"]
 
 
-@step("f", weight=5, takes_empty=True)
+@step("f", weight=4, takes_empty=True)
 def maths(b, x, axis):
     """It meets only 17 inputs, at none of which it is within 1e-4 of where the rounding jumps."""
     name = b.pick(MATHS)
@@ -125,18 +130,18 @@ def rounding(b, x, axis):
     return [b.pick(options)]
 
 
-@step("c", weight=3, takes_empty=True)
+@step("c", weight=6, takes_empty=True)
 def parts(b, x, axis):
     return [b.pick([lambda m, x: x.conj(), lambda m, x: x.imag, lambda m, x: m.lax.complex(x.imag, -x.real)])]
 
 
-@step(weight=2, takes_empty=True)
+@step(weight=2, takes_empty=True, is_linear=True)
 def transpose(b, x, axis):
     order = tuple(map(int, b.rng.permutation(x.ndim)))
     return [lambda m, x: x.transpose(order)]
 
 
-@step(weight=3)
+@step(weight=3, is_linear=True)
 def reshape(b, x, axis):
     rest, sizes = x.size, []
     for _ in range(b.between(0, 3)):
@@ -146,33 +151,33 @@ def reshape(b, x, axis):
     return [lambda m, x: x.reshape(sizes)]
 
 
-@step(weight=2, takes_empty=True)
+@step(weight=2, takes_empty=True, is_linear=True)
 def broadcast(b, x, axis):
     size = b.size()
     return [lambda m, x: m.numpy.moveaxis(m.numpy.broadcast_to(x, (size, *x.shape)), 0, axis)]
 
 
-@step(rank=1, weight=3, takes_empty=True)
+@step(rank=1, weight=3, takes_empty=True, is_linear=True)
 def sliced(b, x, axis):
     start = b.between(0, x.shape[axis] // 2 + 1)
     part = b.pick([np.s_[start:], np.s_[: start + 1], np.s_[start :: b.between(2, 5)], np.s_[::-1], np.s_[-2::-2]])
     return [lambda m, x: x[(slice(None),) * axis + (part,)]]
 
 
-@step(rank=1, weight=2)
+@step(rank=1, weight=2, is_linear=True)
 def pad(b, x, axis):
     some = lambda n: (b.between(-(n > 2), 3), b.between(-(n > 2), 2), b.pick([0, 0, 1]))
     widths = [some(n) if b.chance(0.5) else (0, 0, 0) for n in x.shape]
     return [lambda m, x: m.lax.pad(x, m.numpy.ones((), x.dtype), widths)]
 
 
-@step("iufc", rank=1)
+@step("iufc", rank=1, is_linear=True)
 def stencil(b, x, axis):
     shift = b.pick([1, 2, -3])
     return [lambda m, x: tame(m, m.numpy.roll(x, shift, axis) + m.numpy.roll(x, -1, -1) - x)]
 
 
-@step(rank=1, weight=2, takes_empty=True)
+@step(rank=1, weight=2, takes_empty=True, is_linear=True)
 def concatenate(b, x, axis):
     count = b.pick([2, 2, 3, 6])
     join = lambda m, x, y: m.numpy.concatenate(
@@ -211,7 +216,7 @@ def running_product(b, x, axis):
     return [lambda m, x: back(m, m.jvp(lambda y: product(m, y), [wide(x)], [wide(x)])[1], x)]
 
 
-@step("iufc", rank=1, weight=4)
+@step("iufc", rank=1, weight=4, is_linear=True)
 def contract(b, x, axis):
     size = b.size()
     options = [
@@ -219,11 +224,13 @@ def contract(b, x, axis):
         lambda: (lambda m, x, w: m.numpy.tensordot(w, x, (1, axis)), b.argument((size, x.shape[axis]), x.dtype)),
         lambda: (lambda m, x: x @ x.swapaxes(-1, -2) if x.ndim > 1 else x @ x,),
     ]
+    if max(x.shape) > 30_000:  # The sum would not be exact.
+        return [lambda m, x: x]
     f, *others = b.pick(options)()
     return lambda m, *xs: back(m, f(m, *map(wide, xs)), xs[0]), *others
 
 
-@step("f", rank=3, weight=4)
+@step("f", rank=3, weight=4, is_linear=True)
 def convolve(b, x, axis):
     space = "HWD"[: x.ndim - 2]
     layout = b.pick(["NC" + space, "N" + space + "C"])
@@ -251,7 +258,7 @@ def pool(b, x, axis):
     return [lambda m, x: back(m, options[choice](m, wide(x)), x)]
 
 
-@step(rank=1, weight=3)
+@step(rank=1, weight=3, is_linear=True)
 def gather(b, x, axis):
     narrow = "int8" if x.shape[axis] < 128 else "int32"  # JAX cannot index a longer axis with it.
     reach = min(x.shape[axis] + 2, 99)
@@ -306,7 +313,7 @@ def fourier(b, x, axis):
     def function(m, x):
         fft = m.numpy.fft
         forward, inverse = (fft.rfft, fft.irfft) if is_real else (fft.fft, fft.ifft)
-        return back(m, inverse(forward(wide(x), axis=axis) * turns, n, axis), x)
+        return back(m, rounded(m, inverse(forward(wide(x), axis=axis) * turns, n, axis)), x)
 
     return [function]
 
@@ -349,82 +356,10 @@ def factorise(b, x, axis):
 
     def function(m, x):
         square = m.numpy.resize(wide(x), (n, n))
-        return back(m, _factored(m, name, square + 20 * n * m.numpy.eye(n, dtype=square.dtype), square), x)
+        dominant = square + 20 * n * m.numpy.eye(n, dtype=square.dtype)
+        return back(m, rounded(m, _factored(m, name, dominant, square)), x)
 
     return [function]
-
-
-def row_of(x):
-    return np.zeros(x.shape[1:], x.dtype)
-
-
-@step(rank=1, nests=True, weight=2)
-def scan(b, x, axis):
-    inner, reverse = b.inner(row_of(x)), b.chance(0.5)
-
-    def function(m, xs):
-        body = lambda carry, x: ((inner(m, m.numpy.where(carry[1] == x, carry[0], x)), carry[0]), carry[1])
-        return m.lax.scan(body, (xs[0], xs[-1]), xs, reverse=reverse)[1]
-
-    return [function]
-
-
-@step(nests=True)
-def loop(b, x, axis):
-    inner = b.inner(x)
-    step = lambda m: lambda carry: (carry[0] - 1, inner(m, carry[1]))
-    return lambda m, x, n: m.lax.while_loop(lambda c: c[0] > 0, step(m), (n, x))[1], b.argument((), "int32", 0, 3)
-
-
-@step(nests=True)
-def branch(b, x, axis):
-    branches = [lambda m, y: y, b.inner(x), b.inner(x)]
-    choose = lambda m, x, i: m.lax.switch(i, [lambda y, f=f: f(m, y) for f in branches], x)
-    return choose, b.argument((), "int32", -1, 3)
-
-
-@step(rank=1, nests=True, weight=2)
-def mapped(b, x, axis):
-    inner = b.inner(row_of(np.zeros((1, *x.shape[:axis], *x.shape[axis + 1 :]), x.dtype)))
-    return [lambda m, x: m.vmap(lambda row: inner(m, row), axis, axis)(x)]
-
-
-@step(nests=True)
-def called(b, x, axis):
-    inner, name = b.inner(x), b.pick(["jit", "checkpoint"])
-    return [lambda m, x: getattr(m, name)(lambda y: inner(m, y))(x)]
-
-
-@step("f", weight=3)
-def derivative(b, x, axis):
-    """Of a polynomial, through what hides it from, or shows it to, differentiation."""
-    choice = b.between(0, 4)
-
-    def function(m, x):
-        custom = m.custom_vjp(lambda y: y * y)
-        custom.defvjp(lambda y: (y * y, y), lambda y, g: (g * (y + 1),))
-        named = lambda y: m.ad_checkpoint.checkpoint_name(y * m.numpy.flip(y), "product") * y
-        saturated = lambda y: m.lax.logistic(y * 0 + y - m.lax.stop_gradient(y)) * 4 * y
-        rolled = lambda y: m.lax.fori_loop(0, 2, lambda _, z: z * 2 + y * y, y)
-        inner = [custom, m.checkpoint(named), saturated, rolled, m.grad(lambda y: (y**3).sum())][choice]
-        return back(m, m.grad(lambda y: inner(y).sum())(wide(x)), x)
-
-    return [function]
-
-
-@step("if", rank=2, weight=2)
-def collective(b, x, axis):
-    n = x.shape[0]
-    options = [
-        lambda lax, y: lax.psum(y, "i") + lax.axis_index("i") % 3,
-        lambda lax, y: lax.pmax(y, "i") - y,
-        lambda lax, y: lax.all_gather(y, "i")[-1] - y,
-        lambda lax, y: lax.ppermute(y, "i", [(i, (i + 1) % n) for i in range(n)]),
-        lambda lax, y: lax.psum_scatter(lax.broadcast(y, [n]), "i"),
-        lambda lax, y: lax.all_to_all(lax.broadcast(y, [n]), "i", 0, 0)[0],
-    ]
-    f = b.pick(options[: 6 if n * math.prod(x.shape) < 100_000 else 2])
-    return [lambda m, x: back(m, m.vmap(lambda y: f(m.lax, y), axis_name="i")(wide(x)), x)]
 
 
 @step("if")
@@ -434,3 +369,12 @@ def callback(b, x, axis):
         return m.pure_callback(np.negative, narrow, x.astype("int32"), vmap_method="expand_dims").astype(x.dtype)
 
     return [b.pick([flipped, lambda m, x: (m.debug.callback(lambda _: None, x), m.device_put(x))[1]])]
+
+
+@step("i", rank=1)
+def checked(b, x, axis):
+    def function(m, x, i):
+        with m.checked() if hasattr(m, "checked") else nullcontext():
+            return m.numpy.take(x, i, axis) // (abs(x).max() + 1)
+
+    return function, b.argument([b.size(17)], "int32", 0, x.shape[axis] - 1)
