@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from fjax.backends.cpu import access, elementwise
 from fjax.backends.cpu.builder import BOOL, I64, POINTER, Function, Type, Value, Variable
-from fjax.backends.cpu.expressions import Emitter
+from fjax.backends.cpu.expressions import Expressions
 from fjax.compiler.dims import Dim, at_most
 from fjax.compiler.expr import Load
 from fjax.compiler.index import Axis, Index, constant
@@ -22,7 +22,7 @@ _AHEAD_BYTES = 256  # How far a streaming tile asks ahead. From 128 to 512 did a
 class _Routine:
     """A function under construction, whose sizes are constants where they are known and parameters where not."""
 
-    def __init__(self, caller: Emitter, *arguments: Value) -> None:
+    def __init__(self, caller: Expressions, *arguments: Value) -> None:
         self.caller, self.arguments = caller, list(arguments)
         self.function = Function(caller.function.module, [argument.type for argument in arguments])
 
@@ -39,11 +39,11 @@ class _Routine:
         self.caller.function.call_void(self.function.module.share(stem, self.function), *self.arguments)
 
 
-def _start(emitter: Emitter, read: Load, axes: Sequence[Axis]) -> Value:
+def _start(emitter: Expressions, read: Load, axes: Sequence[Axis]) -> Value:
     return emitter.address(read.buffer, read.offset, axes)
 
 
-def emit_tile(emitter: Emitter, tile: Tile) -> None:
+def emit_tile(emitter: Expressions, tile: Tile) -> None:
     dtype, target, axes = tile.into.dtype, emitter.target, [tile.row, tile.column.axis, *(s.axis for s in tile.reduced)]
     operands = [_start(emitter, read, axes) for read in (tile.into, tile.scalars, tile.vectors)]
     routine = _Routine(emitter, *operands, emitter.value(tile.accumulate))
@@ -114,7 +114,7 @@ def _transposed(vectors: list[Value]) -> list[Value]:
     return vectors
 
 
-def emit_transposition(emitter: Emitter, block: Transposition) -> None:
+def emit_transposition(emitter: Expressions, block: Transposition) -> None:
     """Sizes are always parameters, so that a program compiles this once for each width of element."""
     axes, dtype = [block.rows.axis, block.columns.axis], block.source.dtype
     strides = block.into.offset.stride(axes[0]), block.source.offset.stride(axes[1])

@@ -1,7 +1,6 @@
 """Prints a plan as one LLVM module: a function for each distinct kernel, and `main`, which runs them all.
 
     i32 main(ptr arguments, ptr arena, ptr sizes, i64 threads)
-    void kernel(ptr buffers, i64 first_task, i64 end_task, ptr scratch)
 
 `main` is a plain C function of pointers. It returns 0, or 1 if it was interrupted or a routine failed.
 """
@@ -9,32 +8,26 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import ExitStack, nullcontext
-from typing import NamedTuple
+from contextlib import nullcontext
+from itertools import groupby
+from typing import NamedTuple, cast
 
-from fjax.backends.cpu.blocks import emit_tile, emit_transposition
 from fjax.backends.cpu.builder import I8, I32, I64, POINTER, Function, Module, Value, Variable
 from fjax.backends.cpu.executable import ENTRY
-from fjax.backends.cpu.expressions import Emitter, dim_value
-from fjax.backends.cpu.routines import emit_routine
+from fjax.backends.cpu.expressions import Expressions, dim_value
+from fjax.backends.cpu.kernels import define_kernel, load_symbols
 from fjax.backends.cpu.stopwatch import Stopwatch
 from fjax.backends.cpu.target import Target
 from fjax.compiler.dims import Dim, upper_bound
 from fjax.compiler.schedule.arena import aligned
-from fjax.compiler.schedule.cpu.vectorize import PARALLEL_CYCLES
+from fjax.compiler.schedule.cpu.nests import PARALLEL_CYCLES
 from fjax.compiler.schedule.loops import (
     Choose,
-    Invocation,
     Kernel,
-    Loop,
-    Nest,
     Place,
     Plan,
     Repeat,
-    Statement,
     Step,
-    Tile,
-    Transposition,
     all_steps,
 )
 from fjax.compiler.schedule.stage import volume
@@ -43,7 +36,8 @@ _CHUNKS = 64  # Enough to balance threads that run at different speeds.
 _POLL_CYCLES = 100_000  # Work between checks for Ctrl-C, which take about 20.
 _WAVE_CYCLES = 300_000_000  # Of each thread, between such checks within one kernel: a tenth of a second.
 _CALL_CYCLES = 10
-_COLD_CYCLES = 5000  # Outside a loop, a tenth more than this is lost in the call from Python.
+_SHORTEST_LISTED = 64
+_CALL_ROW = "{ptr, i64, i64, i64, i64}"  # A kernel, its first entry, its tasks, its grain, and whether a poll follows.
 
 
 class Generated(NamedTuple):
@@ -61,44 +55,19 @@ def generate(plan: Plan, target: Target, is_timed: bool = False, name: str = ENT
     return Generated(main.module, main.arena_bytes, main.scratch_bytes)
 
 
-def _symbols(sizes: Value, plan: Plan) -> dict[str, Value]:
-    return {name: sizes.offset(number, I64).load(I64) for number, name in enumerate(plan.symbols)}
+def _has_static_tasks(kernel: Kernel) -> bool:
+    return all(isinstance(span.count.high, int) for span in kernel.tasks)
 
 
-def _statements(emitter: Emitter, statements: Sequence[Statement]) -> None:
-    for statement in statements:
-        if isinstance(statement, Nest):
-            emitter.nest(statement.spans, statement.stores)
-        elif isinstance(statement, Loop):
-            with emitter.scope():
-                emitter.loops(statement.spans, (), lambda body=statement.body: _statements(emitter, body))  # type: ignore[misc]
-        elif isinstance(statement, Tile):
-            emit_tile(emitter, statement)
-        elif isinstance(statement, Invocation):
-            emit_routine(emitter, statement)
-        else:
-            assert isinstance(statement, Transposition)
-            emit_transposition(emitter, statement)
+def _is_plain(step: Step) -> bool:
+    """Whether running it takes one call with fixed arguments."""
+    return isinstance(step, Kernel) and not step.status and step.cycles < _WAVE_CYCLES and _has_static_tasks(step)
 
 
-def _kernel(module: Module, kernel: Kernel, plan: Plan, target: Target, is_repeated: bool) -> str:
-    """The kernel's function. Its table holds its buffers, and then the symbolic sizes if the program has any."""
-    function = Function(module, [POINTER, I64, I64, POINTER])
-    table, first, end, scratch = function.parameters
-    pointers = {buffer: table.offset(number, POINTER).load(POINTER) for number, buffer in enumerate(kernel.buffers)}
-    symbols = _symbols(table.offset(len(pointers), POINTER).load(POINTER), plan) if plan.symbols else {}
-    emitter = Emitter(function, target, pointers, symbols)
-    emitter.is_cold = kernel.cycles < _COLD_CYCLES and not is_repeated
-    for buffer in kernel.scratch:
-        pointers[buffer], scratch = scratch, scratch.offset(emitter.dim(aligned(buffer.bytes)))
-    with ExitStack() as stack:
-        counts = [emitter.value(span.count).to(I64.as_kind("u")) for span in kernel.tasks]
-        task = stack.enter_context(function.loop(first, end)).to(I64.as_kind("u")) if kernel.tasks else first
-        for number in reversed(range(len(counts))):
-            position, task = (task % counts[number], task / counts[number]) if number else (task, task)
-            stack.enter_context(emitter.scope(kernel.tasks[number].axis, position.to(I64)))
-        _statements(emitter, kernel.body)
-    return module.share("kernel", function)
+def _grain(kernel: Kernel) -> int:
+    """The tasks that a thread claims at once, or 0 if the caller had better run them all."""
+    tasks = volume(kernel.tasks)
+    return 0 if tasks == 1 or kernel.cycles < PARALLEL_CYCLES else max(tasks // _CHUNKS, 1)
 
 
 class _Main:
@@ -106,7 +75,7 @@ class _Main:
         self.plan, self.target, self.module = plan, target, Module()
         self.function = Function(self.module, [POINTER, POINTER, POINTER, I64], I32)
         _, self.arena, self.sizes, self.threads = self.function.parameters
-        self.symbols = _symbols(self.sizes, plan)
+        self.symbols = load_symbols(self.sizes, plan)
         self.scratch_bytes: Dim = 0
         loops = [step for step in all_steps(plan.steps) if isinstance(step, Repeat)]
         self.repeated = {id(step) for step in all_steps([*loops])}
@@ -129,7 +98,8 @@ class _Main:
         self.table, self.scratch = (self.arena.offset(self.dim(size)) for size in (plan.arena_bytes, self.arena_bytes))
         self._fill_table(entries)
         self.stopwatch = Stopwatch(self.function, plan) if is_timed else None
-        self.until_poll = Variable(self.function.constant(I64, _POLL_CYCLES))
+        self.until_poll = Variable(self.function.constant(I64, _POLL_CYCLES))  # Counted down by loops.
+        self.unpolled_cycles = 0.0
 
     def dim(self, dim: Dim) -> Value:
         return dim_value(self.function, dim, self.symbols)
@@ -160,44 +130,78 @@ class _Main:
                 self.table.offset(position, POINTER).store(base.offset(self.dim(place.offset)))
 
     def steps(self, steps: Sequence[Step]) -> None:
-        for step in steps:
-            entries = self.table.offset(self.first_entry[id(step)], POINTER)
-            if isinstance(step, Kernel):
-                with self.stopwatch.timing(step) if self.stopwatch else nullcontext():
-                    self._launch(step, entries)
-            elif isinstance(step, Repeat):
-                self._repeat(step, entries.load(POINTER))
+        for is_plain, group in groupby(steps, lambda step: not self.stopwatch and _is_plain(step)):
+            run = list(group)
+            if is_plain and len(run) >= _SHORTEST_LISTED:
+                self._launch_listed(cast("list[Kernel]", run))
             else:
-                self._choose(step, entries.load(POINTER).load(I32))
+                for step in run:
+                    self._step(step, self.table.offset(self.first_entry[id(step)], POINTER))
 
-    def _launch(self, kernel: Kernel, entries: Value) -> None:
+    def _step(self, step: Step, entries: Value) -> None:
+        if isinstance(step, Kernel):
+            with self.stopwatch.timing(step) if self.stopwatch else nullcontext():
+                self._launch(step, entries)
+        elif isinstance(step, Repeat):
+            self._repeat(step, entries.load(POINTER))
+        else:
+            self._choose(step, entries.load(POINTER).load(I32))
+
+    def _name(self, kernel: Kernel) -> str:
         original, is_repeated = kernel.original or kernel, id(kernel) in self.repeated
         if (key := (id(original), is_repeated)) not in self.functions:
-            self.functions[key] = _kernel(self.module, original, self.plan, self.target, is_repeated)
-        function, name = self.function, self.functions[key]
-        emitter, tasks = Emitter(function, self.target, {}, self.symbols), self.dim(1)
-        is_static = all(isinstance(span.count.high, int) for span in kernel.tasks)
+            self.functions[key] = define_kernel(self.module, original, self.plan, self.target, is_repeated)
+        return self.functions[key]
+
+    def _launch(self, kernel: Kernel, entries: Value) -> None:
+        function, callee = self.function, self.function.symbol(self._name(kernel))
+        emitter, tasks = Expressions(function, self.target, {}, self.symbols), self.dim(1)
+        is_static = _has_static_tasks(kernel)
         for span in () if is_static else kernel.tasks:
             tasks = tasks * emitter.value(span.count)
         tasks = self.dim(volume(kernel.tasks)) if is_static else tasks
-        if is_static and (volume(kernel.tasks) == 1 or kernel.cycles < PARALLEL_CYCLES):
-            function.call_void(name, entries, self.dim(0), tasks, self.scratch)
+        if is_static and not _grain(kernel):
+            function.call_void(callee, entries, self.dim(0), tasks, self.scratch)
         elif is_static and kernel.cycles < _WAVE_CYCLES:
-            self._share(name, entries, tasks, self.dim(max(volume(kernel.tasks) // _CHUNKS, 1)))
+            self._share(callee, entries, tasks, self.dim(_grain(kernel)))
         else:
-            self._share_in_waves(name, entries, tasks, kernel.cycles / max(volume(kernel.tasks), 1))
+            self._share_in_waves(callee, entries, tasks, kernel.cycles / max(volume(kernel.tasks), 1))
         if kernel.status:
             status = entries.offset(kernel.buffers.index(kernel.status), POINTER).load(POINTER).load(I32)
             with function.when(status.ne(0), rarely=True):
                 function.ret(1)
-        elif kernel.cycles > _WAVE_CYCLES / 10:
+        if self._is_poll_due(kernel):
             self._poll()
 
-    def _share(self, name: str, entries: Value, tasks: Value, grain: Value) -> None:
-        arguments = entries, tasks, grain, self.scratch, self.dim(self.scratch_bytes), self.threads
-        self.function.call_void("fjax_parallel", self.function.symbol(name), *arguments)
+    def _launch_listed(self, kernels: Sequence[Kernel]) -> None:
+        """A loop over a list of calls, since LLVM's time grows faster than the number of calls in one function."""
+        numbers = lambda x: (self.first_entry[id(x)], volume(x.tasks), _grain(x), int(self._is_poll_due(x)))
+        rows = [", ".join([f"ptr @{self._name(x)}", *(f"i64 {number}" for number in numbers(x))]) for x in kernels]
+        name, function = f"calls_{len(self.module.globals)}", self.function
+        listed = ", ".join(f"{_CALL_ROW} {{{row}}}" for row in rows)
+        self.module.globals[name] = f"internal constant [{len(rows)} x {_CALL_ROW}] [{listed}]"
+        with function.loop(0, len(rows)) as number:
+            row = function.symbol(name).offset(number * 5, I64)
+            first, tasks, grain, polls = (row.offset(column, I64).load(I64) for column in range(1, 5))
+            callee, entries = row.load(POINTER), self.table.offset(first, POINTER)
+            with function.when(grain.eq(0)):
+                function.call_void(callee, entries, self.dim(0), tasks, self.scratch)
+            with function.when(grain.ne(0)):
+                self._share(callee, entries, tasks, grain)
+            with function.when(polls.ne(0), rarely=True):
+                self._poll()
 
-    def _share_in_waves(self, name: str, entries: Value, tasks: Value, task_cycles: float) -> None:
+    def _is_poll_due(self, kernel: Kernel) -> bool:
+        """Counts the kernel's work, so that many short kernels in a row can be interrupted as one long one can."""
+        is_due = self.unpolled_cycles + kernel.cycles > _WAVE_CYCLES / 10
+        self.unpolled_cycles = 0 if is_due else self.unpolled_cycles + kernel.cycles
+        return is_due
+
+    def _share(self, callee: Value, entries: Value, tasks: Value, grain: Value) -> None:
+        arguments = entries, tasks, grain, self.scratch, self.dim(self.scratch_bytes), self.threads
+        self.function.call_void("fjax_parallel", callee, *arguments)
+
+    def _share_in_waves(self, kernel: Value, entries: Value, tasks: Value, task_cycles: float) -> None:
         """For a kernel that may run long. A wave's record holds the kernel, its table and the wave's first task."""
         wave = Function(self.module, [POINTER, I64, I64, POINTER])
         record, begin, end, scratch = wave.parameters
@@ -205,11 +209,11 @@ class _Main:
         wave.call_void(callee, table, begin + first, end + first, scratch)
         function, record = self.function, self.function.allocate(I64, 3)
         size, done = self.threads * max(int(_WAVE_CYCLES / max(task_cycles, 1)), 8), record.offset(2, I64)
-        for position, word in enumerate([function.symbol(name), entries, self.dim(0)]):
+        for position, word in enumerate([kernel, entries, self.dim(0)]):
             record.offset(position, I64).store(word)
         with function.forever() as finished:
             count = function.intrinsic("smin", tasks - done.load(I64), size)
-            self._share(self.module.share("wave", wave), record, count, count / _CHUNKS)
+            self._share(function.symbol(self.module.share("wave", wave)), record, count, count / _CHUNKS)
             done.store(done.load(I64) + count)
             function.leave_if(done.load(I64) >= tasks, finished)
             self._poll()

@@ -10,6 +10,7 @@ from fjax.compiler.expr import Buffer
 from fjax.compiler.schedule.loops import Step
 from fjax.compiler.schedule.stage import Stage
 
+_FEW_WRITERS = 8
 _SEARCH_LIMIT = 2000  # A reordering that would look at more nodes is given up, which keeps compile time linear.
 
 
@@ -40,8 +41,7 @@ class Graph:
         self.nodes: dict[Node, None] = {}
         self.writers: dict[Buffer, dict[Node, None]] = defaultdict(dict)
         self.readers: dict[Buffer, dict[Node, None]] = defaultdict(dict)
-        self._gates: dict[Buffer, list[Node]] = {}  # See `tie`.
-        self._finishers: dict[Buffer, Node] = {}
+        self._gates: dict[Buffer, Node] = {}  # See `tie`.
         self._count = 0
 
     def in_order(self) -> list[Node]:
@@ -50,28 +50,24 @@ class Graph:
     def append(self, node: Node) -> Node:
         self._count += 1
         self.nodes[node], node.position = None, self._count
-        for buffer in [*node.reads, *node.overwrites]:
-            writers = [self._finishers[buffer]] if buffer in self._finishers else self.writers[buffer]
-            for writer in [*writers, *self._gates.get(buffer, ())]:
-                if writer in self.nodes:
-                    self._link(writer, node)
+        self._wait(node, [*node.reads, *node.overwrites])
         self._register(node)
         return node
 
-    def tie(self, buffers: Sequence[Buffer]) -> None:
-        """Makes every node that is appended from now on, and reads one of the buffers, wait for all of them."""
-        writers = [writer for buffer in buffers for writer in self.writers[buffer]]
-        self._gates.update(dict.fromkeys(buffers, writers))
+    def _wait(self, node: Node, buffers: Iterable[Buffer]) -> None:
+        for buffer in buffers:
+            for earlier in [self._gates[buffer]] if buffer in self._gates else self.writers[buffer]:
+                self._link(earlier, node)
 
-    def finish(self, buffer: Buffer) -> None:
-        """Adds an empty node after a buffer's many writers, so that each reader needs one edge instead of many."""
-        self._finishers[buffer] = finisher = self.append(Node())
-        for writer in self.writers[buffer]:
-            self._link(writer, finisher)
+    def tie(self, buffers: Sequence[Buffer]) -> None:
+        """Makes every later reader of one of the buffers wait for all of them, by one edge from an empty node."""
+        if len(buffers) > 1 or any(len(self.writers[buffer]) > _FEW_WRITERS for buffer in buffers):
+            self._wait(gate := self.append(Node()), buffers)
+            self._gates.update(dict.fromkeys(buffers, gate))
 
     def last_writers(self, node: Node) -> list[Node]:
-        """The nodes that write what this one reads, latest first, but for buffers that have many writers."""
-        found = {each: None for buffer in node.reads if buffer not in self._finishers for each in self.writers[buffer]}
+        """The nodes that write what this one reads, latest first, but for buffers that are tied."""
+        found = {each: None for buffer in node.reads if buffer not in self._gates for each in self.writers[buffer]}
         return sorted(found, key=lambda writer: -writer.position)
 
     def restage(self, node: Node, stages: Sequence[Stage]) -> None:

@@ -22,8 +22,6 @@ from fjax.compiler.schedule.machine import Machine
 from fjax.compiler.schedule.splitting import split_reduction
 from fjax.compiler.schedule.stage import Stage, copied_buffer, split_axes
 
-_FEW_PARTS = 8
-
 
 @dataclass(frozen=True)
 class Stored:
@@ -160,8 +158,7 @@ class Lowering:
 
         for part, start in filled:
             self._append(placed(part, start))
-        if len(filled) > _FEW_PARTS:
-            self.graph.finish(result.buffer)
+        self.graph.tie([result.buffer])
         return result
 
     def scatter(self, operation: Scatter, operands: Sequence[Operand], row_major: bool) -> tuple[Stored, Buffer]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from fjax.backends.cpu.builder import Function, Value
-from fjax.backends.cpu.expressions import Emitter
+from fjax.backends.cpu.expressions import Expressions
 from fjax.backends.cpu.target import Target
 from fjax.compiler.dims import Dim
 from fjax.compiler.ir import ArrayType
@@ -27,7 +27,7 @@ class Site(NamedTuple):
     dim: Callable[[Dim], Value]
 
 
-def emit_routine(emitter: Emitter, call: Invocation) -> None:
+def emit_routine(emitter: Expressions, call: Invocation) -> None:
     pointers = emitter.pointers
     site = Site(
         emitter.function,

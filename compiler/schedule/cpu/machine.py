@@ -12,6 +12,7 @@ from fjax.compiler.index import At, Axis
 from fjax.compiler.ir import memoized
 from fjax.compiler.schedule.cpu.borders import peel_borders
 from fjax.compiler.schedule.cpu.cores import Core
+from fjax.compiler.schedule.cpu.nests import PARALLEL_CYCLES, TASK_CYCLES, Schedule, schedule_loops
 from fjax.compiler.schedule.cpu.tiling import (
     choose_tiling,
     factors,
@@ -21,16 +22,7 @@ from fjax.compiler.schedule.cpu.tiling import (
     tilings,
     with_few_rows,
 )
-from fjax.compiler.schedule.cpu.vectorize import (
-    PARALLEL_CYCLES,
-    TASK_CYCLES,
-    Schedule,
-    register_lanes,
-    schedule_loops,
-    transposed_axes,
-    unrolled,
-    vector_axis,
-)
+from fjax.compiler.schedule.cpu.vectorize import register_lanes, transposed_axes, unrolled, vector_axis
 from fjax.compiler.schedule.loops import Kernel
 from fjax.compiler.schedule.machine import Machine
 from fjax.compiler.schedule.repeats import Repeats

@@ -18,14 +18,8 @@ from fjax.compiler.expr import Apply, Buffer, Load, Span, Substitution, load, wh
 from fjax.compiler.index import ZERO, Axis, Index, constant, weighted_sum
 from fjax.compiler.ir import memoized
 from fjax.compiler.schedule.cpu.cores import Core
-from fjax.compiler.schedule.cpu.vectorize import (
-    STREAMS,
-    Schedule,
-    is_parallel,
-    is_streamed,
-    schedule_loops,
-    vector_axis,
-)
+from fjax.compiler.schedule.cpu.nests import STREAMS, Schedule, is_parallel, is_streamed, schedule_loops
+from fjax.compiler.schedule.cpu.vectorize import vector_axis
 from fjax.compiler.schedule.loops import Loop, Statement, Store, Tile
 from fjax.compiler.schedule.stage import (
     Partition,
