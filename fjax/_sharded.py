@@ -4,14 +4,18 @@ The parts are equal runs of the array's elements in row-major order, and whateve
 """
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakValueDictionary
 
-from fjax.compiler.errors import ShapeError
+from fjax.compiler.errors import ArgumentError, ShapeError
 from fjax.compiler.primitives.collectives import unbound
-from fjax.compiler.tracing import state
+from fjax.compiler.tracing import Tracer, state
 from fjax.tree_util import GetAttrKey, register_pytree_with_keys, tree_leaves
+
+# The traced values that are one slice's part, by id and axis. Under `tree.map`, a collective sees only the leaf.
+_parts: WeakValueDictionary[tuple[int, Hashable], Tracer] = WeakValueDictionary()
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +29,10 @@ class Sharded:
     shape: tuple[int, ...]
     count: int
     axis_name: Hashable = "ranks"
+
+    def __post_init__(self) -> None:
+        if isinstance(self.part, Tracer) and self.part.shape == part_shape(self.shape, self.count):
+            _parts[id(self.part), self.axis_name] = self.part
 
     @property
     def dtype(self) -> Any:
@@ -74,3 +82,13 @@ def check_inside(x: Sharded, where: str) -> None:
             f"{where} needs one slice's part of {x}, and got one of shape {x.part.shape}.",
             "Give `pmap` `in_axes=axes_of(arguments)`.",
         )
+
+
+def check_unmixed(nodes: Any, axis_names: Iterable[Hashable]) -> None:
+    """Refuses to reduce a part along its own axis, where each slice holds other elements."""
+    for name in axis_names:
+        if parts := [leaf for leaf in tree_leaves(nodes) if (id(leaf), name) in _parts]:
+            raise ArgumentError(
+                f"reducing {parts[0].type} over {name!r} would mix the different parts of a `Sharded`.",
+                "For gradients, use `distributed.average_gradients`. If it is meant, `all_gather` the parts first.",
+            )

@@ -449,14 +449,43 @@ def test_a_run_of_two_ranks_is_killed_while_saving_and_goes_on_with_three_or_one
     assert_close(restore_checkpoint(run, unsharded), unsharded, 1e-5)
 
 
-@pytest.mark.parametrize("collective", [lax.psum, lax.pmean])
-def test_parts_are_not_summed_with_each_other(collective):
+@pytest.mark.parametrize("collective", [lax.psum, lax.pmean, lax.pmax, lax.pmin])
+def test_parts_are_not_reduced_with_each_other(collective):
     parts = shard({"w": jnp.arange(6.0)}, slices=2)
     across = lambda function: fjax.vmap(function, axis_name="ranks")(parts)
-    with pytest.raises(ArgumentError, match="average_gradients"):
-        across(lambda tree: collective(tree, "ranks"))
+    gradient = fjax.grad(lambda tree: gather(tree)["w"].sum() * lax.axis_index("ranks"))
+    for mixing in (
+        lambda tree: collective(tree, "ranks"),
+        lambda tree: fjax.tree.map(lambda leaf: collective(leaf, "ranks") / 2, gradient(tree)),
+        fjax.jit(lambda tree: [collective(leaf, "ranks") for leaf in fjax.tree.leaves(gradient(tree))]),
+    ):
+        with pytest.raises(ArgumentError, match="average_gradients"):
+            across(mixing)
     totals = across(lambda tree: lax.psum(fjax.tree.map(jnp.sum, tree), "ranks"))
     assert totals["w"].part.tolist() == [15, 15]
+
+
+@pytest.mark.parametrize("patterns", ["*2/kernel", lambda path: not path.endswith("bias") and "2" in path])
+def test_some_of_a_sharded_model_is_trained_and_saved(patterns, tmp_path):
+    optimizer = optim.train_only(optim.chain(optim.clip_by_global_norm(0.1), optim.sgd(1.0, 0.9)), patterns)
+    model, x = layers.Sequential(Gathered(layers.Dense(3)), Gathered(layers.Dense(2))), np.ones((4, 5), "f4")
+    step = lambda params, state, key, batch: (model.apply(params, state, batch)[0].mean(), state, {})
+
+    def trained_from(cut, **options):
+        init = lambda key: cut(model.init(key, x))
+        return train.run(init, step, optimizer, [x] * 2, summary_every=None, **options).params
+
+    params, whole = trained_from(shard, logdir=tmp_path), trained_from(lambda tree: tree)
+    assert_close(unshard(params), whole, 1e-6)
+    assert_close(restore_checkpoint(tmp_path)["params"], whole, 1e-6)
+    chosen, rest = optim.partition(params, patterns)
+    assert chosen["gathered2"]["bias"] is rest["gathered2"]["kernel"] is None
+    assert_close(unshard(optim.combine(chosen, rest)), whole, 1e-6)
+
+
+def test_a_layer_names_a_parameter_that_is_not_gathered():
+    with pytest.raises(fjax.errors.StructureError, match=r"(?s)params/kernel is Sharded.*Gathered"):
+        layers.Dense(2).apply(shard({"kernel": jnp.ones((3, 2))}), {}, jnp.ones(3))
 
 
 def test_the_optimisers_import_neither_jobs_nor_layers():

@@ -23,6 +23,7 @@ from fjax.compiler import dtypes
 from fjax.compiler.array import Array
 from fjax.compiler.dims import static
 from fjax.compiler.errors import ShapeError
+from fjax.experimental.multihost_utils import process_allgather
 
 
 def held_shape(x: Sharded) -> tuple[int, ...]:
@@ -42,6 +43,10 @@ def check_outside(x: Sharded, where: str) -> None:
             f"{where} needs this process's share of {x}, and its part has the shape {getattr(x.part, 'shape', None)}.",
             "Call it outside `pmap`, on what `shard` made after `initialize`, or `out_axes=axes_of(tree)` returned.",
         )
+
+
+def _map_sharded(function: Callable[[Sharded], Any], nodes: Any) -> Any:
+    return tree.map(lambda x: function(x) if is_sharded(x) else x, nodes, is_leaf=is_sharded)
 
 
 def axes_of(nodes: Any, /) -> Any:
@@ -80,27 +85,22 @@ def shard(nodes: Any, /, axis_name: Hashable = "ranks", *, min_size: int = 0, sl
 
 def unshard(nodes: Any, /) -> Any:
     """A pytree with each `Sharded` as a whole NumPy array. Every process calls it, outside `pmap`, and gets all."""
-    from fjax.experimental.multihost_utils import process_allgather
 
-    def whole(x: Any) -> Any:
-        if not is_sharded(x):
-            return x
+    def whole(x: Sharded) -> Any:
         check_outside(x, "unshard")
         return process_allgather(x.part).reshape(-1)[: x.size].reshape(x.shape)
 
-    return tree.map(whole, nodes, is_leaf=is_sharded)
+    return _map_sharded(whole, nodes)
 
 
 def gather(nodes: Any, /) -> Any:
     """Inside `pmap`, a pytree with each `Sharded` as a whole array. A part's gradient is summed over all slices."""
 
-    def whole(x: Any) -> Any:
-        if not is_sharded(x):
-            return x
+    def whole(x: Sharded) -> Any:
         check_inside(x, "gather")
         return lax.all_gather(x.part, x.axis_name).reshape(-1)[: x.size].reshape(x.shape)
 
-    return tree.map(whole, nodes, is_leaf=is_sharded)
+    return _map_sharded(whole, nodes)
 
 
 def gathering(fun: Callable[..., Any]) -> Callable[..., Any]:

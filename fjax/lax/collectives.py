@@ -11,7 +11,7 @@ import numpy as np
 
 from fjax._api.arguments import flatten_arrays
 from fjax._operands import check_choice, to_axis
-from fjax._sharded import is_sharded, part_shape
+from fjax._sharded import check_unmixed
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array, as_array, scalar
 from fjax.compiler.dims import Dim, product, static
@@ -29,7 +29,7 @@ from fjax.compiler.primitives.collectives import (
 )
 from fjax.compiler.promotion import to_array
 from fjax.compiler.tracing import Tracer, state
-from fjax.tree_util import tree_leaves, tree_map
+from fjax.tree_util import tree_map
 
 __all__ = [
     "all_gather",
@@ -164,12 +164,7 @@ def psum(x: Any, axis_name: Hashable, *, axis_index_groups: Groups = None) -> An
     """The sum over a named axis. Booleans are counted, and the sum of a Python number is a Python number."""
     axis = _Axis(axis_name, axis_index_groups)
     is_even = len(set(map(len, axis.groups or ()))) <= 1
-    for node in filter(is_sharded, tree_leaves(x, is_sharded)):
-        if node.axis_name in dict(axis.parts) and np.shape(node.part) == part_shape(node.shape, node.count):
-            raise ArgumentError(
-                f"a sum or mean over {node.axis_name!r} would mix the different parts of {node}.",
-                "For gradients, use `distributed.average_gradients`. If it is meant, pass the `.part`.",
-            )
+    check_unmixed(x, dict(axis.parts))
 
     def total(leaf: Any) -> Any:
         if isinstance(leaf, int | float | complex) and is_even:
@@ -190,12 +185,14 @@ def pmean(x: Any, axis_name: Hashable, *, axis_index_groups: Groups = None) -> A
 def pmax(x: Any, axis_name: Hashable, *, axis_index_groups: Groups = None) -> Any:
     """The maximum over a named axis."""
     axis = _Axis(axis_name, axis_index_groups)
+    check_unmixed(x, dict(axis.parts))
     return _each(lambda leaf: axis.reduce("max", leaf), x, "pmax")
 
 
 def pmin(x: Any, axis_name: Hashable, *, axis_index_groups: Groups = None) -> Any:
     """The minimum over a named axis."""
     axis = _Axis(axis_name, axis_index_groups)
+    check_unmixed(x, dict(axis.parts))
     return _each(lambda leaf: axis.reduce("min", leaf), x, "pmin")
 
 

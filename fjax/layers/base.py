@@ -14,6 +14,7 @@ from fjax import numpy as fnp
 from fjax import random
 from fjax._api.shapes import eval_shape
 from fjax._operands import ArrayLike, DTypeLike, ShapeLike, to_ints
+from fjax._sharded import is_sharded
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array
 from fjax.compiler.errors import ArgumentError, FjaxError, ShapeError, StructureError
@@ -26,6 +27,8 @@ __all__ = ["Layer", "Scope"]
 
 
 def _frozen(value: Any) -> Any:
+    if isinstance(value, np.integer):  # Sizes would wrap round in a narrow or unsigned type.
+        return int(value)
     return tuple(map(_frozen, value)) if type(value) in (list, tuple) else value
 
 
@@ -228,9 +231,8 @@ class Scope:
         check_name(name)
         check_layer(layer)
         path = (*self._path, name)
-        if self._run.visits.get(path, Visit(layer)).layer != layer or any(
-            path in d for d in self._run.declared.values()
-        ):
+        is_array = any(path in declared for declared in self._run.declared.values())
+        if is_array or self._run.visits.get(path, Visit(layer)).layer != layer:
             raise _name_clash(name)
         return Scope(self._run, path)._enter(layer, inputs, options)
 
@@ -254,10 +256,8 @@ class Scope:
 
     def _array(self, collection: str, name: str, shape: ShapeLike, init: Initializer, dtype: DTypeLike) -> Array:
         check_name(name)
-        path, wanted = (
-            (*self._path, name),
-            Declared(to_ints(shape, "a size"), dtypes.canonical(dtype), to_initializer(init)),
-        )
+        path = (*self._path, name)
+        wanted = Declared(to_ints(shape, "a size"), dtypes.canonical(dtype), to_initializer(init))
         if path in self._run.visits:
             raise _name_clash(name)
         first = self._run.declared[collection].setdefault(path, wanted)
@@ -280,6 +280,11 @@ class Scope:
                     "Pass the parameters and then the state, as this model's `init` returned them.",
                 )
             node = node[name]
+        if is_sharded(node):
+            raise StructureError(
+                f"{'/'.join((collection, *path))} is {node}, and the layer needs it whole.",
+                "Inside `pmap`, wrap the layer in `distributed.Gathered`. Outside, `unshard` the tree first.",
+            )
         return to_array(node)
 
 

@@ -8,9 +8,10 @@ from typing import Any
 import fjax.numpy as jnp
 from fjax import tree
 from fjax._conventions import path_text
+from fjax._sharded import is_sharded
 from fjax.compiler import dtypes
 from fjax.compiler.errors import ArgumentError, StructureError
-from fjax.optim._protocol import GradientTransformation, Transformation, is_none, no_change, update_of
+from fjax.optim._protocol import GradientTransformation, Transformation, no_change, update_of
 
 Patterns = str | Iterable[str] | Callable[[str], bool]
 _MOST_LISTED = 40
@@ -39,7 +40,7 @@ def matching(patterns: Patterns) -> Callable[[Any], Any]:
         tests = {f"the pattern {glob!r}": _glob(glob) for glob in globs}
 
     def mask(params: Any) -> Any:
-        paths = [path_text(path) for path, _ in tree.leaves_with_path(params)]
+        paths = [path_text(path) for path, _ in tree.leaves_with_path(params, is_sharded)]
         matches = {name: [bool(test(path)) for path in paths] for name, test in tests.items()}
         for name, flags in matches.items():
             if not any(flags):
@@ -52,7 +53,9 @@ def matching(patterns: Patterns) -> Callable[[Any], Any]:
 
 
 def _where(flags: Any, values: Any, wanted: bool) -> Any:
-    return tree.map(lambda flag, value: value if flag is wanted else None, flags, values)
+    """A `Sharded` stays or goes whole."""
+    kept = lambda flag, value: value if (flag.part if is_sharded(flag) else flag) is wanted else None
+    return tree.map(kept, flags, values, is_leaf=is_sharded)
 
 
 def partition(params: Any, patterns: Patterns) -> tuple[Any, Any]:
@@ -75,7 +78,7 @@ def combine(trained: Any, frozen: Any) -> Any:
             )
         return second if first is None else first
 
-    return tree.map_with_path(either, trained, frozen, is_leaf=is_none)
+    return tree.map_with_path(either, trained, frozen, is_leaf=lambda node: node is None or is_sharded(node))
 
 
 def train_only(optimizer: Transformation, patterns: Patterns) -> GradientTransformation:
