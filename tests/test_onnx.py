@@ -174,10 +174,9 @@ def test_lenet_is_written_as_one_would_by_hand(channels_first, batch, tmp_path):
     examples = [[floats(n, *shape)] for n in ((1,) if batch == "1" else (1, 5))]
     model = assert_matches_at(function, [spec(f"{batch}, {str(shape)[1:-1]}")], *examples)
     found = optimised(model, tmp_path)
-    assert [name for name in found if name not in ("Reshape", "Transpose")] == ["FusedConv", "MaxPool"] * 2 + [
-        "FusedGemm",
-        "Gemm",
-    ]
+    block = ["FusedConv", "MaxPool", "AveragePool", "HardSigmoid", "Add"]  # The last three keep a NaN.
+    computing = [name for name in found if name not in ("Reshape", "Transpose")]
+    assert sorted(computing) == sorted([*block, *block, "FusedGemm", "Gemm"])
     assert found.count("Transpose") == (not channels_first)
 
 

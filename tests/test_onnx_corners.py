@@ -153,6 +153,19 @@ def test_padding_between_a_convolution_and_its_pooling_counts(fill):
     assert_identical(function, np.ones((1, 16, 5, 5), np.float32))
 
 
+@pytest.mark.parametrize("channels", [3, 16])  # Only the second fills the blocks of ONNX Runtime's own layout.
+@pytest.mark.parametrize("activation", [fjax.nn.relu, lambda y: y])
+def test_pooling_after_a_convolution_keeps_nans(activation, channels):
+    def function(x):
+        y = activation(lax.conv(x, np.ones((channels, 1, 1, 1), np.float32), (1, 1), "VALID"))
+        pool = lambda *geometry: lax.reduce_window(y, -np.inf, lax.max, (1, 1, 2, 3), *geometry)
+        return pool((1, 1, 2, 3), "VALID"), pool((1, 1, 1, 2), "SAME"), pool((1,) * 4, "VALID", None, (1, 1, 2, 1))
+
+    x = np.random.default_rng(0).choice(np.float32([np.nan, np.inf, -np.inf, 3e38, -3, -2, -1, 1, 2]), (8, 1, 9, 13))
+    x[..., ::2] = np.maximum(x[..., ::2], -4)  # No window holds only -inf.
+    assert_identical(function, x)
+
+
 def test_sums_of_windows_are_exact():
     x = np.random.default_rng(0).integers(0, 99, (2, 9, 9)).astype(np.float32)
     assert_identical(lambda x: lax.reduce_window(x, 0.0, lax.add, (1, 7, 7), (1, 1, 1), "SAME"), x)

@@ -24,6 +24,7 @@ from fjax.export._onnx.graph import Tensor
 from fjax.export._onnx.values import (
     Meaning,
     Value,
+    apply,
     building,
     cast,
     choose,
@@ -146,14 +147,22 @@ def _follows_convolution(x: Tensor | None) -> bool:
     return x is not None and x.node is not None
 
 
+def _rectified(x: Array) -> Array:
+    return x if lift(x).tensor.source("Relu") else apply("Relu", x)
+
+
 def _max_pool(reduce: Reduce, windows: Value) -> Array | None:
     """ONNX Runtime's `MaxPool` may drop a NaN, and turn -inf into the least finite number, so a second one finds those.
 
-    That would take a convolutional network out of its blocked layout, so after a convolution the first stands alone.
+    That would take a convolutional network out of its blocked layout. The operators that stay in it can only restore
+    a NaN: a mean of rectified values is one just if the window holds one, and any other mean is clipped to 0.
     """
-    pooled = _pool("MaxPool", reduce, windows)
-    if pooled is None or _follows_convolution(pooled.tensor):
-        return pooled
+    if (pooled := _pool("MaxPool", reduce, windows)) is None:
+        return None
+    if _follows_convolution(pooled.tensor):
+        means = _pool("AveragePool", reduce, windows, _rectified)
+        assert means is not None
+        return apply("Add", pooled, apply("HardSigmoid", means, alpha=-1.0, beta=0.0))
     kinds = _pool("MaxPool", reduce, windows, lambda x: cast(x != -math.inf, x.dtype) + cast(is_nan(x), x.dtype))
     assert kinds is not None
     return choose(kinds == 2, math.nan, choose(kinds < 1, -math.inf, pooled))
