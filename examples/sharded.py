@@ -22,7 +22,7 @@ CLASSES, BATCH = 16, 96
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--steps", type=int, default=int(os.getenv("FJAX_MAX_STEPS", "30")))
+    parser.add_argument("--steps", type=int, default=int(os.getenv("FJAX_MAX_STEPS", "").strip() or 30))
     parser.add_argument("--width", type=int, default=1024)
     parser.add_argument("--depth", type=int, default=16)
     parser.add_argument("--rows", type=int, default=20_001, help="of the embedding table")

@@ -10,7 +10,7 @@ from fjax._labels import Classes, Weighting, paired, reduced_binary
 from fjax._namespaces import explain_missing_names
 from fjax._operands import ArrayLike, to_int
 from fjax.compiler.array import Array
-from fjax.compiler.errors import ArgumentError
+from fjax.compiler.errors import ArgumentError, DTypeError
 from fjax.tree_util import register_dataclass
 
 __all__ = ["Mean", "accuracy", "binary_accuracy"]
@@ -66,7 +66,8 @@ class Mean:
     weight: Array = field(default_factory=lambda: fnp.zeros(2))
 
     def update(self, values: ArrayLike, weights: ArrayLike | None = None) -> Mean:
-        x = widened(values)
+        if fnp.iscomplexobj(x := widened(values)):
+            raise DTypeError(f"Mean.update cannot count {x.type}.", "Keep one mean of `.real`, and one of `.imag`.")
         weighting = Weighting.of("Mean.update", weights, x.shape)
         weight = fnp.asarray(x.size, self.weight.dtype) if weighting.weights is None else fnp.sum(weighting.weights)
         return Mean(total=_added(self.total, weighting.reduced(x, "sum")), weight=_added(self.weight, weight))

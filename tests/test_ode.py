@@ -64,3 +64,10 @@ def test_a_time_that_is_not_reached_gets_nan(start, options):
 def test_bad_times_are_refused(times, error):
     with pytest.raises(error, match="odeint takes"):
         odeint(lambda y, t: y, 1.0, times)
+
+
+def test_a_slope_that_does_not_fit_the_state_is_refused():
+    with pytest.raises(fjax.errors.ShapeError, match="slope of size 1, for a state of size 2"):
+        odeint(lambda y, t: y.sum(), jnp.ones(2), TIMES)
+    with pytest.raises(fjax.errors.DTypeError, match="complex slope"):
+        odeint(lambda y, t: 1j * y, 1.0, TIMES)

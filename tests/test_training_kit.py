@@ -151,3 +151,26 @@ def test_a_layer_that_assigns_to_itself_is_told_what_to_write():
 
     with pytest.raises(AttributeError, match=r"`dense` cannot be assigned.*features: int"):
         Block(3)
+
+
+def test_schedules_take_unsigned_steps():
+    decay = optim.exponential_decay(1.0, 1, 0.5, 2)
+    for schedule, values in (
+        (optim.linear_schedule(1.0, 0.0, 2, 2), [1, 1, 1, 0.5, 0]),
+        (decay, [1, 1, 1, 0.5, 0.25]),
+        (optim.linear_warmup(decay, 2), [0, 0.5, 1, 1, 1]),
+    ):
+        np.testing.assert_allclose(schedule(fnp.arange(5, dtype="uint32")), values, rtol=1e-6)
+
+
+def test_a_layers_sizes_may_be_narrow_numpy_integers():
+    for kind, length in ((layers.Conv, 153), (layers.ConvTranspose, 594)):
+        layer, x = kind(1, 2, strides=np.uint8(2), padding=[np.uint8(3)]), np.ones((1, 300, 1), "f4")
+        assert layer.apply(*layer.init(random.key(0), x), x)[0].shape == (1, length, 1)
+
+
+def test_statistics_of_complex_numbers_are_refused():
+    z = fnp.array([[1j, 2], [3, 4j]])
+    for mistake in (layers.LayerNorm().init, layers.BatchNorm().init, lambda _, z: metrics.Mean().update(z)):
+        with pytest.raises(DTypeError, match="c64"):
+            mistake(random.key(0), z)

@@ -2,7 +2,7 @@
 
 from fjax._namespaces import explain_missing_names
 from fjax.data import mnist
-from fjax.data.idx import DataError
+from fjax.data.errors import DataError
 from fjax.data.pipeline import Pipeline, Reader, from_arrays, from_generator
 
 __all__ = ["DataError", "Pipeline", "Reader", "from_arrays", "from_generator", "mnist"]

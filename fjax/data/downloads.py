@@ -12,7 +12,7 @@ from typing import NamedTuple
 from tqdm import tqdm
 
 from fjax._files import replace_file
-from fjax.data.idx import DataError
+from fjax.data.errors import DataError
 
 
 class Contents(NamedTuple):

@@ -8,17 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
-from fjax.compiler.errors import FjaxError
+from fjax.data.errors import DataError
 
 _GZIP_MAGIC = b"\x1f\x8b"
 _UNSIGNED_BYTES_MAGIC = b"\0\0\x08"
-
-
-class DataError(FjaxError, ValueError):
-    """A file is missing, damaged or not what was expected. The message is one line, which starts with its path."""
-
-    def __str__(self) -> str:
-        return f"{self.problem} {self.advice}".rstrip()  # The fault is in the file, so no source line is shown.
 
 
 def _contents(path: Path) -> bytes:

@@ -8,7 +8,8 @@ import numpy as np
 
 from fjax._extras import require
 from fjax.backends import cache
-from fjax.data.idx import DataError, read_idx
+from fjax.data.errors import DataError
+from fjax.data.idx import read_idx
 
 __all__ = ["Digits", "download", "load", "read_picture"]
 

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 from scipy import ndimage
 
-from fjax.data.idx import DataError
+from fjax.data.errors import DataError
 from fjax.data.ink import LUMINANCE, bounds, find_ink, resized
 
 _SIDE, _BOX, _CENTRE = 28, 20, 14  # MNIST's frame, the box that each digit fits, and the pixel of its centre of mass.

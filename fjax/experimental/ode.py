@@ -47,9 +47,8 @@ def _step(field: Field, y: Array, slope: Array, t: Array, dt: Array) -> tuple[Ar
     """The state and its slope after one step, and an estimate of the state's error."""
     weights, fractions, h = jnp.asarray(_STAGES, y.dtype), jnp.asarray(_STAGES.sum(1), t.dtype), dt.astype(y.dtype)
 
-    def stage(
-        k: Array, slopes: Array
-    ) -> Any:  # A loop, so that the user's function is compiled once and not six times.
+    # A loop, so that the user's function is compiled once and not six times.
+    def stage(k: Array, slopes: Array) -> Any:
         return slopes.at[k + 1].set(field(y + h * (weights[k] @ slopes), t + dt * fractions[k]))
 
     slopes = lax.fori_loop(0, 6, stage, jnp.zeros((7, len(y)), y.dtype).at[0].set(slope))
@@ -142,7 +141,16 @@ def odeint(
     if not jnp.issubdtype(times.dtype, jnp.floating):
         raise DTypeError(f"odeint takes times that are floats, and got {times.type}.", "Use `t.astype(float)`.")
     start, unravel = ravel_pytree(fjax.tree.map(lambda x: x * 1.0, y0))
-    flat_field = lambda y, t: ravel_pytree(func(unravel(y), t, *args))[0].astype(y.dtype)
+
+    def flat_field(y: Array, t: Array) -> Array:
+        slope = ravel_pytree(func(unravel(y), t, *args))[0]
+        if slope.shape != y.shape:
+            problem = f"odeint's function gives a slope of size {slope.size}, for a state of size {y.size}."
+            raise ShapeError(problem, "Return the derivative of each element, in the structure of `y0`.")
+        if jnp.iscomplexobj(slope) and not jnp.iscomplexobj(y):
+            raise DTypeError("odeint's function gives a complex slope, for a real state.", "Make `y0` complex.")
+        return slope.astype(y.dtype)
+
     field, inputs = fjax.closure_convert(flat_field, start, times[0])
     return fjax.vmap(unravel)(_solution(field, _Limits(rtol, atol, mxstep, hmax), start, times, *inputs))
 

@@ -40,9 +40,7 @@ class _Writer:
         self.array_types: list[int] = []
         self.array_numbers: dict[Hashable, int] = {}
         self.programs: list[Any] = []
-        self.program_numbers: dict[
-            Hashable, tuple[int, Program]
-        ] = {}  # Holds the program, so that its id stays its own.
+        self.program_numbers: dict[Hashable, tuple[int, Program]] = {}  # Held, so that each id stays its own.
 
     def dim(self, dim: Dim) -> int | str:
         if not isinstance(dim, dims.Polynomial):

@@ -11,7 +11,7 @@ from fjax._operands import ArrayLike, DTypeLike, to_axes, to_axis
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array
 from fjax.compiler.dims import at_most, maximum, product
-from fjax.compiler.errors import ShapeError
+from fjax.compiler.errors import DTypeError, ShapeError
 from fjax.layers._checks import check_share, refuse, with_axes
 from fjax.layers._weights import Initializer
 from fjax.layers.base import Layer, Scope
@@ -35,6 +35,8 @@ class _Normalization(Layer):
 
     def _finish(self, scope: Scope, x: Array, centred: Array, variance: Array, axes: tuple[int, ...]) -> Array:
         """Standardises, then scales and shifts by parameters that run along `axes`."""
+        if dtypes.kind(x.dtype) == "c":
+            raise DTypeError(f"it cannot standardise {x.type}.", "Stack its real and imaginary parts as channels.")
         y, dtype = centred * lax.rsqrt(variance + self.epsilon), x.dtype
         shape, others = [x.shape[axis] for axis in axes], [axis for axis in range(x.ndim) if axis not in axes]
         for name, is_used, init, combine in (

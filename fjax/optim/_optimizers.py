@@ -1,6 +1,7 @@
 """The optimisers. Each chains a rule for the direction with a rate, and is elementwise so that it fuses."""
 
 import math
+from numbers import Real
 from typing import Any, NamedTuple
 
 import fjax.numpy as jnp
@@ -137,7 +138,7 @@ def _adam_direction(
     b1: Scalar, b2: Scalar, eps: Scalar, eps_root: Scalar, mu_dtype: DTypeLike, nesterov: bool, where: str
 ) -> GradientTransformation:
     check_range(where, 0, 1, b1=b1, b2=b2)
-    if any(isinstance(decay, int | float) and decay == 1 for decay in (b1, b2)):
+    if any(isinstance(decay, Real) and decay == 1 for decay in (b1, b2)):
         raise ArgumentError(f"`b1` and `b2` of {where} must be below 1, where a mean never leaves zero.")
     check_range(where, 0, eps=eps, eps_root=eps_root)
 

@@ -14,8 +14,13 @@ Rate = Scalar | Schedule
 _SHORTEST = 1  # A span of steps is divided by.
 
 
+def _since(count: Any, begin: float) -> Any:
+    """The steps from `begin` on. Before it, the difference is negative, or has wrapped round if it is unsigned."""
+    return (count - begin) * (count > begin)
+
+
 def _progress(count: Any, steps: Scalar, begin: float = 0) -> Array:
-    return jnp.clip(jnp.asarray(count - begin, float), 0, steps) / steps
+    return jnp.minimum(jnp.asarray(_since(count, begin), float), steps) / steps
 
 
 def constant_schedule(value: Scalar) -> Schedule:
@@ -75,7 +80,7 @@ def exponential_decay(
     check_range("exponential_decay", 0, decay_rate=decay_rate, transition_begin=transition_begin)
 
     def schedule(count: Any) -> Array:
-        elapsed = jnp.maximum(count - transition_begin, 0)
+        elapsed = _since(count, transition_begin)
         periods = jnp.asarray(elapsed // transition_steps if staircase else elapsed / transition_steps, float)
         value = init_value * jnp.power(decay_rate, periods)
         if end_value is None:
@@ -103,7 +108,7 @@ def linear_warmup(schedule: Rate, warmup_steps: int, init_value: Scalar = 0.0) -
     later = schedule if callable(schedule) else constant_schedule(schedule)
 
     def warmed(count: Any) -> Array:
-        target = later(jnp.maximum(count - warmup_steps, 0))
+        target = later(jnp.asarray(_since(count, warmup_steps)))
         rising = init_value + (target - init_value) * _progress(count, jnp.maximum(warmup_steps, _SHORTEST))
         return jnp.where(count < warmup_steps, rising, target)
 

@@ -65,10 +65,8 @@ def write(
         with _open(final.with_name(unfinished)) as file:
             for name, x in sharded.items():
                 run = run_of(x, seat.rank)
-                own, start = (
-                    _leaves.elements(x.part).reshape(-1)[: len(run)],
-                    starts[name] + run.start * x.dtype.itemsize,
-                )
+                own = _leaves.elements(x.part).reshape(-1)[: len(run)]
+                start = starts[name] + run.start * x.dtype.itemsize
                 file.seek(start)
                 pieces = (own[block.start : block.stop] for block in _blocks(x, seat.rank))
                 blocks[name] = [Block(piece.nbytes, _format.write_elements(file, piece)) for piece in pieces]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,7 @@ from fjax.compiler.primitives.fourier import Fourier
 from fjax.compiler.primitives.views import Broadcast, Reshape, Transpose
 from fjax.compiler.tracing import evaluate
 from fjax.compiler.transforms.prune import drop_dead_code, has_effects
+from fjax.export._calling import programs_in
 from fjax.export._model import Model
 from fjax.export._onnx import (  # noqa: F401  (they register their rules)
     arithmetic,
@@ -97,16 +98,10 @@ def _computed(primitive: Primitive, operands: Sequence[np.ndarray]) -> list[np.n
         return primitive.interpret(reference.run, operands)
 
 
-def _equations(program: Program) -> Iterator[Equation]:
-    for equation in program.equations:
-        yield equation
-        for _, inner in equation.primitive.programs():
-            yield from _equations(inner)
-
-
 def _without_complex(program: Program) -> Program:
     """Complex values remain only next to Fourier transforms, and as weights."""
-    users = [e.primitive for e in _equations(program) if any(is_complex(x.type) for x in (*e.inputs, *e.outputs))]
+    equations = [equation for each in programs_in(program) for equation in each.equations]
+    users = [e.primitive for e in equations if any(is_complex(x.type) for x in (*e.inputs, *e.outputs))]
     if not users:
         return program
     kept: Kept = (Fourier,) if any(isinstance(each, Convolve) for each in users) else (Fourier, Convolve)
