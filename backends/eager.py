@@ -5,7 +5,7 @@ and all of its operands are still on the host.
 """
 
 import contextvars
-import threading
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
@@ -15,7 +15,7 @@ import numpy as np
 from fjax.backends import reference
 from fjax.backends.devices import Place, defaults
 from fjax.backends.executable import compile_program
-from fjax.backends.placement import SMALL_SIZE, common_place, hold, is_bare, moved, put
+from fjax.backends.placement import SMALL_SIZE, common_place, hold, is_bare, moved, place_of, put
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array, Concrete, scalar
 from fjax.compiler.dims import estimate, product, static
@@ -30,26 +30,22 @@ from fjax.compiler.primitives.elementwise import Convert
 from fjax.compiler.primitives.indexing import Gather, Scatter
 from fjax.compiler.primitives.linear_solve import ImplicitSolve
 from fjax.compiler.primitives.transfer import Transfer
-from fjax.compiler.primitives.views import Reshape, Slice
+from fjax.compiler.primitives.views import Broadcast, Reshape, Slice
 from fjax.compiler.tracing import EAGER, concrete, evaluate, stage_closed, using
 
 # In units of `Operation.cost`. NumPy needs about a millisecond for this much, and a compile takes ten or more.
 _COMPILED_WORK = 4_000_000
 _SLOW_NUMPY_COST = 200  # Of an element of a rule that NumPy does not vectorise, such as `ufunc.at`.
+_LEAST_VIEWED_SHARE = 1 / 8  # A smaller slice is copied, or it would keep all of a large array alive.
+_DOUBTFUL_BYTES = 1 << 30  # Of a broadcast, from which the system is asked whether it could be stored.
 
 _Runner = Callable[[Sequence[Array]], list[Array]]
 
-
-class _Quiet(threading.local):
-    """A context in which NumPy ignores overflow. Entering it costs 0.1 µs, against 2.5 for `np.errstate`."""
-
-    def __init__(self) -> None:
-        context = contextvars.Context()
-        context.run(np.seterr, all="ignore")
-        self.run = context.run
-
-
-quiet = _Quiet()
+# Gives a context in which NumPy ignores overflow, for a fraction of what `np.errstate` costs. Each use has its own,
+# since none can be entered twice, as another thread or a signal handler would.
+_context = contextvars.Context()
+_context.run(np.seterr, all="ignore")
+quiet = _context.copy
 
 
 def evaluate_primitive(primitive: Primitive, operands: Sequence[Array]) -> list[Array]:
@@ -62,7 +58,7 @@ def evaluate_primitive(primitive: Primitive, operands: Sequence[Array]) -> list[
     with using(EAGER):
         match primitive:
             case Barrier():
-                return list(operands)
+                return [put(concrete(x), place_of(x)) for x in operands]
             case Check():
                 return primitive.report([concrete(x).known_value() for x in operands])  # type: ignore[return-value]
             case CustomJvp(program) | Checkpoint(program) | ImplicitSolve(program):
@@ -73,7 +69,12 @@ def evaluate_primitive(primitive: Primitive, operands: Sequence[Array]) -> list[
                 return compile_program(program, (False,) * len(operands), place, sizes=sizes).call(operands)
             case Cond():
                 results = evaluate(primitive.branch_at(concrete(operands[0]).known_value()), operands[1:])
-                return [moved(concrete(x), place) for x in results] if place.committed else results
+                # A branch may return an operand, or one array twice, and each result must outlive the others' donation.
+                uses = Counter(map(id, (*operands, *results)))
+                return [
+                    (put if uses[id(x)] > 1 else moved)(concrete(x), place if place.committed else place_of(x))
+                    for x in results
+                ]
             case Routine() if _is_for_numpy(primitive, operands, place):
                 types = primitive.result_types([operand.type for operand in operands])
                 with np.errstate(all="ignore"):
@@ -115,9 +116,23 @@ def _is_heavy(operation: Operation, types: Sequence[ArrayType], result: ArrayTyp
     return (steps > 1 or operation.cost > 4) and estimate(result.size) * steps * operation.cost > _COMPILED_WORK
 
 
-def is_for_rule(operation: Operation, types: Sequence[ArrayType], result: ArrayType) -> bool:
-    """Whether the operation, on bare ndarrays on the host, is its NumPy rule and no more."""
-    return not isinstance(operation, Transfer) and not _is_heavy(operation, types, result)
+def numpy_rule(operation: Operation, types: Sequence[ArrayType], result: ArrayType) -> Callable[..., np.ndarray] | None:
+    """What computes the operation on the host, unless that is left to compiled code or to a transfer."""
+    if isinstance(operation, Transfer) or _is_heavy(operation, types, result):
+        return None
+    rule, size = operation.reference, estimate(result.size)
+    is_part = isinstance(operation, Slice) or (isinstance(operation, Gather) and not types[1].shape)
+    if is_part and estimate(types[0].size) > max(size / _LEAST_VIEWED_SHARE, SMALL_SIZE):
+        return lambda *values: rule(*values).copy()
+    if isinstance(operation, Broadcast) and size * result.dtype.itemsize > _DOUBTFUL_BYTES:
+
+        def if_it_fits(value: np.ndarray) -> np.ndarray:
+            """The view takes no memory until it is used. An absurd one must fail at the line that makes it."""
+            np.empty(static(result.shape), result.dtype)
+            return rule(value)
+
+        return if_it_fits
+    return rule
 
 
 @lru_cache(maxsize=4096)
@@ -135,9 +150,8 @@ def _runner(operation: Operation, *types: ArrayType) -> _Runner:
             runners[place] = _placed_runner(operation, types, result, place)
         return runners[place](operands)
 
-    if _is_heavy(operation, types, result):
+    if (rule := numpy_rule(operation, types, result)) is None:
         return run_in_place
-    rule: Any = operation.reference
     ndarray, asarray = np.ndarray, np.asarray
     is_small = all(estimate(type.size) <= SMALL_SIZE for type in (*types, result))
 
@@ -148,7 +162,7 @@ def _runner(operation: Operation, *types: ArrayType) -> _Runner:
                 return run_in_place(operands)
             values.append(x.data)
         if defaults.is_host or (is_small and defaults.is_home):
-            return [Concrete(asarray(quiet.run(rule, *values)), result)]
+            return [Concrete(asarray(quiet().run(rule, *values)), result)]
         return run_in_place(operands)
 
     return run
@@ -156,10 +170,10 @@ def _runner(operation: Operation, *types: ArrayType) -> _Runner:
 
 def _placed_runner(operation: Operation, types: Sequence[ArrayType], result: ArrayType, place: Place) -> _Runner:
     if place.device.gpu is None or any(type.dtype == dtypes.FLOAT0 for type in (*types, result)):
-        if _is_heavy(operation, types, result):
+        if (rule := numpy_rule(operation, types, result)) is None:
             return _compiled(operation, types, place)
         values = lambda operands: [concrete(x).known_value() for x in operands]
-        return lambda operands: [hold(np.asarray(quiet.run(operation.reference, *values(operands))), result, place)]
+        return lambda operands: [hold(np.asarray(quiet().run(rule, *values(operands))), result, place)]
     if result.size == 0:
         return lambda operands: [hold(np.zeros(static(result.shape), result.dtype), result, place)]
     if isinstance(operation, Reshape) or (isinstance(operation, Convert) and types[0].dtype == result.dtype):

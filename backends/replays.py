@@ -13,7 +13,7 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from fjax.backends.devices import defaults
-from fjax.backends.eager import is_for_rule, quiet
+from fjax.backends.eager import numpy_rule, quiet
 from fjax.compiler.array import Array, Concrete
 from fjax.compiler.config import settings
 from fjax.compiler.errors import FjaxError
@@ -48,18 +48,19 @@ def _write(program: Program, captured: Sequence[Array]) -> _Replay | None:
     lines: dict[Atom, tuple[str, list[Atom]]] = {}
     unbroadcast: dict[Atom, Atom] = {}
     for number, (operation, inputs, (result, *_), _) in enumerate(program.equations):
-        if not isinstance(operation, Operation) or not is_for_rule(operation, [x.type for x in inputs], result.type):
+        types = [atom.type for atom in inputs]
+        if not isinstance(operation, Operation) or (rule := numpy_rule(operation, types, result.type)) is None:
             return None
         operands = list(inputs)
         if isinstance(operation, Broadcast):
             unbroadcast[result] = inputs[0]
-        elif isinstance(operation.reference, np.ufunc):  # It broadcasts by itself, and much sooner.
+        elif isinstance(rule, np.ufunc):  # It broadcasts by itself, and much sooner.
             narrow = [unbroadcast.get(atom, atom) for atom in inputs]
             operands = narrow if np.broadcast_shapes(*(x.type.shape for x in narrow)) == result.type.shape else operands
         for atom in operands:
             if isinstance(atom, Literal):
                 scope[names.setdefault(atom, f"c{len(names)}")] = atom.value
-        scope[f"rule{number}"], names[result] = operation.reference, f"r{number}"
+        scope[f"rule{number}"], names[result] = rule, f"r{number}"
         call = f"rule{number}({', '.join(names[atom] for atom in operands)})"
         lines[result] = f"r{number} = {call if result.type.shape else f'asarray({call})'}", operands
     (output,), body = program.outputs, []
@@ -122,7 +123,7 @@ def replayed(function: _Function) -> _Function:
                 return function(*args, **kwargs)
             key = key, name, part
         if replay := replays.get(key):
-            return Concrete(quiet.run(replay[0], *values), replay[1])
+            return Concrete(quiet().run(replay[0], *values), replay[1])
         if len(counts) >= _MOST_KEYS:
             counts.clear()
             replays.clear()
