@@ -157,7 +157,7 @@ CASES = {
     "loop on the host": (r"repeat 5 times", *with_gradients(recurrent, floats(5, 80, 64), floats(64, 64))),
     "short while": (r"break;", newton, Draw((50,), 1.0, 9.0)),
     "long while": (r"stop unless", newton, Draw((20_000,), 1.0, 9.0)),
-    "many turns": (r"< 65536", lambda m, n: m.lax.fori_loop(0, n * 0 + 65_540, lambda i, x: x + i, 0), integers()),
+    "many turns": (r"stop unless", lambda m, n: m.lax.fori_loop(0, 40_000, lambda i, x: x + i, n), integers()),
     "branches in one kernel": (r"bytes:\n// steps.*\n$", branching, floats(100)),
     "branches on the host": (r"when \*", branching, floats(10_000)),
 }

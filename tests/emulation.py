@@ -26,7 +26,7 @@ MODULES = {"cupy": fake_cupy, "cupy.cuda": fake_cupy.cuda, "cupy.cuda.nccl": fak
 
 def clear_caches():
     """Forgets everything that belongs to one machine's GPUs."""
-    for cached in (runtime.gpus, runtime.has_gpu, blas._handle):
+    for cached in (runtime._find_gpus, runtime.has_gpu, blas._handle):
         cached.cache_clear()
     nccl.teams.clear()
     fjax.clear_caches()

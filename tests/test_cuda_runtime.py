@@ -4,7 +4,9 @@ import gc
 import itertools
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import ml_dtypes
 import numpy as np
@@ -119,6 +121,25 @@ def test_an_old_card_does_not_hide_a_new_one():
         machine.devices[0].architecture = 61
         assert [(gpu.number, gpu.architecture) for gpu in runtime.gpus()] == [(1, 90)]
         assert runtime.has_gpu()
+
+
+def test_threads_that_look_for_gpus_at_once_find_the_same(machine, monkeypatch):
+    count, both = runtime._device_count, threading.Barrier(2)
+
+    def slow_count():
+        with suppress(threading.BrokenBarrierError):
+            both.wait(0.1)
+        return count()
+
+    monkeypatch.setattr(runtime, "_device_count", slow_count)
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(lambda _: runtime.gpus(), range(2))
+    assert first == second
+
+
+def test_a_forked_process_is_told_why_its_gpu_fails(emulated):
+    with pytest.raises(GpuError, match="start workers with `spawn`"), emulated.current():
+        raise emulated.cuda.runtime.CUDARuntimeError(3)
 
 
 def test_the_probe_does_not_import_cupy_without_a_driver():

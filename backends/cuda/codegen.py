@@ -16,6 +16,7 @@ from fjax.compiler.dims import Dim
 from fjax.compiler.expr import Buffer, Span
 from fjax.compiler.index import Axis, Expr, Index, Quotient, constant
 from fjax.compiler.ir import ArrayType
+from fjax.compiler.schedule.gpu.merging import turns_in_stretch
 from fjax.compiler.schedule.gpu.spreading import THREADS, positions
 from fjax.compiler.schedule.loops import (
     Choose,
@@ -97,7 +98,8 @@ class _Planner:
             match step:
                 case Repeat():
                     condition = self.commands(step.condition) if step.count is None else []
-                    commands.append(Loop(condition, self.pointer(step.predicate), self.commands(step.body), step.count))
+                    predicate, body = self.pointer(step.predicate), self.commands(step.body)
+                    commands.append(Loop(condition, predicate, body, step.count, turns_in_stretch(step.body)))
                 case Choose():
                     commands.append(Branch(self.pointer(step.index), list(map(self.commands, step.branches))))
                 case Kernel(body=[Invocation() as call]):

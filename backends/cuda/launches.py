@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
@@ -70,13 +71,14 @@ class Joint:
 class Loop:
     """Runs `condition`, and then `body`, until the former leaves False in `predicate`.
 
-    With a `count`, only `body` runs, that many times, and the host never waits for the GPU.
+    With a `count`, only `body` runs, that many times, and the host waits only after each `stretch` of turns.
     """
 
     condition: list[Command]
     predicate: Pointer
     body: list[Command]
     count: int | None
+    stretch: int = sys.maxsize
 
 
 @dataclass(frozen=True)
@@ -119,7 +121,8 @@ def outline(commands: Sequence[Command]) -> Iterator[str]:
         elif isinstance(command, Call):
             yield f"{command.name}({listed(command.pointers)})"
         elif isinstance(command, Loop):
-            yield "repeat:" if command.count is None else f"repeat {command.count} times:"
+            waits = f", waiting after every {command.stretch}" * ((command.count or 0) > command.stretch)
+            yield "repeat:" if command.count is None else f"repeat {command.count} times{waits}:"
             yield from indented(command.condition)
             yield from [f"  stop unless *({name(command.predicate)})"] * (command.count is None)
             yield from indented(command.body)

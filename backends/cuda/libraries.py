@@ -13,7 +13,11 @@ INSTALL = (
     'Install the extra fjax[cuda13] with `pip install ".[cuda13]"` in the clone. '
     "If `nvidia-smi` shows CUDA 12, or the GPU is older than sm_75, install fjax[cuda12] instead."
 )
-_OUT_OF_MEMORY = 2  # The runtime and the driver number their errors alike.
+NO_START = (
+    "See whether `nvidia-smi` works; a new driver needs a reboot. A forked process cannot use its parent's GPU, "
+    "so start workers with `spawn`."
+)
+_OUT_OF_MEMORY, _NOT_STARTED = 2, 3  # The runtime and the driver number their errors alike.
 _FAULTS = (214, 700, 702, 710, 714, 715, 716, 717, 718, 719)  # Of a running kernel. Every later call repeats them.
 
 
@@ -85,6 +89,8 @@ def explain(error: Exception, gpu: object, doing: str = "") -> BackendError | No
         return None
     if status == _OUT_OF_MEMORY:
         return out_of_memory(f"{gpu} is out of memory ({error}){during}")
+    if status == _NOT_STARTED:
+        return GpuError(f"{gpu} reported {error}{during}", NO_START)
     if status not in _FAULTS:
         return GpuError(
             f"{gpu} reported {error}{during}",

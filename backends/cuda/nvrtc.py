@@ -6,7 +6,7 @@ from fjax.backends.cuda.libraries import library
 from fjax.compiler.errors import BackendError
 from fjax.compiler.timing import timed
 
-_OLDEST = 70  # Kernels use `__match_any_sync`.
+_OLDEST = 70  # Kernels count on the threads of a warp being scheduled independently.
 _LOG_LINES = 30
 
 

@@ -195,7 +195,7 @@ class _Planner:
             index = self.reader(command.index, np.int32)
             return _Control(partial(_branch, index, [self.steps(x) for x in command.branches]))
         if command.count is not None:
-            return _Control(partial(_repeat, command.count, self.steps(command.body)))
+            return _Control(partial(_repeat, self.gpu, command.count, command.stretch, self.steps(command.body)))
         condition = self.steps(command.condition)
         return _Control(partial(_loop, condition, self.reader(command.predicate, np.uint8), self.steps(command.body)))
 
@@ -213,8 +213,11 @@ def _walk(steps: _Block, frame: _Frame) -> Iterator[_Work]:
             yield step
 
 
-def _repeat(count: int, body: _Block, frame: _Frame) -> Iterator[_Block]:
-    return itertools.repeat(body, count)
+def _repeat(gpu: Gpu, count: int, stretch: int, body: _Block, frame: _Frame) -> Iterator[_Block]:
+    for done in range(0, count, stretch):
+        if done:
+            gpu.synchronize()
+        yield from itertools.repeat(body, min(stretch, count - done))
 
 
 def _loop(condition: _Block, holds: Callable[[_Frame], int], body: _Block, frame: _Frame) -> Iterator[_Block]:

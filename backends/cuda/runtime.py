@@ -21,7 +21,7 @@ import numpy as np
 
 from fjax.backends.cache import kept
 from fjax.backends.cuda.launches import Limits
-from fjax.backends.cuda.libraries import INSTALL, cupy, explain, library, out_of_memory
+from fjax.backends.cuda.libraries import INSTALL, NO_START, cupy, explain, library, out_of_memory
 from fjax.backends.cuda.nvrtc import compile_source, oldest_architecture
 from fjax.compiler.errors import BackendError
 
@@ -33,6 +33,7 @@ _CACHED_MODULES = 256
 _PIECE_BYTES = 8 << 20  # An upload goes in pieces, so that the host copies one while the GPU fetches the last.
 _STAGED_BYTES = 128 << 20  # The most pinned memory that queued uploads hold. Beyond it, an upload waits.
 _INSUFFICIENT_DRIVER, _NO_DEVICE = 35, 100
+_finding = threading.RLock()
 
 
 class Memory(Protocol):
@@ -217,11 +218,7 @@ def _device_count() -> int:
         if error.status == _NO_DEVICE:
             return 0
         if error.status != _INSUFFICIENT_DRIVER:
-            raise BackendError(
-                f"NVIDIA's driver does not start: {error}.",
-                "See whether `nvidia-smi` works; a new driver needs a reboot. A forked process cannot use its "
-                "parent's GPU, so start workers with `spawn`.",
-            ) from None
+            raise BackendError(f"NVIDIA's driver does not start: {error}.", NO_START) from None
     if not (driver := runtime.driverGetVersion()):
         raise BackendError(
             "no NVIDIA driver is installed.", "Install one, until `nvidia-smi` works. A container needs `--gpus all`."
@@ -233,9 +230,14 @@ def _device_count() -> int:
     )
 
 
-@cache
 def gpus() -> tuple[Gpu, ...]:
     """The GPUs that can run our kernels. Where there is none, it raises the reason."""
+    with _finding:  # Arrays are on one device only if they have the same `Gpu`, so two threads must not each make one.
+        return _find_gpus()
+
+
+@cache
+def _find_gpus() -> tuple[Gpu, ...]:
     if not (count := _device_count()):
         raise BackendError(
             "NVIDIA's driver finds no GPU.", "See `nvidia-smi`, and whether CUDA_VISIBLE_DEVICES is set."

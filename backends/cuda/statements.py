@@ -12,7 +12,7 @@ from fjax.compiler import expr
 from fjax.compiler.dims import at_most, divide_exactly
 from fjax.compiler.expr import Apply, Reduce, Span, walk
 from fjax.compiler.schedule.gpu.spreading import WARP, positions
-from fjax.compiler.schedule.loops import Choose, Contraction, Kernel, Panel, Repeat, Spread, Statement
+from fjax.compiler.schedule.loops import Choose, Contraction, Kernel, Panel, Repeat, Spread, Statement, with_lanes
 
 
 def reductions(spread: Spread) -> list[Reduce]:
@@ -45,7 +45,8 @@ def emit_statements(out: Emitter, statements: Sequence[Statement], threads: int,
 
 def _repeat(out: Emitter, loop: Repeat, threads: int) -> None:
     turns, turn = loop.limit if loop.count is None else loop.count, out.name("turn")
-    with out.scope("for (;;)" if turns is None else f"for (i64 {turn} = 0; {turn} < {turns}; {turn}++)"):
+    assert turns is not None, "nothing could stop this kernel"
+    with out.scope(f"for (i64 {turn} = 0; {turn} < {turns}; {turn}++)"):
         if loop.count is None:
             emit_statements(out, loop.condition, threads, ends_in_barrier=True)
             goes_on = out.define("bool", "v", f"widen({out.buffers[loop.predicate]}[0])")
@@ -141,15 +142,11 @@ def _combine(out: Emitter, totals: Sequence[Reduce], spread: Spread) -> None:
             out.line(f"{name} = combine_team<{COMBINERS[total.name]}, {spread.team}, {spread.step}>({name}, {shared});")
 
 
-def _with_lanes(spans: Sequence[Span], lanes: int) -> tuple[Span, ...]:
-    return (*spans[:-1], spans[-1]._replace(lanes=lanes))
-
-
 def _enter(
     out: Emitter, stack: ExitStack, position: str, spans: Sequence[Span], step: int, lanes: int
 ) -> tuple[Span, ...]:
     """Goes on only if a position, counted in elements, is inside the spans. Names it, and gives the spans lanes."""
-    counter, widened = out.define(out.counter, "n", position), _with_lanes(spans, lanes)
+    counter, widened = out.define(out.counter, "n", position), with_lanes(spans, lanes)
     stack.enter_context(out.when(_below(out, counter, spans, step)))
     stack.enter_context(out.when(out.unflatten(counter + f" / {lanes}" * (lanes > 1), widened)))
     return widened

@@ -20,12 +20,6 @@ template <class T> DEVICE void factor_lu(const T* x, T* packed, i32* pivots, int
   }
 }
 
-// Where the row that ends at `row` began.
-DEVICE int row_before(const i32* pivots, int rank, int row) {
-  for (int k = rank - 1; k >= 0; k--) row = row == k ? pivots[k] : row == pivots[k] ? k : row;
-  return row;
-}
-
 // A thread for each right-hand side. Row i of the system ends as x[i] + near[i] x[i + 1] + far[i] x[i + 2].
 template <class T>
 DEVICE void solve_tridiagonal(const T* bands, Line<T> b, Line<T> x, Line<T> near, Line<T> far, int n) {

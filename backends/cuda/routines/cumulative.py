@@ -13,11 +13,11 @@ from math import prod
 
 from fjax.backends.cuda.launches import Pointer
 from fjax.backends.cuda.routines import Site
-from fjax.backends.cuda.routines.tiles import WARP, power_of_two, redeal_bytes
 from fjax.backends.cuda.unit import memory_type, register_type
 from fjax.compiler import dtypes
 from fjax.compiler.dims import static
 from fjax.compiler.primitives.cumulative import Recurrence
+from fjax.compiler.schedule.gpu.spreading import WARP, power_above
 
 THREADS = 256  # SCAN_THREADS in cumulative.cuh.
 _ITEMS = 8  # The most that a thread holds, and so the loads that it has in flight.
@@ -35,9 +35,14 @@ def plan(site: Site) -> None:
         scan(site, operation, site.operands, site.results[0], lines, routine.reverse)
 
 
+def redeal_bytes(threads: int, team: int, width: int, items: int, element_bytes: int) -> int:
+    """The shared memory that `redeal` in stripes.cuh declares."""
+    return threads * items // WARP * (WARP + width) * element_bytes if team > 1 and items > 1 else 0
+
+
 def _tile(outer: int, length: int, columns: int) -> tuple[int, int, int]:
     """The threads of a team, the teams that interleave, and the elements that a thread holds."""
-    width, span = min(power_of_two(columns), WARP), power_of_two(length)
+    width, span = min(power_above(columns), WARP), power_above(length)
     if width == WARP and outer * columns >= 2 * _ENOUGH_BLOCKS * THREADS:
         team = 1  # The columns alone fill the GPU, with no barriers.
     else:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from fjax.backends.cuda.launches import Pointer
 from fjax.backends.cuda.routines import Site, spectra
+from fjax.backends.cuda.routines.pivots import permute
 from fjax.backends.cuda.routines.solvers import Solver
 from fjax.backends.cuda.routines.stacks import Stack
 from fjax.compiler import dtypes
@@ -80,8 +81,7 @@ def _lu(stack: Stack, x: Pointer, packed: Pointer, pivots: Pointer, order: Point
             stack.call(Solver.getrf, [rows, columns], work, pivots, info)
         stack.for_elements("y[at] = nan_if(spoiled[m] != 0, x[turned]);", x=work, y=packed, spoiled=spoiled)
         stack.for_elements("y[at] = y[at] > j && y[at] <= n ? y[at] - 1 : j;", (1, rank), y=pivots, n=rows)
-    statement = "order[at] = row_before(pivots + m * rank, rank, j);"
-    stack.for_elements(statement, (1, rows), header="elimination", pivots=pivots, order=order, rank=rank)
+    permute(stack.site, pivots, order, rank, rows)
 
 
 def _qr(stack: Stack, x: Pointer, first: Pointer, second: Pointer, order: Pointer) -> None:

@@ -11,11 +11,11 @@ from math import prod
 
 from fjax.backends.cuda.launches import Pointer
 from fjax.backends.cuda.routines import Site, cumulative
-from fjax.backends.cuda.routines.tiles import WARP, power_of_two, redeal_bytes
 from fjax.backends.cuda.unit import memory_type
 from fjax.compiler import dtypes
 from fjax.compiler.dims import static
 from fjax.compiler.dtypes import DType
+from fjax.compiler.schedule.gpu.spreading import WARP, power_above
 
 _ITEMS = 8  # The most entries that a thread holds.
 _SMALLEST_TEAM = 8  # Its lanes read one sector of memory together.
@@ -57,12 +57,12 @@ class _Sorter:
     def sort(self, key: Pointer, kept: int, result: Pointer | None) -> None:
         """Sorts the lists by one key, and leaves the first `kept` of each in `result`, or else in a temporary."""
         longest = _TILE_BYTES // _word_type(key).itemsize
-        tile = min(max(power_of_two(_SHRINKING * kept), _SMALLEST_TEAM * _ITEMS), longest)
+        tile = min(max(power_above(_SHRINKING * kept), _SMALLEST_TEAM * _ITEMS), longest)
         if 2 * tile >= _SHRINKING * kept:
             while self.listed > (tile if self.rows * self.listed >= _MANY_ENTRIES else longest):
                 self.sort_tiles(key, tile, kept, None)
         if self.listed <= longest:
-            self.sort_tiles(key, power_of_two(self.listed), kept, result)
+            self.sort_tiles(key, power_above(self.listed), kept, result)
         else:
             self.sort_by_radix(key, kept, result)
 
@@ -71,7 +71,7 @@ class _Sorter:
         team, width = tile // items, self.listed // tile * kept + min(self.listed % tile, kept)
         threads = max(team, _SMALLEST_BLOCK)
         blocks = -(-self.rows * -(-self.listed // tile) * team // threads)
-        shared = redeal_bytes(threads, team, 1, items, 2)
+        shared = cumulative.redeal_bytes(threads, team, 1, items, 2)
         shared += items * threads * (_word_type(key).itemsize + 2) if team > WARP else 0
 
         result = result or self.spare(dtypes.INT32, width, self.positions)

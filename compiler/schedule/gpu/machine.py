@@ -13,15 +13,13 @@ from fjax.compiler.primitives.elementwise import Convert
 from fjax.compiler.primitives.views import Pad
 from fjax.compiler.schedule.gpu import spreading, staging, tiling
 from fjax.compiler.schedule.gpu.merging import merge_small
-from fjax.compiler.schedule.gpu.spreading import PROCESSORS, THREADS, WARP, power_above, spread
+from fjax.compiler.schedule.gpu.spreading import BLOCK_INSTRUCTIONS, PROCESSORS, THREADS, WARP, power_above, spread
 from fjax.compiler.schedule.loops import Kernel, Step
 from fjax.compiler.schedule.machine import Machine
 from fjax.compiler.schedule.rows import by_rows, joined_rows, stored_order
 from fjax.compiler.schedule.stage import Stage, coalesce_axes, instruction_costs, make_kernel
 
-# One block does this much in about the time of a launch.
-_BLOCK_ITERATIONS = 4096
-_BLOCK_INSTRUCTIONS = 200_000
+_BLOCK_ITERATIONS = 4096  # One block does this many in about the time of a launch.
 _ROW_ITERATIONS = 2048  # Short rows are joined up to this, so that each has a warp or less.
 _LONG_ROW = 16_384  # Longer rows are fused only if there are enough of them to fill the GPU.
 _MOST_IDLE_BLOCKS = 64 * PROCESSORS  # Starting more blocks that have next to no work costs more than fusion saves.
@@ -98,7 +96,7 @@ def _kernels(stage: Stage) -> list[Kernel]:
         tasks, tiles = tiling.contraction(stage, found)
         return [make_kernel([stage], tasks, [tiles], [tiles.left.shared, tiles.right.shared], work, THREADS)]
     is_static = all(isinstance(span.axis.extent, int) for span in stage.spans + stage.reduced)
-    is_small = is_static and stage.iterations <= _BLOCK_ITERATIONS and work <= _BLOCK_INSTRUCTIONS
+    is_small = is_static and stage.iterations <= _BLOCK_ITERATIONS and work <= BLOCK_INSTRUCTIONS
     if not is_small and (transposed := staging.transposed_reads(stage)):
         squares, stages = staging.through_tiles(stage, *transposed)
         return [_block_kernel(squares, stages, [store.buffer for store in stages[0].stores], THREADS, [stage])]

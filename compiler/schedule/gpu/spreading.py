@@ -10,13 +10,14 @@ from fjax.compiler.dims import Dim, divide_exactly, estimate, product
 from fjax.compiler.expr import Load, Span
 from fjax.compiler.index import Axis, Capped, Index, constant
 from fjax.compiler.ir import memoized
-from fjax.compiler.schedule.loops import Spread, Store
+from fjax.compiler.schedule.loops import Spread, Store, with_lanes
 from fjax.compiler.schedule.splitting import LONGEST_CHAIN
 from fjax.compiler.schedule.stage import Stage, spacing, volume
 
 WARP = 32
 THREADS = 256  # Of nearly every block.
 PROCESSORS = 128  # Of a large GPU. Schedules assume it whatever the device, so that results depend on shapes alone.
+BLOCK_INSTRUCTIONS = 200_000  # One block runs this many in about the time of a launch.
 WIDEST_ACCESS = 16  # Bytes.
 _SHARED_BYTES = 48 * 1024  # The most that a kernel may declare.
 _SCRATCH_BYTES = 40 * 1024  # With more, fewer blocks fit on a multiprocessor.
@@ -109,13 +110,8 @@ def leading_load(loads: Iterable[Load], spans: Sequence[Span]) -> Load | None:
     return max(loads, key=lambda x: (touched(x) * x.dtype.itemsize, len(x.axes)), default=None)
 
 
-def _with_lanes(spans: Sequence[Span], accesses: Iterable[Access], most: int) -> tuple[Span, ...]:
-    if not spans:
-        return ()
-    return (
-        *spans[:-1],
-        spans[-1]._replace(lanes=widest_lanes(spans[-1], accesses, min(power_below(most), _MOST_LANES))),
-    )
+def _packed(spans: Sequence[Span], accesses: Iterable[Access], most: int) -> tuple[Span, ...]:
+    return with_lanes(spans, widest_lanes(spans[-1], accesses, min(power_below(most), _MOST_LANES))) if spans else ()
 
 
 @memoized
@@ -131,12 +127,12 @@ def teams(stage: Stage, threads: int, is_one_block: bool) -> Teams:
     nearest_first = by_spacing(stage.reduced + stage.spans, offsets[0])[::-1]
     is_along = not spans or (nearest_first[0] in reduced and volume(reduced[-1:]) >= _SHORTEST_RUN)
     if is_along:
-        reduced = _with_lanes(reduced, inner, min(most_lanes, volume(reduced) // _SHORTEST_RUN))
+        reduced = _packed(reduced, inner, min(most_lanes, volume(reduced) // _SHORTEST_RUN))
         team, largest = min(power_below(packs(reduced[-1:]) // 2), WARP), threads
     else:
         shares_lanes = all(spans[-1].axis in reduction.axes for reduction in stage.reductions)
         if shares_lanes and not stage.ordered and spans[-1].axis not in stage.counting:
-            spans = _with_lanes(spans, [*stage.loads, *stage.stores], most_lanes)
+            spans = _packed(spans, [*stage.loads, *stage.stores], most_lanes)
         # Threads that lie side by side read whole cache lines: along the spans, or if they are short, with their teams.
         run = packs(takewhile(lambda span: span not in reduced, nearest_first)) // spans[-1].lanes
         largest = threads // min(WARP // spans[-1].lanes, power_above(run if run > 1 else packs(spans)))
