@@ -49,7 +49,8 @@ class Recent(Generic[_Value]):
         found = self._values.pop(key, None)
         self._values[key] = found = make() if found is None else found
         if len(self._values) > self._count:
-            self._values.pop(next(iter(list(self._values))), None)
+            for oldest in list(self._values)[: -self._count]:  # A list, since other threads may be here too.
+                self._values.pop(oldest, None)
         return found
 
 

@@ -105,7 +105,11 @@ def _cpu_count() -> int:
     if settings.device_count > 0:
         return settings.device_count
     flag = re.search(r"--xla_force_host_platform_device_count=(\d+)", os.environ.get("XLA_FLAGS", ""))
-    return max(int(os.environ.get("JAX_NUM_CPU_DEVICES") or (flag[1] if flag else 1)), 1)
+    text = os.environ.get("JAX_NUM_CPU_DEVICES") or (flag[1] if flag else "1")
+    try:
+        return max(int(text), 1)
+    except ValueError:
+        raise BackendError(f"JAX_NUM_CPU_DEVICES={text} is not a count.", "Give a whole number, or unset it.") from None
 
 
 def devices_of(platform: str) -> list[Device]:
@@ -120,7 +124,7 @@ def devices_of(platform: str) -> list[Device]:
 
 def used_gpus() -> Sequence[Gpu]:
     """Every GPU, if any has been listed. Otherwise nothing can have run on one, and none is looked for."""
-    if not any(device.gpu for device in _listed.values()):
+    if not any(device.gpu for device in list(_listed.values())):
         return ()
     from fjax.backends.cuda import runtime
 

@@ -27,6 +27,7 @@ if TYPE_CHECKING:  # Each back end is imported when it is first used.
     from fjax.backends.recording import Recording
 
 recordings: list[Recording] = []  # The profiler's, while it records. Calls then go through it.
+compile_listeners: list[Callable[[Program], None]] = []  # Each is told of a program before it is compiled.
 _SAFE_FAMILIES = ("cumulative", "sorting", "searching", "pivots")  # Others call Python, or libraries that allocate.
 _Result = TypeVar("_Result")
 
@@ -155,22 +156,25 @@ def prepare(program: Program, donated: Flags, place: Place) -> None:
 
 
 @contextmanager
-def _without_collections() -> Iterator[None]:
+def _compiling(program: Program) -> Iterator[None]:
     """Compiling makes many objects and little garbage, so collections would scan the whole heap for nothing."""
-    was_enabled = gc.isenabled()
-    gc.disable()
+    for listener in compile_listeners:
+        listener(program)
+    if not gc.isenabled():  # Whoever turned them off, such as another thread that compiles, turns them on again.
+        yield
+        return
     try:
+        gc.disable()
         yield
     finally:
-        if was_enabled:
-            gc.enable()
+        gc.enable()
 
 
 @memoized
 def _compile_for_cpu(program: Program, donated: Flags, target: Target) -> Linked:
     from fjax.backends.cpu.executable import load_program
 
-    with _without_collections():
+    with _compiling(program):
         return load_program(program, donated, target)
 
 
@@ -205,7 +209,7 @@ def compile_for_gpus(program: Program, donated: Flags, gpus: tuple[Gpu, ...]) ->
         overwritten = [position for position in compilation.plan.reuses if position is not None]
         return ForGpus(compilation.loader(gpus), overwritten, _can_fail(compilation.optimized))
 
-    with _without_collections():
+    with _compiling(program):
         return _on_gpus.get((digest(program) or program, donated, gpus), make)
 
 

@@ -14,10 +14,6 @@ from fjax.compiler.schedule.printer import print_plan
 STAGES = ("ir", "optimized", "loops", "llvm", "asm", "cuda")
 
 
-def optimized_for(program: Program, donated: Flags, platform: str) -> Program:
-    return optimize(program) if platform == "cpu" else cuda.Compilation(program, donated).optimized
-
-
 def plan_for(program: Program, donated: Flags, platform: str) -> Plan:
     if platform == "cpu":
         return Compilation(optimize(program), donated, default_target()).plan
@@ -29,7 +25,7 @@ def as_text(program: Program, donated: Flags, platform: str, stage: str) -> str:
     if stage not in STAGES:
         raise ArgumentError(f"the compiler has no stage called {stage!r}.", f"Choose from {', '.join(STAGES)}.")
     if stage in ("ir", "optimized"):
-        return repr(program if stage == "ir" else optimized_for(program, donated, platform))
+        return repr(program if stage == "ir" else optimize(program, for_gpu=platform != "cpu"))
     if stage == "loops":
         return print_plan(plan_for(program, donated, platform))
     if stage == "cuda":
