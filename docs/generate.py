@@ -1,10 +1,11 @@
 """Rewrites what is made from the code: the API reference, and the two lists of JAX's names that fjax leaves out.
 
-Run it after adding a public name or changing a docstring. With `--check` it only names the files that are out of date.
+Run it after adding a public name or changing a docstring.
 """
 
 import __future__
 
+import argparse
 import importlib
 import inspect
 import pkgutil
@@ -24,6 +25,8 @@ import fjax
 ROOT = Path(__file__).parent.parent
 # Their gaps are told in words: most of their names are out of scope, or are JAX's own working parts.
 UNLISTED = ("jax.core", "jax.example_libraries", "jax.experimental", "jax.sharding")
+# The public modules that are not found by walking JAX's.
+OWN_MODULES = "checkpoint_policies alias data data.mnist train layers losses metrics optim amp"
 LIST_HEADING = "## Names that are left out\n"
 
 
@@ -59,8 +62,10 @@ def signature(function: Any) -> str:
     ):
         return ""
     try:
-        parameters = inspect.signature(function).parameters.values()
+        parameters = [each for each in inspect.signature(function).parameters.values() if each.name != "self"]
     except (TypeError, ValueError):
+        return ""
+    if inspect.isclass(function) and any(parameter.name.startswith("_") for parameter in parameters):
         return ""
     text = str(inspect.Signature([parameter.replace(annotation=parameter.empty) for parameter in parameters]))
     text = re.sub(r"<(object object|function \S*<)\S* at 0x\w+>", "...", text)  # Sentinels and nameless functions.
@@ -71,6 +76,14 @@ def own_docstring(value: Any) -> str:
     """Constants, and what fjax passes on from NumPy, have none."""
     is_ours = callable(value) and str(getattr(value, "__module__", "")).startswith("fjax")
     return " ".join((value.__doc__ or "").split()) if is_ours else ""
+
+
+def methods(value: Any) -> Iterator[str]:
+    """A class's documented methods. Those of arrays are the functions of `fjax.numpy` over again."""
+    if inspect.isclass(value) and not issubclass(value, fjax.Array):
+        for name, method in sorted(vars(value).items()):
+            if inspect.isfunction(method) and not name.startswith("_") and own_docstring(method):
+                yield wrap(f"  - `{name}{signature(method)}`: {own_docstring(method)}", "    ")
 
 
 def section(title: str, namespace: ModuleType) -> Iterator[str]:
@@ -92,6 +105,7 @@ def section(title: str, namespace: ModuleType) -> Iterator[str]:
         first, *aliases = spellings
         also = "".join(f", `{alias}`" for alias in aliases)
         yield wrap(f"- `{first}{signature(value)}`{also}: {own_docstring(value)}", "  ")
+        yield from methods(value)
     if others:
         yield "\n" * bool(entries) + wrap(f"{'Also: ' * bool(entries)}{', '.join(sorted(others, key=str.lower))}.")
 
@@ -118,13 +132,7 @@ def files() -> dict[Path, str]:
     found = list(namespaces(fjax, "jax"))
     lacking = {path: names for path, _, names in found}
     modules = {f"f{path}": ours for path, ours, _ in found}
-    modules |= {
-        name: importlib.import_module(name)
-        for name in ("fjax.checkpoint_policies", "fjax.alias", "fjax.data", "fjax.data.mnist")
-    }
-    modules["fjax.train"] = fjax.train
-    modules |= {name: importlib.import_module(name) for name in ("fjax.layers", "fjax.losses", "fjax.metrics")}
-    modules |= {"fjax.optim": fjax.optim, "fjax.amp": fjax.amp}
+    modules |= {f"fjax.{name}": importlib.import_module(f"fjax.{name}") for name in OWN_MODULES.split()}
     differences = (ROOT / "docs/differences.md").read_text().partition(LIST_HEADING)[0]
     note = f"`python docs/generate.py` makes this table by comparing fjax with JAX {jax.__version__}."
     return {
@@ -135,8 +143,11 @@ def files() -> dict[Path, str]:
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--check", action="store_true", help="only name the files that are out of date")
+    options = parser.parse_args()
     stale = {path: text for path, text in files().items() if not path.exists() or path.read_text() != text}
-    if sys.argv[1:] == ["--check"] and stale:
+    if options.check and stale:
         sys.exit(f"Run `python docs/generate.py` to update {', '.join(path.name for path in stale)}.")
     for path, text in stale.items():
         path.write_text(text)
