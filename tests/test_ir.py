@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from dataclasses import is_dataclass
 
 import nesting
 import numpy as np
@@ -16,7 +17,9 @@ from fjax import lax
 from fjax.compiler import dims, dtypes
 from fjax.compiler.errors import ShapeError
 from fjax.compiler.ir import ArrayType, Program, Var, verify
+from fjax.compiler.primitive import Primitive
 from fjax.compiler.tracing import stage
+from fjax.compiler.transforms import autocast
 from fjax.compiler.transforms.prune import drop_dead_code
 
 SCALAR, VECTOR = ArrayType((), dtypes.FLOAT32), ArrayType((3,), dtypes.FLOAT32)
@@ -78,6 +81,15 @@ def test_programs_are_equal_when_only_variables_and_lines_differ():
     second = trace(lambda y: lax.fori_loop(0, 2, lambda j, d: d * np.nan, y), VECTOR)
     assert first == second
     assert hash(first) == hash(second)
+
+
+def test_no_primitive_is_a_frozen_dataclass():
+    """From Python 3.13 on, a class cannot be defined whose bases are partly frozen."""
+    kinds = [Primitive]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    assert any(kind.__module__ == autocast.__name__ for kind in kinds)
+    assert not [kind for kind in kinds if is_dataclass(kind) and kind.__dataclass_params__.frozen]
 
 
 def test_programs_differ_in_wiring_constants_parameters_and_types():

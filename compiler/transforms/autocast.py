@@ -30,7 +30,8 @@ _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
 
-@dataclass(frozen=True, repr=False)
+# Not frozen, since no primitive really is, and from Python 3.13 on a frozen class must have only frozen bases.
+@dataclass(unsafe_hash=True, repr=False)
 class _Rounding(Operation):
     """A float32 contraction that rounds its operands first, as do those that are derived from it."""
 
@@ -54,13 +55,13 @@ class _Rounding(Operation):
         return [self.plain()(*(convert(convert(x, self.rounding), x.dtype) for x in operands))]
 
 
-@dataclass(frozen=True, repr=False)
-class _RoundingDot(_Rounding, Dot):
+@dataclass(unsafe_hash=True, repr=False)
+class _RoundingDot(_Rounding, Dot):  # type: ignore[misc]
     name = Dot.name
 
 
-@dataclass(frozen=True, repr=False)
-class _RoundingConvolve(_Rounding, Convolve):
+@dataclass(unsafe_hash=True, repr=False)
+class _RoundingConvolve(_Rounding, Convolve):  # type: ignore[misc]
     name = Convolve.name
 
 
