@@ -226,7 +226,7 @@ def _scalar_type(dtype: DType, weak: bool) -> ArrayType:
 
 def scalar(value: Any, dtype: DType, weak: bool = False) -> Concrete:
     """A number as an array with no axes."""
-    if isinstance(value, float) and abs(value) > 6e4 and dtype != dtypes.FLOAT64:  # It may round to infinity.
+    if isinstance(value, (float, int)) and abs(value) > 6e4 and dtype in dtypes.INEXACT:  # It may round to infinity.
         with np.errstate(over="ignore"):
             return Concrete(np.array(value, dtype), _scalar_type(dtype, weak))
     return Concrete(np.array(value, dtype), _scalar_type(dtype, weak))

@@ -37,6 +37,7 @@ class Settings:
     x64: bool  # Whether 64-bit types are kept, instead of being narrowed to 32 bits.
     modes: Modes = field(default_factory=Modes)
     log_compiles: bool = False
+    explain_cache_misses: bool = False
     traceback_filtering: str = field(default_factory=lambda: os.environ.get("JAX_TRACEBACK_FILTERING", "auto"))
     device_count: int = -1  # Unless it is positive, the environment decides.
     cuda_graphs: bool = field(default_factory=lambda: _switch("FJAX_CUDA_GRAPHS"))

@@ -89,9 +89,12 @@ def floor_divide(x: Any, y: Any) -> Array:
     rest = elementwise.rem(x, y)
     if dtypes.kind(x.dtype) == "u":
         return elementwise.div(x, y)
-    quotient = elementwise.div(x - rest if dtypes.is_inexact(x.dtype) else x, y)
-    quotient = select(_wraps_round(rest, y), quotient - 1, quotient)
-    return select(y == 0, x / y, elementwise.RoundAway()(quotient)) if dtypes.is_inexact(x.dtype) else quotient
+    if dtypes.kind(x.dtype) == "i":
+        quotient = elementwise.div(x, y)
+        # As in JAX, a divisor of zero has a sign of its own.
+        return select(select(y == 0, rest != 0, _wraps_round(rest, y)), quotient - 1, quotient)
+    quotient = elementwise.div(x - rest, y)
+    return select(y == 0, x / y, elementwise.RoundAway()(select(_wraps_round(rest, y), quotient - 1, quotient)))
 
 
 def remainder(x: Any, y: Any) -> Array:

@@ -152,6 +152,25 @@ class Linear(Operation):
         return None if tangents[0] is None else self(tangents[0], *primals[1:])
 
 
+class Identity(Linear):
+    """Its result equals its operand. It is there to tell a transform or a back end something."""
+
+    def infer(self, x: ArrayType) -> ArrayType:
+        return x
+
+    def reference(self, x: np.ndarray) -> np.ndarray:
+        return x
+
+    def transpose(self, cotangent: Array, operands: Sequence[Any]) -> Tangents:
+        return [cotangent]
+
+    def batch(self, operands: Sequence[Array], mapped: Flags, size: Dim) -> Array:
+        return self(*operands)
+
+    def expand(self, *operands: Array) -> Sequence[Array] | None:
+        return operands
+
+
 class Communication(Primitive):
     """Moves one array between examples or ranks. It is linear, and its own transpose unless it says otherwise."""
 

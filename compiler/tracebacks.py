@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 import sys
 from collections.abc import Callable
 from types import TracebackType
@@ -14,14 +15,19 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 _WRAPPERS = ("fjax", "contextlib")
 
 
-def without_own_frames(traceback: TracebackType | None) -> TracebackType | None:
-    if settings.traceback_filtering == "off":
-        return traceback
-    entries, kept = [], None
+def _entries(traceback: TracebackType | None) -> list[TracebackType]:
+    entries = []
     while traceback is not None:
         entries.append(traceback)
         traceback = traceback.tb_next
-    for entry in reversed(entries):
+    return entries
+
+
+def without_own_frames(traceback: TracebackType | None) -> TracebackType | None:
+    if settings.traceback_filtering == "off":
+        return traceback
+    kept = None
+    for entry in reversed(_entries(traceback)):
         if not _is_own(entry):
             kept = TracebackType(kept, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
     return kept
@@ -33,10 +39,11 @@ def _is_own(entry: TracebackType, packages: tuple[str, ...] = _WRAPPERS) -> bool
 
 def hide_frames(error: BaseException) -> None:
     """For an error that is passing through: one that reports a mistake, or that the user's own code raised."""
-    innermost = traceback = BaseException.__traceback__.__get__(error)  # type: ignore[union-attr]
-    while innermost is not None and innermost.tb_next is not None:
-        innermost = innermost.tb_next
-    if hasattr(error, "advice") or (innermost is not None and not _is_own(innermost, (*_WRAPPERS, "numpy"))):
+    entries = _entries(traceback := BaseException.__traceback__.__get__(error))  # type: ignore[union-attr]
+    raisers = [entry for entry in entries if not _is_own(entry, ("numpy",))]  # NumPy's errors are its caller's.
+    # Python raises for arguments that do not fit a function in the frame that passes them on.
+    is_miscall = type(error) is TypeError and re.search(r"\(\) (takes|missing|got) ", str(error))
+    if hasattr(error, "advice") or is_miscall or (raisers and not _is_own(raisers[-1])):
         error.with_traceback(without_own_frames(traceback))
 
 

@@ -156,6 +156,18 @@ def test_an_untaken_branch_with_an_infinite_slope_leaves_the_gradient_finite():
     assert_same(fjax.grad(lambda x: fjax.vmap(root)(x).sum())(x), want)
 
 
+def test_mapped_branches_and_loops_pass_on_the_gradient_of_an_integer():
+    def code(lib, counts):
+        def both(count):
+            slopes = lambda function: lambda: lib.grad(function, (0, 1), allow_int=True)(2.0, count)
+            slope, empty = lib.lax.cond(count > 0, slopes(lib.numpy.multiply), slopes(lib.numpy.add))
+            return lib.lax.while_loop(lambda c: c[0] < 2 * count, lambda c: (c[0] + 1, c[1]), (slope, empty))[0]
+
+        return lib.vmap(both)(counts)
+
+    agree(code, np.arange(4, dtype=np.int32))
+
+
 def test_a_mapped_choice_between_branches_without_results_or_with_keys():
     def code(lib, flags):
         def choose(flag):

@@ -223,6 +223,14 @@ def test_a_convolution_in_a_loop_keeps_its_weights_as_they_were_packed(features)
     assert_only_reads_weights(*check(function, [normal(3, features, features) / 9], [normal(2, 20, features)]))
 
 
+def test_a_scan_may_convolve_with_its_own_rows_before_it_multiplies_by_weights():
+    def function(weights, kernels, image):
+        step = lambda h, kernel: (jnp.tanh(h + lax.conv(image, kernel, (1,), "VALID").ravel() @ weights), None)
+        return lax.scan(step, jnp.zeros(64), kernels)[0]
+
+    check(function, [normal(8, 64)], [normal(5, 1, 1, 3), normal(1, 1, 10)])
+
+
 def test_whole_loops_and_factorisations_of_weights_are_folded():
     def function(w, x):
         power = lax.scan(lambda y, row: (y @ w + row, y), w, w)[1].sum(0)

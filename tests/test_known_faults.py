@@ -57,6 +57,18 @@ def wrapped(numbers, dtype):
 # Gradients at awkward points
 
 
+def test_a_neighbouring_float_moves_with_its_number(run):
+    x = np.float32([-3, 0.75, 5])
+    expect(run(vmap(grad(jnp.nextafter, (0, 1))), x, 2 * x), [np.ones(3), np.zeros(3)])
+    expect(run(vmap(grad(jnp.spacing)), x), np.zeros(3))
+
+
+def test_a_scatter_of_nothing_at_unsigned_positions_has_a_gradient(run):
+    numbers, nowhere = lax.ScatterDimensionNumbers((), (0,), (0,)), np.zeros((0, 1), np.uint32)
+    total = lambda values: lax.scatter_add(jnp.zeros(0), nowhere, values, numbers).sum()
+    expect(run(grad(total), np.zeros(0, np.float32)), np.zeros(0))
+
+
 def test_tied_extremes_share_a_gradient_equally(run, rng):
     x = rng.integers(-2, 3, (3, 5, 37)).astype(np.float32)
     reductions = list(itertools.product(["max", "min"], [None, 0, 2, (0, 1)]))
@@ -123,6 +135,9 @@ def test_integer_division_rounds_and_wraps_as_promised_and_never_traps(run, dtyp
     wanted = floored, remainders, truncated, [p - q * t for (p, q), t in zip(pairs, truncated)]
     expect([np.asarray(x)[b != 0] for x in got], [wrapped(x, dtype) for x in wanted])
     assert not np.asarray(got[1])[b == 0].any()
+    expect(
+        np.asarray(got[0])[b == 0], wrapped([-2 if p and limits.min else -1 for p in a[b == 0]], dtype)
+    )  # As in JAX.
 
     literals = [q for q in (-1, 2, 7) if q >= limits.min]
     wanted = [[wrapped([divmod(int(p), q)[part] for p in a], dtype) for part in (0, 1)] for q in literals]
@@ -150,6 +165,20 @@ def test_a_cast_to_integers_saturates_and_turns_nan_into_zero(run, source):
 
 
 # Accuracy
+
+
+def test_a_slice_reaches_through_hundreds_of_concatenations(run):
+    def grow(x):
+        for number in range(300):
+            x = jnp.concatenate([x, np.float32([number])])
+        return x[:1], x[280:281], x[-2:]
+
+    expect(run(grow, np.float32([7, 8])), [[7], [278], [298, 299]])
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_python_integer_may_round_to_infinity(run):
+    expect(run(lambda x: x * 100_000, np.float16([1, -1])), np.float16([INF, -INF]))
 
 
 def test_long_float32_sums_neither_stall_nor_drift(run, rng):

@@ -26,7 +26,7 @@ _SHORTEST_SCAN = 4
 class _Inliner(Staging):
     def process(self, primitive: Primitive, operands: Sequence[Array]) -> list[Array]:
         if isinstance(primitive, Call | CustomJvp):
-            return evaluate(primitive.body if isinstance(primitive, Call) else primitive.program, operands)
+            return list(primitive.expand(*operands))
         return self.record(primitive, operands)
 
 
@@ -54,7 +54,7 @@ def _project_beforehand(scan: Scan, operands: Sequence[Array]) -> tuple[Scan, Se
     body = scan.body
     constants, _, xs = scan.groups(body.inputs)
     # The values that do not wait for the carry, and whether each differs from step to step.
-    ahead: dict[Atom, bool] = {var: var in xs for var in (*constants, *xs)}
+    ahead: dict[Atom, bool] = {**dict.fromkeys(constants, False), **dict.fromkeys(xs, True)}
     projections: list[Var] = []
     for primitive, inputs, outputs, _ in body.equations:
         known = [ahead.get(atom, False) for atom in inputs if isinstance(atom, Literal) or atom in ahead]
@@ -66,9 +66,10 @@ def _project_beforehand(scan: Scan, operands: Sequence[Array]) -> tuple[Scan, Se
     if not projections:
         return scan, operands
     before, needed = prune(Program(body.inputs, body.equations, projections), (True,) * len(projections))
-    is_scanned = tuple(var in xs for var in before.inputs)
+    is_scanned = tuple(ahead[var] for var in before.inputs)
     stacks, _ = evaluate_batched(before, chosen(operands, needed), is_scanned, scan.length)
-    remaining = [equation for equation in body.equations if not set(equation.outputs) & set(projections)]
+    moved = set(projections)
+    remaining = [equation for equation in body.equations if moved.isdisjoint(equation.outputs)]
     body = drop_dead_code(Program([*body.inputs, *projections], remaining, body.outputs))
     return replace(scan, body=body), [*operands, *stacks]
 
@@ -84,12 +85,9 @@ def _summed_product(body: Program, carry: Var, result: Atom) -> tuple[Equation, 
     """The contraction, and any transpose after it, if all that a step does with a carry is to add that to it."""
     made = _read_once(body)
     total = made.get(result)
-    if (
-        not total
-        or not isinstance(total.primitive, elementwise.Add)
-        or carry not in total.inputs
-        or reader_counts(body)[carry] > 1
-    ):
+    if not total or not isinstance(total.primitive, elementwise.Add):
+        return None
+    if carry not in total.inputs or reader_counts(body)[carry] > 1:
         return None
     term, order = made.get(total.inputs[total.inputs[0] is carry]), None
     if term and isinstance(turn := term.primitive, views.Transpose):

@@ -21,8 +21,9 @@ from fjax.compiler.primitives.views import Broadcast, Concatenate, Flip, Pad, Re
 from fjax.compiler.primitives.windows import Unfold
 from fjax.compiler.promotion import broadcast_shapes
 
-_MOST_ROUNDINGS = 128
+_MOST_ROUNDINGS = 128  # Of one element, by a scatter that adds into it.
 _MOST_PARTS = 32  # Of a concatenation that grows part by part, which would otherwise take quadratic time.
+_DEEPEST_JOIN = 32  # The concatenations, one inside the other, that a slice looks through, for the same reason.
 
 
 class Made(NamedTuple):
@@ -89,18 +90,29 @@ def pad_before_transpose(pad: Pad, operands: Sequence[Array], made: History) -> 
     return turn(Pad(tuple(pad.widths[axis] for axis in views.inverse(turn.order)))(sources[0], operands[1]))
 
 
-@rewrites(Slice)
-def slice_within_part(cut: Slice, operands: Sequence[Array], made: History) -> Array | None:
-    """slice(concatenate(..., x, ...)) -> slice(x), where the slice lies within x."""
-    join, parts = made(operands[0])
+def _within_part(cut: Slice, whole: Made) -> tuple[Slice, Array] | None:
+    """The same elements as a slice of one part, if `whole` is a concatenation and they lie in one."""
+    join, parts = whole
     if not isinstance(join, Concatenate) or len(parts) > _MOST_PARTS:
         return None
     first, axis = cut.starts[join.axis], join.axis
     last = first + (cut.sizes[axis] - 1) * cut.steps[axis]
     for part, start in zip(parts, join.starts([part.type for part in parts])):
         if at_most(start, first) and at_most(last + 1, start + part.shape[axis]):
-            inner = replace(cut, starts=replaced(cut.starts, [axis], [first - start]))
-            return part if cut.sizes == part.shape else inner(part)
+            return replace(cut, starts=replaced(cut.starts, [axis], [first - start])), part
+    return None
+
+
+@rewrites(Slice)
+def slice_within_part(cut: Slice, operands: Sequence[Array], made: History) -> Array | None:
+    """slice(concatenate(..., x, ...)) -> slice(x), where the slice lies within x."""
+    (x,) = operands
+    for depth in range(_DEEPEST_JOIN):
+        if (inner := _within_part(cut, made(x))) is None:
+            return cut(x) if depth else None
+        cut, x = inner
+        if cut.sizes == x.shape:
+            return x
     return None
 
 

@@ -23,7 +23,7 @@ from fjax.compiler.primitives import elementwise, views
 from fjax.compiler.primitives.calls import Cond
 from fjax.compiler.primitives.checkpoint import Barrier
 from fjax.compiler.primitives.complex_parts import Complex, Part, imag, is_complex, make_complex, part_type, real
-from fjax.compiler.primitives.contractions import Dot, Materialize
+from fjax.compiler.primitives.contractions import Dot
 from fjax.compiler.primitives.cumulative import Cumulative, Running
 from fjax.compiler.primitives.indexing import Gather, Scatter
 from fjax.compiler.primitives.loops import Scan, While
@@ -32,8 +32,7 @@ from fjax.compiler.tracing import Trace, Tracer, evaluate, stage_closed, using
 from fjax.compiler.transforms.prune import drop_dead_code
 
 _PART_BY_PART = (
-    Linear, views.Pad, views.Concatenate, Materialize,
-    elementwise.Neg, elementwise.Add, elementwise.Sub, elementwise.Select,
+    Linear, views.Pad, views.Concatenate, elementwise.Neg, elementwise.Add, elementwise.Sub, elementwise.Select,
 )  # fmt: skip
 _COMBINERS = {"mul": elementwise.mul, "max": elementwise.maximum, "min": elementwise.minimum}
 

@@ -31,8 +31,58 @@ def nonzero(tangents: Tangents) -> list[Array]:
     return [tangent for tangent in tangents if tangent is not None]
 
 
+class Inlined(Primitive):
+    """Computes what its `program` does. It matters only to transforms, so the optimiser puts that in its place."""
+
+    program: Program
+
+    @property
+    def body(self) -> Program:
+        """The program, for running or inlining once all differentiation is done."""
+        return self.program
+
+    def programs(self) -> Iterator[tuple[str, Program]]:
+        yield "program", self.program
+
+    def result_types(self, types: Sequence[ArrayType]) -> Sequence[ArrayType]:
+        check_operands(self.program.input_types, types)
+        return self.program.output_types
+
+    def interpret(self, run: Interpreter, operands: Sequence[np.ndarray]) -> list[np.ndarray]:
+        return run(self.body, operands)
+
+    def expand(self, *operands: Array) -> Sequence[Array]:
+        return evaluate(self.body, operands)
+
+
+class Transformable(Inlined):
+    """A transform of it is the same primitive around the transform of its program."""
+
+    def around(self, program: Program) -> Primitive:
+        return replace(self, program=program)  # type: ignore[type-var]
+
+    def push_forward(self, primals: Sequence[Array], tangents: Tangents) -> tuple[Sequence[Array], Tangents]:
+        program, flags = jvp_program(self.program, present(tangents))
+        results, result_tangents = cut(self.around(program).bind(*primals, *nonzero(tangents)), len(flags))
+        return results, spread(result_tangents, flags)
+
+    def pull_back(self, cotangents: Tangents, operands: Sequence[Array | Unknown]) -> Tangents:
+        linear = linear_flags(operands)
+        program, flags = transpose_program(self.program, linear, present(cotangents))
+        results = self.around(program).bind(*known_operands(operands), *nonzero(cotangents))
+        return spread(spread(results, flags), linear)
+
+    def vectorize(self, operands: Sequence[Array], mapped: Flags, size: Dim) -> tuple[Sequence[Array], Flags]:
+        program, flags = batch_program(self.program, mapped, size)
+        return self.around(program).bind(*operands), flags
+
+    def prune(self, used: Flags, operand_count: int) -> tuple[Primitive, Flags, Flags]:
+        program, needed = prune(self.program, used)
+        return self.around(program), needed, used
+
+
 @primitive
-class Call(Primitive):
+class Call(Transformable):
     """Transforms keep a call whole, so outside `jit` the transformed function is still one compiled program.
 
     If there are `sizes`, they are those of all the program's symbols, which mean nothing outside it.
@@ -47,29 +97,14 @@ class Call(Primitive):
 
     @property
     def body(self) -> Program:
-        """The program at its sizes, for inlining once all differentiation is done."""
         return resize(self.program, dict(self.sizes)) if self.sizes else self.program
 
     def _sized(self, types: Sequence[ArrayType]) -> Sequence[ArrayType]:
         return resized(types, dict(self.sizes)) if self.sizes else types
 
-    def programs(self) -> Iterator[tuple[str, Program]]:
-        yield "program", self.program
-
     def result_types(self, types: Sequence[ArrayType]) -> Sequence[ArrayType]:
         check_operands(self._sized(self.program.input_types), types)
         return self._sized(self.program.output_types)
-
-    def interpret(self, run: Interpreter, operands: Sequence[np.ndarray]) -> list[np.ndarray]:
-        return run(self.body, operands)
-
-    def expand(self, *operands: Array) -> Sequence[Array]:
-        return evaluate(self.body, operands)
-
-    def push_forward(self, primals: Sequence[Array], tangents: Tangents) -> tuple[Sequence[Array], Tangents]:
-        program, flags = jvp_program(self.program, present(tangents))
-        results, result_tangents = cut(Call(program, self.sizes).bind(*primals, *nonzero(tangents)), len(flags))
-        return results, spread(result_tangents, flags)
 
     def separate(self, operands: Sequence[Array], unknown: Flags, record: Recorder) -> list[Array]:
         split = split_linear(self.program, unknown)
@@ -77,23 +112,13 @@ class Call(Primitive):
         linear = record(Call(split.linear, self.sizes), [*residuals, *chosen(operands, unknown)])
         return merge(split.unknown, linear, known)
 
-    def pull_back(self, cotangents: Tangents, operands: Sequence[Array | Unknown]) -> Tangents:
-        linear = linear_flags(operands)
-        program, flags = transpose_program(self.program, linear, present(cotangents))
-        results = Call(program, self.sizes).bind(*known_operands(operands), *nonzero(cotangents))
-        return spread(spread(results, flags), linear)
-
     def vectorize(self, operands: Sequence[Array], mapped: Flags, size: Dim) -> tuple[Sequence[Array], Flags]:
-        sizes = self.sizes
-        if sizes and not isinstance(size, int):  # The caller's symbols may have the names of the program's.
-            name = max((name for name, _ in sizes), key=len) + "_mapped"
-            sizes, size = tuple(sorted([*sizes, (name, size)])), symbol(name)
-        program, flags = batch_program(self.program, mapped, size)
-        return Call(program, sizes).bind(*operands), flags
-
-    def prune(self, used: Flags, operand_count: int) -> tuple[Primitive, Flags, Flags]:
-        program, needed = prune(self.program, used)
-        return Call(program, self.sizes), needed, used
+        if not self.sizes or isinstance(size, int):
+            return super().vectorize(operands, mapped, size)
+        # The caller's symbols may have the names of the program's.
+        name = max((name for name, _ in self.sizes), key=len) + "_mapped"
+        program, flags = batch_program(self.program, mapped, symbol(name))
+        return Call(program, tuple(sorted([*self.sizes, (name, size)]))).bind(*operands), flags
 
 
 def _call_forwarding(program: Program, sizes: Sizes, operands: Sequence[Array]) -> list[Array]:
@@ -154,7 +179,8 @@ class Cond(Primitive):
         splits = [split_linear(branch, unknown, flags) for branch in self.branches]
         count, known_inputs = flags.count(False), others(rest, unknown)
         # Each branch has slots of its own for what it computes and saves. Saved inputs go straight to the second half.
-        saved = [[a for a in split.known.outputs[count:] if a not in split.known.inputs] for split in splits]
+        given = {var for split in splits for var in split.known.inputs}
+        saved = [[atom for atom in split.known.outputs[count:] if atom not in given] for split in splits]
 
         def known_branch(number: int) -> Program:
             program = splits[number].known
@@ -196,18 +222,17 @@ class Cond(Primitive):
         # Every branch runs on every example, and each example keeps its own branch's results.
         index, *rest = operands
         index = elementwise.minimum(elementwise.maximum(index, index * 0), index * 0 + (len(self.branches) - 1))
-        everywhere, results = (True,) * len(rest), list[Array]()
+        flags = either(mapped[1:], [dtypes.is_inexact(x.dtype) for x in rest])
+        rest = force_mapped(rest, mapped[1:], flags, size)
+        everywhere, results = (True,) * len(self.branches[0].outputs), list[Array]()
         for number, branch in enumerate(self.branches):
             is_taken = partial(_for_each_element, index == number)
-            inputs = force_mapped(rest, mapped[1:], [dtypes.is_inexact(x.dtype) for x in rest], size)
-            flags = tuple(is_mapped or dtypes.is_inexact(x.dtype) for x, is_mapped in zip(rest, mapped[1:]))
             # An untaken branch may have infinite slopes, which must not reach the gradient as 0 * inf.
             inputs = [
                 elementwise.select(is_taken(x), x, elementwise.stop_gradient(x)) if dtypes.is_inexact(x.dtype) else x
-                for x in inputs
+                for x in rest
             ]
             values, found = evaluate_batched(branch, inputs, flags, size)
-            everywhere = (True,) * len(values)
             values = force_mapped(values, found, everywhere, size)
             results = [elementwise.select(is_taken(new), new, old) for new, old in zip(values, results)] or values
         return results, everywhere

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import field, replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -13,12 +12,10 @@ from fjax.compiler.array import Array
 from fjax.compiler.dims import Dim
 from fjax.compiler.ir import ArrayType, Equation, Program, memoized
 from fjax.compiler.lists import chosen, cut, merge, others, present, spread
-from fjax.compiler.primitive import Flags, Interpreter, Linear, Primitive, Recorder, Tangents, Unknown, primitive
-from fjax.compiler.primitives.calls import Call, nonzero
+from fjax.compiler.primitive import Flags, Identity, Interpreter, Primitive, Recorder, Tangents, Unknown, primitive
+from fjax.compiler.primitives.calls import Call, Transformable, nonzero
 from fjax.compiler.tracing import Environment, Tracer, evaluate, keeping_sources, stage_closed, state
-from fjax.compiler.transforms.batch import batch_program
-from fjax.compiler.transforms.forward import jvp_program
-from fjax.compiler.transforms.linear import Split, known_operands, linear_flags, split_linear, transpose_program
+from fjax.compiler.transforms.linear import Split, split_linear
 from fjax.compiler.transforms.prune import drop_dead_code, has_effects, prune
 
 Policy = Callable[..., bool]  # (primitive, *operand types): whether its results may be saved.
@@ -51,29 +48,14 @@ class Barrier(Primitive):
 
 
 @primitive
-class Label(Linear):
-    """The identity. A policy can pick out its result by `label`."""
+class Label(Identity):
+    """A policy can pick out its result by `label`."""
 
     label: Hashable
 
-    def infer(self, x: ArrayType) -> ArrayType:
-        return x
-
-    def reference(self, x: np.ndarray) -> np.ndarray:
-        return x
-
-    def transpose(self, cotangent: Array, operands: Sequence[Any]) -> Tangents:
-        return [cotangent]
-
-    def batch(self, operands: Sequence[Array], mapped: Flags, size: Dim) -> Array:
-        return self(*operands)
-
-    def expand(self, *operands: Array) -> Sequence[Array]:
-        return operands
-
 
 @primitive
-class Checkpoint(Primitive):
+class Checkpoint(Transformable):
     """A call whose backward pass is given its operands and what `policy` allows, and computes the rest again."""
 
     program: Program = field(repr=False)
@@ -81,47 +63,17 @@ class Checkpoint(Primitive):
     guarded: bool  # Whether the optimiser is kept from sharing the second computation with the first.
     recomputes: bool = False  # Whether this is that second computation.
 
-    def programs(self) -> Iterator[tuple[str, Program]]:
-        yield "program", self.program
-
-    def result_types(self, types: Sequence[ArrayType]) -> Sequence[ArrayType]:
-        return Call(self.program).result_types(types)
-
-    def interpret(self, run: Interpreter, operands: Sequence[np.ndarray]) -> list[np.ndarray]:
-        return run(self.program, operands)
-
     def expand(self, *operands: Array) -> Sequence[Array]:
         if self.guarded and self.recomputes:  # The cotangents are operands too, so the barrier waits for them.
             varies = [isinstance(x, Tracer) for x in operands]
-            return evaluate(
-                self.program, merge(varies, Barrier().bind(*chosen(operands, varies)), others(operands, varies))
-            )
-        return evaluate(self.program, operands)
-
-    def push_forward(self, primals: Sequence[Array], tangents: Tangents) -> tuple[Sequence[Array], Tangents]:
-        program, flags = jvp_program(self.program, present(tangents))
-        results, result_tangents = cut(replace(self, program=program).bind(*primals, *nonzero(tangents)), len(flags))
-        return results, spread(result_tangents, flags)
+            operands = tuple(merge(varies, Barrier().bind(*chosen(operands, varies)), others(operands, varies)))
+        return super().expand(*operands)
 
     def separate(self, operands: Sequence[Array], unknown: Flags, record: Recorder) -> list[Array]:
         split = _split_recomputing(self.program, unknown, self.policy)
         known, saved = cut(evaluate(split.known, others(operands, unknown)), split.known_count)
         second = replace(self, program=split.linear, recomputes=True)
         return merge(split.unknown, record(second, [*saved, *chosen(operands, unknown)]), known)
-
-    def pull_back(self, cotangents: Tangents, operands: Sequence[Array | Unknown]) -> Tangents:
-        linear = linear_flags(operands)
-        program, flags = transpose_program(self.program, linear, present(cotangents))
-        shares = replace(self, program=program).bind(*known_operands(operands), *nonzero(cotangents))
-        return spread(spread(shares, flags), linear)
-
-    def vectorize(self, operands: Sequence[Array], mapped: Flags, size: Dim) -> tuple[Sequence[Array], Flags]:
-        program, flags = batch_program(self.program, mapped, size)
-        return replace(self, program=program).bind(*operands), flags
-
-    def prune(self, used: Flags, operand_count: int) -> tuple[Primitive, Flags, Flags]:
-        program, needed = prune(self.program, used)
-        return replace(self, program=program), needed, used
 
 
 def _inlining(program: Program, *arguments: Array) -> list[Array]:

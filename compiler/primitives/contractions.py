@@ -18,6 +18,7 @@ from fjax.compiler.index import At, Expr
 from fjax.compiler.ir import ArrayType
 from fjax.compiler.primitive import (
     Flags,
+    Identity,
     Operation,
     Tangent,
     Tangents,
@@ -120,9 +121,8 @@ class Dot(Bilinear):
 
     def batch(self, operands: Sequence[Array], mapped: Flags, size: Dim) -> Array:
         def moved(pair: tuple[Axes, Axes], first: Axes = ()) -> tuple[Axes, Axes]:
-            return first + (shifted(pair[0]) if mapped[0] else pair[0]), first + (
-                shifted(pair[1]) if mapped[1] else pair[1]
-            )
+            left, right = (first + (shifted(axes) if is_mapped else axes) for axes, is_mapped in zip(pair, mapped))
+            return left, right
 
         if all(mapped):
             return Dot(moved(self.contracted), moved(self.batched, (0,)))(*operands)
@@ -160,14 +160,11 @@ class Dot(Bilinear):
 
 
 @primitive
-class Materialize(Operation):
-    """The identity. It asks the scheduler to store its operand, in row-major order."""
+class Materialize(Identity):
+    """Asks the scheduler to store its operand, in row-major order."""
 
-    def infer(self, x: ArrayType) -> ArrayType:
-        return x
-
-    def reference(self, x: np.ndarray) -> np.ndarray:
-        return x
+    def expand(self, *operands: Array) -> None:
+        return None
 
     def element(self, at: At, x: Operand) -> Expr:
         return x[at]
@@ -288,7 +285,8 @@ class Convolve(Bilinear):
         """A convolution of a dilated image, such as the gradient of a strided one, without multiplying by its holes.
 
         Outputs that lie `dilation` apart use the same taps. Each such phase becomes a block of output features
-        of one dense convolution, and the blocks are then interleaved.
+        of one dense convolution, and the blocks are then interleaved. Zeros fill up the phases with fewer taps,
+        so an infinity or a NaN in the image also makes NaNs of up to `dilation - 1` outputs beside its own.
         """
         rank, dilations = len(self.strides), self.image_dilation
         space = self.infer(image.type, kernel.type).shape[2:-1]

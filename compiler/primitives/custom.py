@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import field
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from fjax.compiler.errors import DifferentiationError
 from fjax.compiler.ir import ArrayType, Program, Var
 from fjax.compiler.lists import chosen, cut, present, spread
 from fjax.compiler.primitive import Flags, Interpreter, Primitive, Recorder, Tangents, Unknown, not_linear, primitive
-from fjax.compiler.primitives.calls import Call, nonzero
+from fjax.compiler.primitives.calls import Call, Inlined, nonzero
 from fjax.compiler.tracing import FlatFunction, Tracer, evaluate, naming_axes, stage, state
 from fjax.compiler.transforms.batch import batch_program, batched_types, force_mapped, vmap
 from fjax.compiler.transforms.linear import known_operands
@@ -77,24 +77,12 @@ class CustomFunction(NamedTuple):
 
 
 @primitive
-class CustomJvp(Primitive):
+class CustomJvp(Inlined):
     """A call whose derivative is `rule`. Batching wraps the rule, and the optimiser drops it."""
 
     program: Program = field(repr=False)
     # Equal programs compute equal values, and share an executable. Derivatives are memoised by identity instead.
     rule: Rule = field(repr=False, compare=False)
-
-    def programs(self) -> Iterator[tuple[str, Program]]:
-        yield "program", self.program
-
-    def result_types(self, types: Sequence[ArrayType]) -> Sequence[ArrayType]:
-        return Call(self.program).result_types(types)
-
-    def interpret(self, run: Interpreter, operands: Sequence[np.ndarray]) -> list[np.ndarray]:
-        return run(self.program, operands)
-
-    def expand(self, *operands: Array) -> Sequence[Array]:
-        return evaluate(self.program, operands)
 
     def push_forward(self, primals: Sequence[Array], tangents: Tangents) -> tuple[Sequence[Array], Tangents]:
         return self.rule(primals, tangents)

@@ -263,6 +263,9 @@ class Nextafter(Elementwise):
     cost = 8
     reference = ufunc(np.nextafter)
 
+    def derivative(self, position: int, tangent: Array, result: Array, *primals: Array) -> Tangent:
+        return tangent if position == 0 else None
+
 
 class Bitwise(Elementwise):
     kinds = "biu"
@@ -353,7 +356,7 @@ class Le(Comparison):
 class Select(Elementwise):
     """(condition, if true, if false)."""
 
-    kinds = "biufck"
+    kinds = "biufck0"
     reference = ufunc(np.where)
 
     def infer(self, *types: ArrayType) -> ArrayType:

@@ -196,7 +196,7 @@ class Scatter(Indexed):
     def _read(self, x: Array, indices: Sequence[Array]) -> Array:
         """What each value lands on, or 0 if it is dropped."""
         values = Gather(self.axes, self.sizes, self.unique)(x, *indices)
-        for index, last in zip(() if self.clamps else indices, self.last_starts(x.shape)):
+        for index, last in zip(() if self.clamps or values.size == 0 else indices, self.last_starts(x.shape)):
             fits = views.reshape((index >= 0) & (index <= _like(index, last)), (*index.shape, *[1] * x.ndim))
             values = elementwise.select(views.broadcast_to(fits, values.shape), values, scalar(0, x.dtype))
         return values

@@ -5,16 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import field
 
-import numpy as np
-
 from fjax.compiler.array import Array
 from fjax.compiler.dims import Dim
 from fjax.compiler.errors import DifferentiationError
-from fjax.compiler.ir import ArrayType, Program
+from fjax.compiler.ir import Program
 from fjax.compiler.lists import cut, present
-from fjax.compiler.primitive import Flags, Interpreter, Primitive, Tangents, Unknown, not_linear, primitive
+from fjax.compiler.primitive import Flags, Tangents, Unknown, not_linear, primitive
 from fjax.compiler.primitives import elementwise, views
-from fjax.compiler.primitives.calls import Call
+from fjax.compiler.primitives.calls import Inlined
 from fjax.compiler.tracing import evaluate
 from fjax.compiler.transforms.batch import batch_program, force_mapped
 from fjax.compiler.transforms.forward import jvp
@@ -22,7 +20,7 @@ from fjax.compiler.transforms.linear import known_operands
 
 
 @primitive
-class ImplicitSolve(Primitive):
+class ImplicitSolve(Inlined):
     """(*constants, *b) gives (*x, *auxiliary), where `product(x)` is b. Every program takes (*constants, *vector)."""
 
     program: Program = field(repr=False)  # The solver.
@@ -38,15 +36,6 @@ class ImplicitSolve(Primitive):
 
     def _all(self) -> tuple[Program, ...]:
         return self.program, self.product, *self.transposed
-
-    def result_types(self, types: Sequence[ArrayType]) -> Sequence[ArrayType]:
-        return Call(self.program).result_types(types)
-
-    def interpret(self, run: Interpreter, operands: Sequence[np.ndarray]) -> list[np.ndarray]:
-        return run(self.program, operands)
-
-    def expand(self, *operands: Array) -> Sequence[Array]:
-        return evaluate(self.program, operands)
 
     def push_forward(self, primals: Sequence[Array], tangents: Tangents) -> tuple[Sequence[Array], Tangents]:
         """A x = b gives A dx = db - dA x."""
