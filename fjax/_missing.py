@@ -21,11 +21,11 @@ _ADVICE = {
         "JAX's internals are out of scope: use `custom_jvp`, `custom_vjp` or `pure_callback` for a new operation."
     ),
     "*.pallas *.mosaic": "Write the kernel with `fjax.numpy` under `jit`, which fuses and tiles it.",
-    "*profile* monitoring explain_cache_misses *.print_saved_residuals": (
-        'Calls are synchronous, so `cProfile` times them. `jit(f).lower(x).as_text("loops")` shows the kernels.'
+    "*profile* monitoring *.print_saved_residuals": (
+        '`profiler.profile()` times each kernel, and `jit(f).lower(x).as_text("loops")` shows the kernels.'
     ),
     "debug.* *.checkify": (
-        "Check values with `debug.callback`, whose exceptions reach the caller, or step through under `disable_jit`."
+        "Use `checked()`, `debug_nans()` or `disable_jit()`, or check values with `debug.callback`, which may raise."
     ),
     "Ref ref *_ref freeze": "Arrays are immutable: use `x.at[i].set`, which is compiled to update in place.",
     "errors.*": "Catch `fjax.errors.FjaxError`, the base of all of fjax's errors.",

@@ -9,10 +9,12 @@ from fjax._api.callbacks import call_back
 from fjax._namespaces import explain_missing_names
 from fjax.compiler.errors import ArgumentError
 from fjax.compiler.primitives.callbacks import EffectfulCallback
+from fjax.compiler.tracebacks import boundary
 
 __all__ = ["callback", "print"]
 
 
+@boundary
 def callback(callback: Function, *args: Any, ordered: bool = False, partitioned: bool = False, **kwargs: Any) -> None:
     """Calls a Python function on concrete arrays, each time that the program gets here; under `vmap`, for each slice.
 

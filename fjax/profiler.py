@@ -10,8 +10,8 @@ from pathlib import Path
 from time import perf_counter_ns
 from typing import Any, Self
 
-from fjax._api.jit import forget_shortcuts
 from fjax._api.profiles import KernelProfile, Profile
+from fjax._api.shortcut import forget_shortcuts
 from fjax._namespaces import explain_missing_names
 from fjax.backends import executable
 from fjax.compiler.errors import ProfilerError

@@ -15,6 +15,7 @@ from fjax.compiler.promotion import to_array
 from fjax.tree_util import PyTreeDef, keystr, tree_flatten, tree_leaves_with_path
 
 Function = Callable[..., Any]
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]  # (args, kwargs)
 Names = Callable[[], Sequence[str]]  # A name for each leaf. Lazy, since only errors need them.
 
 POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
@@ -67,6 +68,12 @@ def named_arguments(function: Function, args: Sequence[Any], kwargs: Mapping[str
 def argument_names(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[str]:
     """A name, such as `params['w']`, for each leaf of (args, kwargs)."""
     return [name for root, value in named_arguments(function, args, kwargs) for name in leaf_names(value, root)]
+
+
+def is_numeric(leaf: Any) -> bool:
+    if isinstance(leaf, np.ndarray | np.generic):
+        return leaf.dtype.kind not in "OSUMm"
+    return isinstance(leaf, Array | int | float | complex)
 
 
 def to_arrays(

@@ -131,6 +131,7 @@ class _Derivative:
     result_types: Sequence[ArrayType]
     where: str
 
+    @boundary
     def __call__(self, residuals: Sequence[Array], *cotangents: Any) -> Any:
         if len(cotangents) != 1:
             raise ArgumentError(

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fjax._api.arguments import Function, argument_names, check_callable, leaf_names, name_of, to_arrays
+from fjax._api.arguments import Function, argument_names, check_callable, is_numeric, leaf_names, name_of, to_arrays
 from fjax._api.devices import named_devices
 from fjax._api.shapes import types_of
 from fjax._operands import check_choice
@@ -15,13 +15,8 @@ from fjax.compiler.errors import CallbackError
 from fjax.compiler.ir import ArrayType
 from fjax.compiler.lists import chosen, merge, others
 from fjax.compiler.primitives.callbacks import VMAP_METHODS, Callback, EffectfulCallback
+from fjax.compiler.tracebacks import boundary
 from fjax.tree_util import tree_flatten, tree_leaves
-
-
-def _is_numeric(leaf: Any) -> bool:
-    if isinstance(leaf, np.ndarray | np.generic):
-        return leaf.dtype.kind not in "OSUMm"
-    return isinstance(leaf, Array | int | float | complex)
 
 
 def call_back(
@@ -31,15 +26,15 @@ def call_back(
     check_callable(callback, operation)
     where = f"{operation} of {name_of(callback)}"
     leaves, structure = tree_flatten((args, kwargs))
-    is_numeric = list(map(_is_numeric, leaves))
-    names = lambda: chosen(argument_names(callback, args, kwargs), is_numeric)
-    arrays, constants = to_arrays(chosen(leaves, is_numeric), names, where), others(leaves, is_numeric)
+    are_numeric = list(map(is_numeric, leaves))
+    names = lambda: chosen(argument_names(callback, args, kwargs), are_numeric)
+    arrays, constants = to_arrays(chosen(leaves, are_numeric), names, where), others(leaves, are_numeric)
     expected, result_structure = tree_flatten(like)
     declared = types_of(expected, lambda: leaf_names(like, "result_shape_dtypes"), where)
 
     def on_host(operands: Sequence[np.ndarray], types: Sequence[ArrayType]) -> list[np.ndarray]:
         values = [Concrete(x, ArrayType(x.shape, x.dtype)) for x in operands]
-        positional, named = structure.unflatten(merge(is_numeric, values, constants))
+        positional, named = structure.unflatten(merge(are_numeric, values, constants))
         result = callback(*positional, **named)
         return _checked(tree_leaves(result), types, where) if types else []
 
@@ -58,6 +53,7 @@ def _checked(leaves: Sequence[Any], types: Sequence[ArrayType], where: str) -> l
     return [np.array(x, type.dtype) for x, type in zip(arrays, types)]
 
 
+@boundary
 def pure_callback(
     callback: Function,
     result_shape_dtypes: Any,
@@ -77,6 +73,7 @@ def pure_callback(
     return call_back(Callback, callback, result_shape_dtypes, vmap_method, args, kwargs, "pure_callback")
 
 
+@boundary
 def io_callback(
     callback: Function, result_shape_dtypes: Any, *args: Any, sharding: Any = None, ordered: bool = False, **kwargs: Any
 ) -> Any:

@@ -6,7 +6,8 @@ from typing import Any
 
 from fjax._api import statics
 from fjax._api.arguments import Function, argument_names, check_callable, flatten_arrays, name_of, to_arrays
-from fjax._api.jit import Dispatcher
+from fjax._api.dispatch import Dispatcher
+from fjax.compiler.config import settings
 from fjax.compiler.lists import chosen, merge, others
 from fjax.compiler.primitives.checkpoint import Checkpoint, Label, Policy
 from fjax.compiler.tracebacks import boundary
@@ -32,8 +33,8 @@ def checkpoint(
     static = statics.select(fun, "static", static_argnums, None)
 
     def call(function: Function, fixed: statics.Selection, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        dispatcher = Dispatcher(function, fixed, statics.NOTHING)  # For its cache: equal layers are traced once.
-        dispatcher.where = where
+        # For its cache: equal layers are traced once.
+        dispatcher = Dispatcher(function, fixed, statics.NOTHING, transform="checkpoint")
         arguments = dispatcher.mark_statics(args, kwargs)
         leaves, structure = tree_flatten(arguments)
         advice = "List the argument in `static_argnums`, or close over it."
@@ -44,11 +45,14 @@ def checkpoint(
     @functools.wraps(fun, updated=())
     @boundary
     def recomputed(*args: Any, **kwargs: Any) -> Any:
+        if settings.modes.disable_jit:
+            return fun(*args, **kwargs)
         is_static = [static.has_position(position, len(args)) for position in range(len(args))]
         fixed = chosen(args, is_static)
         if all(statics.static_key(value) is not None for value in fixed):
             return call(fun, static, args, kwargs)
         of_the_rest = lambda *rest, **named: fun(*merge(is_static, fixed, rest), **named)
+        of_the_rest.__name__ = name_of(fun)
         return call(of_the_rest, statics.NOTHING, tuple(others(args, is_static)), kwargs)
 
     return recomputed

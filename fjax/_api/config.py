@@ -10,8 +10,10 @@ from fjax._api.devices import to_device
 from fjax._operands import check_choice, to_int
 from fjax.backends.devices import defaults, devices_of, first_device
 from fjax.backends.eager import evaluate_primitive
+from fjax.backends.executable import compile_listeners
 from fjax.compiler.config import Modes, settings
 from fjax.compiler.errors import SettingError, UnsupportedError
+from fjax.compiler.ir import Program
 from fjax.compiler.tracing import install_evaluator
 
 
@@ -52,6 +54,13 @@ def _watching(name: str) -> _Option:
             install_evaluator(evaluate_primitive)
 
     return option._replace(write=write)
+
+
+def _log_compile(program: Program) -> None:
+    if settings.log_compiles:
+        from fjax._api.recompiles import log_compile
+
+        log_compile(program)
 
 
 def _to_filtering(name: Any) -> str:
@@ -108,6 +117,7 @@ def _to_folder(path: Any) -> str | None:
 
 _PRECISIONS = ("default", "high", "highest", "bfloat16", "tensorfloat32", "float32", "fastest")
 _ONE_GENERATOR = "There is one generator, which gives JAX's default bits."
+_JAX_SWITCHES = ("disable_jit", "debug_nans", "debug_infs", "log_compiles", "explain_cache_misses")
 _OPTIONS = {
     "jax_enable_x64": _field("x64", bool),
     "jax_num_cpu_devices": _field("device_count", lambda count: to_int(count, "the number of devices")),
@@ -124,6 +134,7 @@ _OPTIONS = {
     "fjax_checked": _mode("checked", [False, True]),
     "jax_debug_key_reuse": _only("Keys are not tracked.", False),
     "jax_log_compiles": _field("log_compiles", bool),
+    "jax_explain_cache_misses": _field("explain_cache_misses", bool),
     "jax_default_device": _Option(lambda: settings.modes.default_device, _choose_device),
     "jax_default_matmul_precision": _field("matmul_precision", _to_precision),
     "fjax_cuda_graphs": _field("cuda_graphs", bool),
@@ -185,8 +196,9 @@ config = Config()
 _asked = filter(None, map(os.environ.get, ("FJAX_PLATFORM", "JAX_PLATFORMS", "JAX_PLATFORM_NAME")))
 settings.modes = _interned(settings.modes._replace(platforms=next(_asked, None)))  # Checked at its first use.
 install_evaluator(evaluate_primitive)
-for _switch in ("jax_disable_jit", "jax_debug_nans", "jax_debug_infs", "jax_log_compiles", "fjax_checked"):
-    config.update(_switch, os.environ.get(_switch.upper(), "").lower() in ("1", "true", "yes", "on"))
+compile_listeners.append(_log_compile)
+for _switch in [*(f"jax_{name}" for name in _JAX_SWITCHES), "fjax_checked"]:
+    config.update(_switch, os.environ.get(_switch.upper(), "").lower() in ("1", "true", "t", "yes", "y", "on"))
 config.update("jax_default_matmul_precision", os.environ.get("JAX_DEFAULT_MATMUL_PRECISION") or None)
 config.update("jax_numpy_rank_promotion", os.environ.get("JAX_NUMPY_RANK_PROMOTION", "allow"))
 config.update("jax_numpy_dtype_promotion", os.environ.get("JAX_NUMPY_DTYPE_PROMOTION", "standard"))
@@ -231,8 +243,13 @@ def checked(new_val: bool = True) -> AbstractContextManager[None]:
 
 
 def log_compiles(new_val: bool = True) -> AbstractContextManager[None]:
-    """Inside a `with` block, a jitted function logs a warning when it is compiled, with the cause."""
+    """Inside a `with` block, each compilation is logged as a warning, with its cause."""
     return _changed("jax_log_compiles", new_val)
+
+
+def explain_cache_misses(new_val: bool = True) -> AbstractContextManager[None]:
+    """Inside a `with` block, each trace of a jitted function is logged with its cause, also inside other transforms."""
+    return _changed("jax_explain_cache_misses", new_val)
 
 
 def numpy_rank_promotion(new_val: str) -> AbstractContextManager[None]:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from fjax._api import snapshots
+from fjax._api.arguments import Arguments
 from fjax._api.shortcut import MISS, Shortcut, always_miss
 from fjax._api.workers import workers
 from fjax.backends import foreign, placement
@@ -15,10 +16,9 @@ from fjax.backends.devices import defaults
 from fjax.compiler.array import Array, Concrete, as_array
 from fjax.compiler.config import settings
 from fjax.compiler.errors import ArgumentError, BackendError, submitted_at, user_source
+from fjax.compiler.tracebacks import hide_frames
 from fjax.compiler.tracing import EAGER, state
 from fjax.tree_util import PyTreeDef, tree_flatten, tree_leaves
-
-_Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class Callee(Protocol):
@@ -40,7 +40,7 @@ class Ready(NamedTuple):
         return self.function(*args, **kwargs)
 
 
-def submit(callee: Callee, split: Callable[[], tuple[_Arguments, Sequence[Any]]]) -> Future[Any]:
+def submit(callee: Callee, split: Callable[[], tuple[Arguments, Sequence[Any]]]) -> Future[Any]:
     """`split` gives (args, kwargs) with the static ones marked, and the leaves that may be donated."""
     if state.trace is not EAGER:
         raise ArgumentError(
@@ -84,7 +84,7 @@ class _Call(Future[Any]):
         self._arguments: tuple[PyTreeDef, list[Any]] | None = None
         self._lent: list[tuple[Concrete, Concrete]] = []  # Each donated array, and the one that has its elements.
 
-    def hold(self, arguments: _Arguments, donated: Sequence[Any]) -> None:
+    def hold(self, arguments: Arguments, donated: Sequence[Any]) -> None:
         self._settings, self._context = snapshots.take(), contextvars.copy_context()
         self._context.run(submitted_at.set, user_source())
         leaves, structure = tree_flatten(arguments)
@@ -108,6 +108,7 @@ class _Call(Future[Any]):
             with snapshots.using(self._settings):
                 self._outcome = self._context.run(self._compute), None
         except BaseException as error:
+            hide_frames(error)
             self._outcome = None, error
         self.let_go()
 

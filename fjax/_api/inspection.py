@@ -7,7 +7,7 @@ from typing import Any
 
 from fjax._api import statics
 from fjax._api.arguments import Function, argument_names, check_callable, name_of
-from fjax._api.jit import Dispatcher
+from fjax._api.dispatch import Dispatcher
 from fjax._api.shapes import describe, types_of
 from fjax._api.stages import ClosedProgram
 from fjax.compiler.array import Array
@@ -32,8 +32,8 @@ def make_jaxpr(
     `axis_env` lists (name, size) for named axes. With `return_shape`, the result of `eval_shape` comes back as well.
     """
     check_callable(fun, "make_jaxpr")
-    dispatcher = Dispatcher(fun, statics.select(fun, "static", static_argnums, None), statics.NOTHING)
-    dispatcher.where = f"make_jaxpr of {name_of(fun)}"
+    static = statics.select(fun, "static", static_argnums, None)
+    dispatcher = Dispatcher(fun, static, statics.NOTHING, transform="make_jaxpr")
 
     @functools.wraps(fun, updated=())
     @boundary

@@ -9,10 +9,21 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from fjax._api import shortcut, statics
-from fjax._api.arguments import Flattened, Function, Names, argument_names, check_callable, name_of, positions
+from fjax._api import statics
+from fjax._api.arguments import (
+    Arguments,
+    Flattened,
+    Function,
+    Names,
+    argument_names,
+    check_callable,
+    name_of,
+    positions,
+)
 from fjax._api.devices import local_device_count, named_devices
-from fjax._api.jit import Arguments, Dispatcher, Entry, Jitted, remember, wrap
+from fjax._api.dispatch import Dispatcher, trace_key
+from fjax._api.jit import Jitted, wrap
+from fjax._api.shortcut import Entry
 from fjax._api.stages import BACKENDS, Destination, Traced
 from fjax._api.vmap import vmap
 from fjax._operands import to_axis
@@ -20,7 +31,6 @@ from fjax.backends import parallel
 from fjax.backends.devices import PLATFORMS, Device, RemoteDevice, defaults, devices_of
 from fjax.backends.seat import seat
 from fjax.compiler.array import Array
-from fjax.compiler.config import settings
 from fjax.compiler.digest import outline, sends_messages
 from fjax.compiler.errors import ArgumentError, ShapeError, UnsupportedError
 from fjax.compiler.ir import ArrayType
@@ -84,6 +94,7 @@ def pmap(
         statics.select(function, "static", static, None),
         statics.select(function, "donate", donate_argnums, None),
         Destination(mapping.platform if is_elsewhere else None),
+        transform="pmap",
     )
     dispatcher.mapping = mapping
     return wrap(dispatcher)
@@ -168,11 +179,11 @@ class _Spreading(Dispatcher):
         axes, gpus = self.layout(arguments[0], arrays)
         if not gpus:
             return super().entry(arguments, structure, arrays, classes)
-        types = [array.type for array in arrays]
-        key = ((structure, settings.x64, settings.modes, *types), gpus, classes)
-        if (entry := self.compiled.get(key)) is None:
-            self.note_compilation(key[:-1], arguments, types)
+        key = trace_key(structure, [array.type for array in arrays])
+        if (entry := self.entries.get((key, gpus, classes))) is None:
             traced, out_axes, alike = self.trace_slice(arguments, structure, arrays, axes, gpus)
+            self.note_trace(traced, key, [earlier for earlier, _ in self.compilations], arguments)
+            self.note_compilation(key, gpus, arguments)
             executable = parallel.OnGpus(
                 traced.program,
                 self.donation(traced, *arguments),
@@ -183,8 +194,7 @@ class _Spreading(Dispatcher):
                 alike,
             )
             captured: list[Array] = [parallel.replicated(concrete(x), gpus) for x in traced.captured]
-            fast = shortcut.generate(executable, captured, structure, classes, traced.result_structure)
-            remember(self.compiled, key, entry := (traced, executable, captured, fast))
+            entry = self.keep((key, gpus, classes), executable, captured, structure, classes, traced.result_structure)
         return entry
 
     def layout(self, args: Sequence[Any], arrays: Sequence[Array]) -> tuple[parallel.Axes, tuple[Device, ...]]:

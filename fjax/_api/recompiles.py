@@ -1,66 +1,108 @@
-"""Says why a jitted function is compiled again: in the log if asked, and in one warning if it keeps happening."""
+"""Says why a function is traced and compiled again: in the log if asked, and in one warning if it keeps happening."""
 
+import inspect
+import itertools
 import logging
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
 
-from fjax._api.arguments import Function, leaf_names, name_of, named_arguments
+from fjax._api.arguments import Arguments, Function, leaf_names, name_of, named_arguments, parameter_name
+from fjax._api.dispatch import TraceKey
 from fjax._api.statics import Static
+from fjax.compiler.config import settings
 from fjax.compiler.errors import RecompilationWarning, user_source
-from fjax.compiler.ir import ArrayType
+from fjax.compiler.ir import Program, memoized
 from fjax.tree_util import tree_structure
 
-Signature = dict[str, str]  # What a trace depends on, by the name of each argument.
+_Signature = dict[str, str]  # What a trace depends on, by name.
+
+_MOST_COMPARED = 8  # Of the latest traces.
+_traced_code: set[tuple[object, object]] = set()
 
 
-def signature(
-    function: Function, args: Sequence[Any], kwargs: Mapping[str, Any], types: Sequence[ArrayType]
-) -> Signature:
-    found, remaining = Signature(), iter(types)
-    for root, value in named_arguments(function, args, kwargs):
-        if isinstance(value, Static):
-            found[f"the static argument `{root}`"] = f"{value.value!r:.60}"
+def _signature(function: Function, key: TraceKey, arguments: Arguments) -> _Signature:
+    """A key has no names for leaves, so those come from this call's `arguments`, where they have its structure."""
+    structure, x64, modes, axes, *types = key
+    (args, kwargs), now = structure.children(), dict(named_arguments(function, *arguments))
+    roots = [*(parameter_name(function, position) for position in range(len(args.children()))), *kwargs.root[1]]
+    found, remaining = _Signature(), iter(types)
+    for root, part in zip(roots, [*args.children(), *kwargs.children()]):
+        own = [str(type) for type in itertools.islice(remaining, part.num_leaves)]
+        if part.root and part.root[0] is Static:
+            found[f"the static argument `{root}`"] = f"{part.root[1].value!r:.60}"
         else:
-            found[f"the structure of `{root}`"] = f"{tree_structure(value)}"
-            found |= {name: str(next(remaining)) for name in leaf_names(value, root)}
-    return found
+            found[f"the structure of `{root}`"] = str(part)
+            if root in now and part == tree_structure(now[root]):
+                found.update(zip(leaf_names(now[root], root), own))
+    listed = [f"{root}=..." if position >= len(args.children()) else root for position, root in enumerate(roots)]
+    found |= {"the list of arguments": f"({', '.join(listed)})", "the enclosing `vmap`": str(list(axes))}
+    return found | {f"the setting `{name}`": str(value) for name, value in {"x64": x64, **modes._asdict()}.items()}
 
 
-def changes(signatures: Sequence[Signature]) -> dict[str, list[str]]:
+def _changes(signatures: Sequence[Mapping[str, str]]) -> dict[str, list[str]]:
     """The values of whatever differs, with what differs most often first."""
     names = {name: None for each in signatures for name in each}
     values = {name: list({each[name]: None for each in signatures if name in each}) for name in names}
     return dict(sorted((pair for pair in values.items() if len(pair[1]) > 1), key=lambda pair: -len(pair[1])))
 
 
-def log(where: str, types: Sequence[ArrayType], signatures: Sequence[Signature], is_first: bool) -> None:
-    nearest = min((changes([each, signatures[-1]]) for each in reversed(signatures[:-1])), key=len, default={})
-    found = [f"{name} changed from {old:.80} to {new:.80}" for name, (old, new) in nearest.items()]
-    cause = (
-        "it is the first call" if is_first else "; ".join(found[:3]) or "the arguments, a setting or the device changed"
-    )
-    logging.getLogger("jax").warning("Compiling %s for %s, because %s", where, list(types), cause)
+def _cause(function: Function, key: TraceKey, earlier: Sequence[TraceKey], arguments: Arguments) -> str:
+    if not earlier:
+        inner = getattr(function, "func", function)  # Of a `partial`.
+        code = getattr(inner, "__code__", None), getattr(inspect.unwrap(inner), "__code__", None)
+        if code[0] and code in _traced_code:
+            return "it is a new function object: make a `lambda`, a `partial` or a `grad` once, and not for each call"
+        _traced_code.add(code)
+        return "it is the first call"
+    now = _signature(function, key, arguments)
+    compared = [_changes([_signature(function, each, arguments), now]) for each in earlier[: -_MOST_COMPARED - 1 : -1]]
+    found = [f"{name} changed from {old:.80} to {new:.80}" for name, (old, new) in min(compared, key=len).items()]
+    return "; ".join(found[:3]) or "a static value prints like an earlier one, and is not equal to it"
 
 
-def warn(function: Function, count: int, signatures: Sequence[Signature]) -> None:
-    is_ours = str(getattr(function, "__module__", "")).startswith("fjax.")
-    if is_ours or not (changed := changes(signatures)):
+@memoized
+def _reasons(program: Program) -> list[str]:
+    """For a function's own program: its name, and then why it is new, until that has been logged."""
+    return []
+
+
+def note_cause(program: Program, where: str, cause: str) -> None:
+    _reasons(program)[:] = _reasons(program) or [where, cause]
+
+
+def note_trace(
+    program: Program, where: str, function: Function, key: TraceKey, earlier: Sequence[TraceKey], arguments: Arguments
+) -> None:
+    cause = _cause(function, key, earlier, arguments)
+    note_cause(program, where, cause)
+    if settings.explain_cache_misses:
+        logging.getLogger("jax").warning("Tracing %s at %s, because %s", where, user_source(), cause)
+
+
+def log_compile(program: Program) -> None:
+    if reasons := _reasons(program):
+        what, cause = reasons[0], reasons.pop() if reasons[1:] else "its device or its donated arguments changed"
+    else:  # A loop or a heavy operation, or what a transform made of a jitted function.
+        what, cause = f"a step outside jit at {user_source()}", "it has not run like this before"
+    logging.getLogger("jax").warning("Compiling %s for %s, because %s", what, list(program.input_types), cause)
+
+
+def warn(function: Function, keys: Sequence[TraceKey], arguments: Arguments) -> None:
+    if str(getattr(function, "__module__", "")).startswith("fjax."):
+        return
+    if not (changed := _changes([_signature(function, key, arguments) for key in keys])):
         return
     name, values = next(iter(changed.items()))
     advice = (
         "Pass it as an array, if it need not be static."
         if name.startswith("the static")
-        else "Keep the structure the same from call to call."
-        if name.startswith("the structure")
         else 'Declare a size that varies as in `jit(f, dynamic={"x": "batch, ..."})`, or pad to a few fixed sizes.'
+        if name.startswith("`")
+        else "Keep it the same from call to call."
     )
     others = [other for other, seen in changed.items() if other != name and len(seen) == len(values)]
-    message = (
-        f"jit of {name_of(function)} has been compiled {count} times, because {name} keeps changing: "
-        f"{', '.join(f'{value:.60}' for value in values[-3:])}."
-        + f" So does {' and '.join(others[:3])}."
-        * bool(others)
-    )
+    message = f"jit of {name_of(function)} has been compiled {len(keys)} times, because {name} keeps changing: "
+    message += f"{', '.join(f'{value:.60}' for value in values[-3:])}."
+    message += f" So does {' and '.join(others[:3])}." if others else ""
     file, line, _ = user_source() or ("<unknown>", 0, "")
     warnings.warn_explicit(f"{message} {advice}", RecompilationWarning, file, line)

@@ -1,22 +1,26 @@
-"""Generates the code that repeats a jitted call: straight-line Python for one structure of arguments and results.
+"""Repeats a compiled call through a shortcut: straight-line Python for one structure of arguments and results.
 
-It checks and unpacks the containers, and leaves the arrays to `Executable.try_call`, which checks their types as it
+That checks and unpacks the containers, and leaves the arrays to `Executable.try_call`, which checks their types as it
 reads them. So a repeated call builds no structure, hashes nothing and runs no loop in Python.
 """
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from types import NoneType
-from typing import Any
+from typing import Any, NamedTuple
+from weakref import WeakSet
 
+from fjax._api.arguments import Names
 from fjax._api.statics import Static, static_key
-from fjax.backends.executable import Executable
+from fjax.backends.executable import Executable, recordings
 from fjax.compiler.array import Array, as_array
 from fjax.compiler.config import settings
 from fjax.compiler.tracing import EAGER, state
 from fjax.tree_util import PyTreeDef
 from fjax.tree_util._registry import CONTAINERS, NAMED_TUPLE
 from fjax.tree_util._structure import Node
+
+_MAX_SIGNATURES = 2048  # Per function. Bounds the memory of one whose static argument is new at every call.
 
 MISS: Any = object()
 Shortcut = Callable[[tuple[Any, ...], dict[str, Any]], Any]  # From (args, kwargs) to the result, or to MISS.
@@ -93,7 +97,7 @@ class _Writer:
         return name
 
 
-def generate(
+def _generate(
     executable: Executable,
     captured: Sequence[Array],
     structure: PyTreeDef,
@@ -125,9 +129,70 @@ def generate(
         f"return {result}",
     ]
     source = "def shortcut(args, kwargs):\n" + "".join(f"    {line}\n" for line in body)
-    namespace: dict[str, Any] = writer.globals | {
-        "__name__": __name__
-    }  # Marks its frames as fjax's own, for `user_source`.
+    namespace = writer.globals | {"__name__": __name__}  # That marks its frames as fjax's own, for `user_source`.
     exec(compile(source, "<fjax shortcut>", "exec"), namespace)
     shortcut: Shortcut = namespace.pop("shortcut")
     return shortcut
+
+
+def remember(cache: dict[Any, Any], key: Hashable, value: Any) -> None:
+    if len(cache) >= _MAX_SIGNATURES:
+        cache.pop(next(iter(cache)), None)
+    cache[key] = value
+
+
+def execute(executable: Executable, operands: Sequence[Array], structure: PyTreeDef, names: Names, where: str) -> Any:
+    """The results as a tree, once `debug_nans` has seen them. `names` are those of the last operands."""
+    result = structure.unflatten(executable.call(operands))
+    if settings.modes.is_watching:
+        from fjax._api.nonfinite import check_call
+
+        check_call(executable, operands, names, result, where)
+    return result
+
+
+class Entry(NamedTuple):
+    executable: Executable
+    captured: list[Array]  # Its first operands.
+    result_structure: PyTreeDef
+    shortcut: Shortcut
+
+
+class CallCache:
+    """What a function has been compiled to. A call tries `recent`, and if that misses, finds or keeps an entry."""
+
+    def __init__(self, where: str) -> None:
+        self.where, self.entries = where, dict[Hashable, Entry]()
+        self.recent: Shortcut = always_miss
+        call_caches.add(self)
+
+    def clear_cache(self) -> None:
+        self.entries, self.recent = {}, always_miss
+
+    def keep(
+        self,
+        key: Hashable,
+        executable: Executable,
+        captured: list[Array],
+        structure: PyTreeDef,
+        leaf_classes: Sequence[type],
+        result_structure: PyTreeDef,
+    ) -> Entry:
+        shortcut = _generate(executable, captured, structure, leaf_classes, result_structure)
+        remember(self.entries, key, entry := Entry(executable, captured, result_structure, shortcut))
+        return entry
+
+    def run(self, entry: Entry, arrays: Sequence[Array], names: Names, on_compiled: Callable[[], None] | None) -> Any:
+        self.recent = always_miss if settings.modes.is_watching or recordings else entry.shortcut
+        if on_compiled:
+            on_compiled()
+        return execute(entry.executable, [*entry.captured, *arrays], entry.result_structure, names, self.where)
+
+
+call_caches: WeakSet[CallCache] = WeakSet()
+
+
+def forget_shortcuts() -> None:
+    """Sends the next call of every function the long way."""
+    for cache in list(call_caches):
+        cache.recent = always_miss

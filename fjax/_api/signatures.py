@@ -130,7 +130,7 @@ def declared_arguments(function: Function, args: Sequence[Any], kwargs: Mapping[
     return declared
 
 
-def checked(function: Function) -> Function:
+def enforcing(function: Function) -> Function:
     """The function, checking its arguments and its result."""
     if (scope := _scope(function)) is None:
         return function

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from fjax._api.arguments import Names, leaf_names, to_arrays
 from fjax._api.devices import to_device
 from fjax._api.shapes import ShapedArray, ShapeDtypeStruct, describe, typeof
+from fjax._api.shortcut import execute
 from fjax.backends import executable, placement
 from fjax.backends.cache import Recent
 from fjax.backends.devices import PLATFORMS, Device, Place, defaults, devices_of
@@ -15,6 +16,7 @@ from fjax.compiler.errors import ArgumentError, PlacementError
 from fjax.compiler.ir import Equation, Program
 from fjax.compiler.primitive import Flags
 from fjax.compiler.sizing import Sizes, check_solvable, solve, symbols_of
+from fjax.compiler.tracebacks import boundary
 from fjax.compiler.tracing import EAGER, concrete, state
 from fjax.tree_util import PyTreeDef, tree_flatten, tree_leaves
 from fjax.tree_util._structure import check_same_structure
@@ -188,6 +190,7 @@ class Compiled:
         donated = lambda: [x for x, is_donated in zip(tree_leaves((args, kwargs)), flags) if is_donated]
         return submit(Ready(self), lambda: ((args, kwargs), donated()))
 
+    @boundary
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if state.trace is not EAGER:
             raise ArgumentError("a compiled function cannot be called inside a transform.", "Call the jitted function.")
@@ -209,4 +212,4 @@ class Compiled:
                     f"{names()[position]} is committed to {place.device}, and the function was compiled for {device}.",
                     "Move it with `fjax.device_put(x, device)`, or lower the function again with this argument.",
                 )
-        return self.out_tree.unflatten(compiled.call([*captured, *arrays]))
+        return execute(compiled, [*captured, *arrays], self.out_tree, names, "a compiled function")

@@ -1,20 +1,19 @@
 """Calling a frozen model: compiled with its weights folded and packed, or as part of what a transform traces."""
 
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fjax._api import shortcut
 from fjax._api.arguments import check_not_deleted, tangent_type, to_arrays
 from fjax._api.config import enable_x64
-from fjax._api.jit import _dispatchers, remember
+from fjax._api.shortcut import CallCache
 from fjax.backends import placement
 from fjax.backends.devices import Device, Place
-from fjax.backends.executable import Executable, compile_program, recordings
+from fjax.backends.executable import Executable, compile_program
 from fjax.compiler import dims, dtypes, sizing
 from fjax.compiler.array import Array, Concrete
 from fjax.compiler.config import settings
@@ -74,20 +73,18 @@ class Function(NamedTuple):
         return enable_x64() if self.needs_x64 and not settings.x64 else nullcontext()
 
 
-class Caller:
+class Caller(CallCache):
     """`vjp` stands in for the model's own derivative, if that has been lost."""
 
     def __init__(self, function: Function, vjp: "Caller | None" = None) -> None:
+        super().__init__(f"the exported function {function.model.name}")
         self.function, self.model, self.vjp = function, function.model, vjp
-        self.where = f"the exported function {self.model.name}"
         self.frozen: dict[str, tuple[Program, list[np.ndarray]]] = {}
         self.placed: dict[Device, list[Array]] = {}
-        self.compiled: dict[Hashable, tuple[Executable, list[Array], shortcut.Shortcut]] = {}
-        self.recent: shortcut.Shortcut = shortcut.always_miss
-        _dispatchers.add(self)
 
     def clear_cache(self) -> None:
-        self.frozen, self.placed, self.compiled, self.recent = {}, {}, {}, shortcut.always_miss
+        super().clear_cache()
+        self.frozen, self.placed = {}, {}
 
     def names(self) -> list[str]:
         return [f"`{name}`" for name in self.model.input_names]
@@ -126,22 +123,9 @@ class Caller:
             return out_tree.unflatten(self.apply(arrays))
         classes, place = tuple(map(type, leaves)), placement.common_place(arrays, self.where, self.names)
         key = (place, classes, settings.x64, settings.modes, *[x.type for x in arrays])
-        entry = self.compiled.get(key)
-        if entry is None:
-            executable, weights = self.compile(self.sizes(arrays), place)
-            fast = shortcut.generate(executable, weights, in_tree, classes, out_tree)
-            remember(self.compiled, key, entry := (executable, weights, fast))
-        executable, weights, fast = entry
-        is_watched = settings.modes.is_watching or recordings
-        self.recent = shortcut.always_miss if is_watched else fast
-        if on_compiled:
-            on_compiled()
-        result = out_tree.unflatten(executable.call([*weights, *arrays]))
-        if settings.modes.is_watching:
-            from fjax._api.nonfinite import check_call
-
-            check_call(executable, [*weights, *arrays], self.names, result, self.where)
-        return result
+        if (entry := self.entries.get(key)) is None:
+            entry = self.keep(key, *self.compile(self.sizes(arrays), place), in_tree, classes, out_tree)
+        return self.run(entry, arrays, self.names, on_compiled)
 
     def compile(self, sizes: tuple[tuple[str, Any], ...], place: Place) -> tuple[Executable, list[Array]]:
         from fjax.backends.frozen import freeze  # Only now, since it imports the optimiser.
@@ -151,6 +135,10 @@ class Caller:
             if device.platform not in self.frozen:
                 self.frozen[device.platform] = freeze(self.model.program, self.model.weights, device.platform)
             program, values = self.frozen[device.platform]
+            if settings.log_compiles:
+                from fjax._api.recompiles import note_cause
+
+                note_cause(program, self.where, "it is the first call")
             executable = compile_program(program, (False,) * len(program.inputs), place, False, sizes)
         if device not in self.placed:
             held = map(Concrete, values, program.input_types)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from fjax._api import autodiff
 from fjax._api.arguments import argument_names, leaf_names, name_of, tangent_type
-from fjax._api.jit import Dispatcher
+from fjax._api.dispatch import Dispatcher
 from fjax._api.shapes import ShapedArray, ShapeDtypeStruct
 from fjax._api.shortcut import MISS
 from fjax.backends.devices import defaults
@@ -20,6 +20,7 @@ from fjax.compiler.errors import ArgumentError, DifferentiationError
 from fjax.compiler.ir import ArrayType, Program
 from fjax.compiler.lists import chosen, cut, merge, others
 from fjax.compiler.primitives import views
+from fjax.compiler.tracebacks import boundary
 from fjax.compiler.tracing import Tracer, stage
 from fjax.compiler.transforms.prune import prune
 from fjax.export._calling import Caller, Function, frozen_value, has_custom_rules, has_wide_types
@@ -192,6 +193,7 @@ def export(
     if not all(isinstance(check, DisabledSafetyCheck) for check in disabled_checks):
         raise ArgumentError(f"`disabled_checks` cannot be {disabled_checks!r}.", "Pass `DisabledSafetyCheck`s.")
 
+    @boundary
     def freeze(*args: Any, **kwargs: Any) -> Exported:
         # Symbolic sizes that are given here stand. Otherwise the function's own `dynamic` ones apply.
         marked = dispatcher.mark_statics(args, kwargs)

@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
-KeyEntry = Any  # One of the classes above, or whatever a registered container calls a child.
+KeyEntry = Any  # One of the classes below, or whatever a registered container calls a child.
 KeyPath = tuple[Any, ...]
 
 

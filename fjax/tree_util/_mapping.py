@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from fjax.compiler.errors import StructureError
+from fjax.compiler.tracebacks import boundary, hide_frames
 from fjax.tree_util._keys import KeyPath
 from fjax.tree_util._registry import Container, container_of
 from fjax.tree_util._structure import (
@@ -24,7 +25,11 @@ NO_INITIALIZER: Any = object()
 def tree_map(f: Callable[..., Any], tree: Any, *rest: Any, is_leaf: IsLeaf = None) -> Any:
     """A tree like `tree`, of `f` applied to each leaf and to what stands in its place in each of `rest`."""
     leaves, structure = tree_flatten(tree, is_leaf)
-    return structure.unflatten([f(*row) for row in zip(leaves, *map(structure.flatten_up_to, rest))])
+    try:  # Unlike `boundary`, this costs nothing.
+        return structure.unflatten([f(*row) for row in zip(leaves, *map(structure.flatten_up_to, rest))])
+    except Exception as error:
+        hide_frames(error)
+        raise
 
 
 def tree_flatten_with_path(
@@ -47,6 +52,7 @@ def tree_leaves_with_path(
     return tree_flatten_with_path(tree, is_leaf, is_leaf_takes_path)[0]
 
 
+@boundary
 def tree_map_with_path(
     f: Callable[..., Any], tree: Any, *rest: Any, is_leaf: IsLeafAt = None, is_leaf_takes_path: bool = False
 ) -> Any:
@@ -55,6 +61,7 @@ def tree_map_with_path(
     return structure.unflatten([f(*pair, *row) for pair, *row in zip(pairs, *map(structure.flatten_up_to, rest))])
 
 
+@boundary
 def tree_reduce(
     function: Callable[[Any, Any], Any], tree: Any, initializer: Any = NO_INITIALIZER, is_leaf: IsLeaf = None
 ) -> Any:
