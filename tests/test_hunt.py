@@ -1,8 +1,9 @@
 """A seeded part of the hunt for miscompiles."""
 
+import numpy as np
 import pytest
-from hunt.comparing import WAYS, report, shrunk
-from hunt.programs import generate
+from hunt.comparing import WAYS, difference, report, shrunk
+from hunt.programs import Program, Step, generate
 
 pytestmark = pytest.mark.no_gpu
 
@@ -12,6 +13,13 @@ def test_every_way_of_running_a_program_gives_the_same_numbers(seed):
     program = generate(seed)
     for way in WAYS.keys() - (["cuda"] if seed % 6 != 3 else []):
         assert (problem := report(program, way)) is None, problem
+
+
+@pytest.mark.parametrize(("way", "count"), [("avx512", 9), ("avx2", 67), ("avx2", 139)])
+def test_two_strided_reads_of_several_registers_stop_at_the_end_of_their_array(way, count):
+    both = lambda m, x: m.numpy.stack([(x[::2] * 2).sum(), x[1::2].max()])
+    steps = Step("argument", None, value=np.ones(2 * count, "float32")), Step("both", both, (0,))
+    assert difference(Program(1, steps, (1,), x64=False, is_dynamic=False), way) is None
 
 
 def test_a_program_is_shrunk_to_the_step_that_matters():

@@ -26,7 +26,14 @@ def _masked_read(name: str, pointer: Value, type: Type, mask: Value) -> Value:
 
 
 def load_contiguous(pointer: Value, type: Type, mask: Value | None) -> Value:
-    return pointer.load(type) if mask is None else _masked_read("load", pointer, type, mask)
+    if mask is None:
+        return pointer.load(type)
+    # Where LLVM cuts a load into AVX registers, and finds that a part is all masked off, it may read that part whole.
+    step = min(pointer.function.module.register_bits // type.bits, type.lanes)
+    if step == type.lanes:
+        return _masked_read("load", pointer, type, mask)
+    part = lambda at: load_contiguous(pointer.offset(at, type.of(1)), type.of(step), mask.shuffle(range(at, at + step)))
+    return _joined([part(at) for at in range(0, type.lanes, step)])
 
 
 def can_load_strided(stride: object) -> bool:
@@ -48,7 +55,6 @@ def load_strided(pointer: Value, stride: int, type: Type, mask: Value | None) ->
         return run.shuffle(
             [at + (stride - 1) * (at >= (stride - 1) * lanes) for at in range(0, lanes * stride, stride)]
         )
-    # A vector at a time: where LLVM splits a load whose mask is constant, it may read a part that is all masked off.
     wanted = _spread(_or_all(mask, pointer.function.constant(type, 0)), stride)
     parts = [
         load_contiguous(pointer.offset(start, type.of(1)), type, wanted.shuffle(range(start, start + lanes)))

@@ -391,7 +391,8 @@ class Function:
 class Module:
     """A set of functions and globals."""
 
-    def __init__(self) -> None:
+    def __init__(self, register_bits: int = 512) -> None:
+        self.register_bits = register_bits  # The widest load that is left to LLVM to mask.
         self.declarations: dict[str, str] = {}
         self.globals: dict[str, str] = {}  # Name to definition, such as "internal constant [2 x i32] [i32 1, i32 2]".
         self.imports: dict[str, int] = {}  # The addresses of symbols that the process does not export.

@@ -1,6 +1,7 @@
 """Runs a program in every way, and shrinks one on which some way differs from the reference back end."""
 
 import ctypes
+import os
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -125,7 +126,15 @@ def shrunk(program, is_wrong):
     return program
 
 
-def report(program, way):
+def difference_in_child(program, way):
+    """For a program that may end its process."""
+    if not (child := os.fork()):
+        os._exit(difference(program, way) is not None)
+    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    return f"The status is {status}." if status else None
+
+
+def report(program, way, difference=difference):
     """None if the way agrees. Otherwise the smallest program found that it does not agree on."""
     if difference(program, way) is None:
         return None
