@@ -11,9 +11,8 @@ from fjax.backends.executable import Executable, compile_for_gpus
 from fjax.backends.placement import OnGpu, Spread, place_of, scatter
 from fjax.backends.seat import seat
 from fjax.compiler.array import Array, Concrete, committed_place
-from fjax.compiler.digest import sends_messages
 from fjax.compiler.ir import ArrayType, Program
-from fjax.compiler.primitive import Flags
+from fjax.compiler.primitive import Flags, sends_messages
 from fjax.compiler.tracing import concrete
 
 Axes = Sequence[int | None]  # Along which each array has one slice for each GPU. With None, each has all of it.

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from fjax.compiler.ir import ArrayType, Atom, Literal, Program, memoized
-from fjax.compiler.primitive import Primitive
+from fjax.compiler.primitive import Primitive, sends_messages
 from fjax.compiler.transforms.prune import drop_dead_code
 
 
@@ -93,11 +93,6 @@ def _outline(program: Program) -> tuple[int, int]:
             structure += [spelled, *map(read, (*outputs, *inputs))]
             constants += [str(pair[1]) for pair in inner]
     return short_hash(" ".join(structure)), short_hash(" ".join(constants))
-
-
-def sends_messages(primitive: Primitive) -> bool:
-    is_message = getattr(primitive, "family", "") == "ranks" and primitive.has_effects
-    return is_message or any(sends_messages(x.primitive) for _, inner in primitive.programs() for x in inner.equations)
 
 
 def short_hash(text: str) -> int:

@@ -82,7 +82,7 @@ def canonical(dtype: Any) -> DType:
         raise DTypeError(f"{dtype!r} is not a dtype.", "Pass one such as `fjax.numpy.float32`.") from None
     found = found if found.isnative else found.newbyteorder()
     if found not in _KINDS:
-        raise DTypeError(f"arrays cannot hold the dtype {found}.", "Convert the data to booleans or numbers first.")
+        raise DTypeError(f"arrays cannot hold the dtype {found}.", "Convert to one such as float32, bfloat16 or int8.")
     return found if settings.x64 else _NARROWED.get(found, found)
 
 

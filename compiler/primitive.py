@@ -186,6 +186,12 @@ class Communication(Primitive):
         return self.bind(cotangent)[0]
 
 
+def sends_messages(primitive: Primitive) -> bool:
+    """Whether it, or anything in its programs, talks to other ranks."""
+    is_message = isinstance(primitive, Communication) and primitive.has_effects
+    return is_message or any(sends_messages(x.primitive) for _, inner in primitive.programs() for x in inner.equations)
+
+
 class Routine(Primitive):
     """A primitive that stands apart from fusion, such as a sort. Back ends have code of their own for its `family`.
 

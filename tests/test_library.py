@@ -66,6 +66,16 @@ def sample(items, every):
 
 # What is computed
 
+
+def test_a_model_of_so_many_kernels_that_they_are_listed(tmp_path, bare_linker):
+    def function(x):
+        for _ in range(70):
+            x = fnp.tanh(x @ x[:8])
+        return x
+
+    check(function, [floats(12, 8) / 8], tmp_path)
+
+
 UNSHIPPED = {"callback", "tridiagonal_solve", "qr", "eigh", "svd", "eig", "schur_and_hessenberg"}
 
 

@@ -298,3 +298,30 @@ def test_pooling_is_not_cut_into_rows_that_straddle_its_channels():
         return lax.reduce_window(x, -np.inf, lax.max, (2, 2, 1), (2, 2, 1), "VALID").reshape(1, -1) @ weights
 
     assert "%" not in text(head, (14, 14, 64), (3136, 512))
+
+
+def test_a_long_run_of_kernels_is_a_list_that_main_loops_over():
+    function = lambda m, *leaves: [x * 2 + 1 for x in leaves]
+    leaves = [np.arange(200_000 if n % 40 == 0 else 2 + n % 3, dtype=np.float32) + n for n in range(100)]
+    assert_agree(function, *leaves, with_jax=False)
+    main = fjax.jit(partial(function, fjax)).lower(*leaves).as_text("llvm").split("@fjax_main")[1]
+    assert main.count("call void") < 10
+
+
+@pytest.mark.parametrize("count", [30, 100])
+def test_many_short_kernels_in_a_row_can_be_interrupted(count):
+    def products(x):
+        for _ in range(count):
+            x = jnp.tanh(x @ x)
+        return x
+
+    assert "@fjax_poll" in text(products, (400, 400), stage="llvm")
+    assert "@fjax_poll" not in text(lambda x: x @ x, (400, 400), stage="llvm")
+
+
+def test_a_position_that_32_bits_cannot_hold_is_refused():
+    long = fjax.ShapeDtypeStruct((2**31 + 1,), np.int8)
+    with pytest.raises(fjax.errors.UnsupportedError, match="jax_enable_x64"):
+        fjax.eval_shape(jnp.argmax, long)
+    with fjax.enable_x64():
+        assert fjax.eval_shape(jnp.argmin, long).dtype == np.int64

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import ctypes
 import importlib.util
-import sys
 import threading
 import weakref
 from collections import deque
@@ -254,7 +253,7 @@ def _find_gpus() -> tuple[Gpu, ...]:
 
 def driver_loads() -> bool:
     try:
-        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        ctypes.CDLL("libcuda.so.1")
     except OSError:
         return False
     return True

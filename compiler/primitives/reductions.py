@@ -12,7 +12,7 @@ from fjax.compiler import dtypes, expr
 from fjax.compiler.array import Array, scalar
 from fjax.compiler.dims import Dim, Shape, at_most, product, static
 from fjax.compiler.dtypes import DType
-from fjax.compiler.errors import DTypeError, ShapeError
+from fjax.compiler.errors import DTypeError, ShapeError, UnsupportedError
 from fjax.compiler.expr import Operand
 from fjax.compiler.index import At, Expr
 from fjax.compiler.ir import ArrayType
@@ -131,6 +131,12 @@ class ArgReduce(Operation):
         if any(x.shape[axis] < 1 for axis in self.axes):
             raise ShapeError(
                 f"arg{self.operation} of {x} has nothing to choose from.", "Check for an empty axis first."
+            )
+        count = product(x.shape[axis] for axis in self.axes)
+        if isinstance(count, int) and count > 2**31 and self.dtype.itemsize < 8:
+            raise UnsupportedError(
+                f"arg{self.operation} of {x} may find a position that {self.dtype} cannot hold.",
+                'Turn on 64-bit types, with `config.update("jax_enable_x64", True)`.',
             )
         return ArrayType(shape, self.dtype)
 

@@ -8,10 +8,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from fjax.compiler import dtypes
-from fjax.compiler.digest import sends_messages
 from fjax.compiler.expr import Buffer, Const, Operand
 from fjax.compiler.ir import ArrayType, Atom, Equation, Literal, Program
-from fjax.compiler.primitive import Operation, Primitive, Routine
+from fjax.compiler.primitive import Operation, Primitive, Routine, sends_messages
 from fjax.compiler.primitives.calls import Cond
 from fjax.compiler.primitives.checkpoint import Barrier
 from fjax.compiler.primitives.complex_parts import Complex, Part

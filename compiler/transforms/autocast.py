@@ -56,12 +56,12 @@ class _Rounding(Operation):
 
 
 @dataclass(unsafe_hash=True, repr=False)
-class _RoundingDot(_Rounding, Dot):  # type: ignore[misc]
+class RoundingDot(_Rounding, Dot):  # type: ignore[misc]
     name = Dot.name
 
 
 @dataclass(unsafe_hash=True, repr=False)
-class _RoundingConvolve(_Rounding, Convolve):  # type: ignore[misc]
+class RoundingConvolve(_Rounding, Convolve):  # type: ignore[misc]
     name = Convolve.name
 
 
@@ -75,9 +75,9 @@ def _cast(primitive: Primitive, types: Sequence[ArrayType], dtype: DType) -> Pri
         case _Rounding():
             return primitive
         case Dot() if types[0].dtype == dtypes.FLOAT32:
-            return _RoundingDot(**_parameters(primitive, Dot), rounding=dtype)
+            return RoundingDot(**_parameters(primitive, Dot), rounding=dtype)
         case Convolve() if types[0].dtype == dtypes.FLOAT32:
-            return _RoundingConvolve(**_parameters(primitive, Convolve), rounding=dtype)
+            return RoundingConvolve(**_parameters(primitive, Convolve), rounding=dtype)
         case Call() | Checkpoint():
             return replace(primitive, program=_cast_program(primitive.program, dtype))
         case Scan():

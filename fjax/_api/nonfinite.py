@@ -19,9 +19,8 @@ from fjax.backends.eager import evaluate_primitive
 from fjax.backends.executable import Executable
 from fjax.compiler.array import Array
 from fjax.compiler.config import settings
-from fjax.compiler.digest import sends_messages
 from fjax.compiler.errors import NonFiniteError, entry_frame, user_source
-from fjax.compiler.primitive import Primitive
+from fjax.compiler.primitive import Primitive, sends_messages
 from fjax.compiler.primitives.calls import Call
 from fjax.compiler.tracing import concrete, state
 from fjax.compiler.transforms.forward import Dual

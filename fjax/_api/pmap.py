@@ -31,10 +31,11 @@ from fjax.backends import parallel
 from fjax.backends.devices import PLATFORMS, Device, RemoteDevice, defaults, devices_of
 from fjax.backends.seat import seat
 from fjax.compiler.array import Array
-from fjax.compiler.digest import outline, sends_messages
+from fjax.compiler.digest import outline
 from fjax.compiler.errors import ArgumentError, ShapeError, UnsupportedError
 from fjax.compiler.ir import ArrayType
 from fjax.compiler.lists import chosen, present
+from fjax.compiler.primitive import sends_messages
 from fjax.compiler.primitives import views
 from fjax.compiler.primitives.ranks import RankAgree
 from fjax.compiler.timing import timed

@@ -32,7 +32,7 @@ from fjax.compiler.primitives import (
     views,
     windows,
 )
-from fjax.compiler.transforms.autocast import _RoundingConvolve, _RoundingDot
+from fjax.compiler.transforms.autocast import RoundingConvolve, RoundingDot
 from fjax.export import _checks as checks
 
 # A parameter's kind is one of these names, a `range` of integers, a set of words, [kind] for any number of that kind,
@@ -110,8 +110,8 @@ OPERATIONS: dict[str, Row] = {
     "fold": _row(windows.Fold, 1, checks.fold, windows=[WINDOW], shape=SHAPE),
     "dot": _row(contractions.Dot, 2, **_DOT),
     "convolve": _row(contractions.Convolve, 2, checks.convolve, **_CONVOLVE),
-    "rounding_dot": _row(_RoundingDot, 2, checks.rounding, **_DOT, rounding=DTYPE),
-    "rounding_convolve": _row(_RoundingConvolve, 2, checks.rounding_convolve, **_CONVOLVE, rounding=DTYPE),
+    "rounding_dot": _row(RoundingDot, 2, checks.rounding, **_DOT, rounding=DTYPE),
+    "rounding_convolve": _row(RoundingConvolve, 2, checks.rounding_convolve, **_CONVOLVE, rounding=DTYPE),
     "sort": _row(ordering.Sort, _SOME, checks.sort, count=SIZE, descending=FLAG, by_bits=FLAG),
     "search": _row(ordering.Search, 2, checks.search, right=FLAG),
     "cumulative": _row(cumulative.Cumulative, 1, operation=_COMBINATIONS, axis=AXIS, reverse=FLAG),

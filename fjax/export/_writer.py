@@ -150,7 +150,7 @@ def write(functions: Sequence[Function], platforms: Sequence[str], checks: Seque
         return pack(document, writer.arrays)
     except Invalid as error:
         source = sources[error.source] if isinstance(error, InvalidEquation) and error.source is not None else None
-        advice = 'Keep within the limits in docs/deployment.md, and declare what sizes rely on, as in "n >= 8".'
+        advice = 'Keep within the limits in docs/limits.md, and declare what sizes rely on, as in "n >= 8".'
         raise _at(
             UnsupportedError(f"the function could not be read back from a file: {error}.", advice), source
         ) from None
