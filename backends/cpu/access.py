@@ -1,4 +1,4 @@
-"""Vector loads and stores. A mask switches lanes off, and such a lane touches no memory."""
+"""Vector loads and stores, and the shuffles that go with them. A mask switches lanes off, and such a lane touches no memory."""
 
 from fjax.backends.cpu.builder import BOOL, I32, Type, Value
 from fjax.compiler.schedule.cpu.vectorize import LARGEST_SHUFFLED_STRIDE
@@ -69,6 +69,19 @@ def _joined(vectors: list[Value]) -> Value:
         pairs = zip(vectors[::2], [*vectors[1::2], vectors[-1]])
         vectors = [a.shuffle(range(2 * a.type.lanes), b) for a, b in pairs]
     return vectors[0]
+
+
+def transposed(vectors: list[Value]) -> list[Value]:
+    """Transposes a square, by swapping ever larger blocks across the diagonal. An element may take several lanes."""
+    lanes, size = vectors[0].type.lanes, 1
+    while size < len(vectors):
+        width = size * lanes // len(vectors)
+        low = [lane if lane & width == 0 else lanes + lane - width for lane in range(lanes)]
+        for first in (row for row in range(len(vectors)) if row & size == 0):
+            a, b = vectors[first], vectors[first + size]
+            vectors[first], vectors[first + size] = a.shuffle(low, b), a.shuffle([pick + width for pick in low], b)
+        size *= 2
+    return vectors
 
 
 def store_interleaved(pointer: Value, values: list[Value]) -> None:

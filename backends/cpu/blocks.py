@@ -101,19 +101,6 @@ def emit_tile(emitter: Expressions, tile: Tile) -> None:
     routine.call("tile")
 
 
-def _transposed(vectors: list[Value]) -> list[Value]:
-    """Transposes a square of vectors, by swapping ever larger blocks across the diagonal."""
-    lanes, size = len(vectors), 1
-    while size < lanes:
-        low = [lane if lane & size == 0 else lanes + lane - size for lane in range(lanes)]
-        high = [pick + size for pick in low]
-        for first in (row for row in range(lanes) if row & size == 0):
-            a, b = vectors[first], vectors[first + size]
-            vectors[first], vectors[first + size] = a.shuffle(low, b), a.shuffle(high, b)
-        size *= 2
-    return vectors
-
-
 def emit_transposition(emitter: Expressions, block: Transposition) -> None:
     """Sizes are always parameters, so that a program compiles this once for each width of element."""
     axes, dtype = [block.rows.axis, block.columns.axis], block.source.dtype
@@ -142,7 +129,7 @@ def emit_transposition(emitter: Expressions, block: Transposition) -> None:
             vectors.append(access.load_contiguous(reads.offset(line * source_stride, element), vector, row_mask))
             access.prefetch(reads.offset(source_stride * (lane + lanes), element))
         done = function.label()
-        for lane, value in enumerate(_transposed(vectors)):
+        for lane, value in enumerate(access.transposed(vectors)):
             if not is_whole:
                 function.leave_if(rows - row <= lane, done)
             access.store_contiguous(writes.offset(into_stride * lane, element), value, column_mask)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from fjax.backends.cpu.access import transposed
 from fjax.backends.cpu.builder import Type, Value
 from fjax.backends.cpu.routines import Site
 from fjax.compiler.primitives.fourier import PRIMES, Butterflies, roots
@@ -78,18 +79,6 @@ def _radices(length: int, widest: int) -> list[int]:
     return found or [1]
 
 
-def _transposed(vectors: list[Value]) -> list[Value]:
-    """Transposes a square of complex numbers, by swapping ever larger blocks across the diagonal."""
-    lanes, size = 2 * len(vectors), 1
-    while size < len(vectors):
-        low = [lane if lane & 2 * size == 0 else lanes + lane - 2 * size for lane in range(lanes)]
-        for first in (row for row in range(len(vectors)) if row & size == 0):
-            a, b = vectors[first], vectors[first + size]
-            vectors[first], vectors[first + size] = a.shuffle(low, b), a.shuffle([i + 2 * size for i in low], b)
-        size *= 2
-    return vectors
-
-
 class _Item:
     """Where a block would run past the end of the lines or of their elements, it steps back and repeats some."""
 
@@ -117,7 +106,7 @@ class _Item:
             rows = [corner.offset(line * length, self.number) for line in range(width)]
             vectors = [inside.offset(line, self.vector) for line in range(width)]
             sources, targets = (rows, vectors) if reads else (vectors, rows)
-            for target, value in zip(targets, _transposed([source.load(self.vector) for source in sources])):
+            for target, value in zip(targets, transposed([source.load(self.vector) for source in sources])):
                 target.store(value)
 
     def _pass(self, radix: int, done: int, read: _Reader, write: _Writer) -> None:
