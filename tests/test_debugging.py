@@ -1,5 +1,6 @@
-"""`debug_nans`, the checked mode and tracebacks point at the user's own line."""
+"""`debug_nans`, the checked mode, `disable_jit`, the log of compiles and tracebacks point at the user's own line."""
 
+import os
 import subprocess
 import sys
 import traceback
@@ -9,7 +10,7 @@ import pytest
 
 import fjax
 import fjax.numpy as jnp
-from fjax import lax, nn
+from fjax import export, lax, layers, nn
 
 X = np.array([4.0, -1.0, 0.0], np.float32)
 WAYS = {"eager": lambda f: f, "jit": fjax.jit, "reference": lambda f: fjax.jit(f, backend="reference")}
@@ -47,6 +48,82 @@ def test_a_nan_that_is_masked_is_not_blamed():
             assert jnp.sinc(X)[2] == 1 and nn.softmax(jnp.asarray(X), where=X > 0)[0] == 1
     assert "`result['bad']`" in text and "div(f32[3] = 0.0, f32[3] = 0.0) at [2]" in text
     assert sys.getprofile() is None
+
+
+def beside_a_discarded_row(xs):
+    total, logarithms = lax.scan(lambda total, x: (total + x / x, jnp.log(x)), 0.0, xs)
+    return total + jnp.where(xs > 0, logarithms, 0).sum()
+
+
+CULPRITS = {  # In each, `log` makes a NaN first, which never reaches the result.
+    "where": lambda x: jnp.where(x > 0, jnp.log(x), x / x),
+    "slice": lambda x: (jnp.log(x) + x / x).reshape(1, 3).T[2:],
+    "gather": lambda x: jnp.concatenate([jnp.log(x), x / x])[jnp.array([0, 5])],
+    "update": lambda x: jnp.log(x).at[jnp.array([1])].set((x / x)[2]),
+    "branch": lambda x: lax.cond(x[0] > 0, lambda a, b: b, lambda a, b: a, jnp.log(x), x / x),
+    "nested": lambda x: fjax.checkpoint(fjax.jit(lambda y: (jnp.log(y), y / y)))(x)[1],
+    "while": lambda x: lax.while_loop(lambda c: c[0] < 2, lambda c: (c[0] + 1, jnp.log(x), x / x), (0, x, x))[2],
+    "scan": beside_a_discarded_row,
+}
+
+
+@pytest.mark.parametrize("name", CULPRITS)
+def test_the_nan_that_reaches_the_result_is_the_one_that_is_blamed(name):
+    with fjax.debug_nans():
+        assert "made by div(" in message(FloatingPointError, fjax.jit(CULPRITS[name], backend="reference"), X)
+
+
+def test_missing_data_is_told_from_a_new_nan():
+    data = np.float32([np.nan, -1])
+    with fjax.debug_nans():
+        text = message(FloatingPointError, fjax.jit(lambda x: jnp.where(jnp.isnan(x), 0, jnp.log(x))), data)
+        assert "made by log(f32[2] = -1.0) at [1]" in text
+        assert "already in `x`" in message(
+            FloatingPointError, fjax.jit(lambda x: jnp.where(x < 0, 0, jnp.log(x))), data
+        )
+
+
+def test_the_operands_are_those_that_compiled_code_had():
+    with fjax.debug_nans():
+        underflowing = fjax.jit(lambda x: jnp.exp(x) / jnp.exp(x).sum())
+        assert "div(f32[2] = 0.0, f32" in message(FloatingPointError, underflowing, [-100.0, -101.0])
+        assert "dot(f32[2,2] from 0.0 to inf" in message(FloatingPointError, lambda x: x @ x, [[np.inf, 0], [0, 0]])
+
+
+CALLS = {
+    "compiled": lambda f: fjax.jit(f).lower(X).compile(),
+    "exported": lambda f: export.export(fjax.jit(f))(X).call,
+    "submitted": lambda f: lambda x: fjax.jit(f).submit(x).result(),
+    "dynamic": lambda f: fjax.jit(f, dynamic="n"),
+    "pmap": lambda f: lambda x: fjax.pmap(f)(x[None]),
+    "grad_of_jit": lambda f: fjax.grad(fjax.jit(lambda x: f(x).sum())),
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_every_kind_of_call_is_watched(name):
+    call = CALLS[name](lambda x: jnp.sqrt(x))
+    with fjax.debug_nans():
+        assert "made by sqrt(" in message(FloatingPointError, call, X)
+
+
+def test_an_eager_tangent_is_watched_and_an_eager_callback_runs_once():
+    calls = []
+    missing = lambda: calls.append(1) or np.float32("nan")
+    with fjax.debug_nans():
+        assert "made by mul(" in message(FloatingPointError, lambda x: fjax.jvp(lambda y: jnp.sqrt(y), [x], [x]), 0.0)
+        assert "callback" in message(FloatingPointError, lambda x: fjax.pure_callback(missing, x), 0.0)
+    assert calls == [1]
+
+
+@ways
+def test_the_steps_of_nested_loops_are_named(way):
+    def row_total(total, row):
+        return lax.while_loop(lambda c: c[0] < 3, lambda c: (c[0] + 1, c[1] + jnp.sqrt(row[c[0]])), (0, total))[1], None
+
+    with fjax.debug_nans():
+        text = message(FloatingPointError, way(lambda xs: lax.scan(row_total, 0.0, xs)[0]), [[1, 2, 3], [1, 2, -3.0]])
+    assert text.index("sqrt(f32[] = -3.0), in step 2 of the loop") < text.index("in step 1 of the loop")
 
 
 @ways
@@ -141,6 +218,96 @@ def test_the_checked_mode_names_a_division_by_zero(divide, way):
     assert "the integer 8 is divided by zero. It is at position [1]" in text and "divide(x, y)" in text
 
 
+@ways
+def test_the_library_raises_no_alarm_of_its_own(way):
+    def library(x):
+        wild = jnp.array([0, 9])
+        filled = jnp.take(x, wild, fill_value=5), jnp.take_along_axis(x, wild, 0, fill_value=5)
+        integers = jnp.gcd(wild, 0), jnp.lcm(wild, 0), jnp.bincount(wild, length=2), jnp.unique(wild, size=4)
+        return filled, integers, jnp.nonzero(jnp.ones((0, 2)), size=2), fjax.ops.segment_sum(x[:2], wild, 2)
+
+    with fjax.checked():
+        got = way(library)(jnp.asarray(X))
+    fjax.tree.map(np.testing.assert_array_equal, got, library(jnp.asarray(X)))
+
+
+def test_a_checked_call_that_fails_leaves_its_donated_arguments():
+    x = jnp.zeros(3)
+    with fjax.checked(), pytest.raises(IndexError):
+        fjax.jit(lambda x, i: x.at[i].set(1), donate_argnums=0)(x, 3)
+    assert x.tolist() == [0, 0, 0]
+
+
+@pytest.mark.parametrize("name", ["embedding", "ufunc"])
+def test_an_index_that_the_library_passes_on_is_checked(name):
+    table = layers.Embedding(3, 2)
+    params, state = table.init(fjax.random.key(0), jnp.array([0]))
+    uses = {
+        "embedding": lambda i: table.apply(params, state, i),
+        "ufunc": lambda i: jnp.frompyfunc(jnp.hypot, 2, 1).at(X, i, 1.0, inplace=False),
+    }
+    with fjax.checked():
+        assert "the index 7 is out of bounds" in message(IndexError, fjax.jit(uses[name]), [1, 7])
+
+
+def test_under_disable_jit_python_sees_the_arrays_that_compiled_code_would():
+    def look(x):
+        assert isinstance(x, fjax.Array) and x.dtype == np.float32
+        return x if x.sum() > 0 else -x
+
+    def program(x, rate, label):
+        total, _ = lax.scan(lambda total, row: (look(total) + look(row), None), 1.0, look(x))
+        return fjax.checkpoint(look)(total) * look(rate) * lax.cond(label == (1,), look, look, -2.0)
+
+    with fjax.disable_jit():
+        assert fjax.jit(program, static_argnames="label")(np.array([1.0, -2.0]), -3.0, (1,)) == 24
+
+
+def test_every_compile_is_logged_once_with_its_cause(caplog):
+    def scale(x, times=1):
+        return (x * times).sum()
+
+    jitted, x = fjax.jit(scale, static_argnames="times"), jnp.ones(2)
+    jitted(jnp.ones(3))
+    with fjax.log_compiles():
+        jitted(x), jitted(np.ones(2)), fjax.jit(scale)(x), jitted(x, 2), jitted.lower(x, 3).compile()
+        with fjax.checked():
+            jitted(x, 3)
+        for _ in range(2):
+            fjax.jit(lambda y: y + 1)(x)
+    assert [text.split("because ")[1].split(":")[0] for text in caplog.messages] == [
+        "`x` changed from f32[3] to f32[2]",
+        "the list of arguments changed from (x) to (x, times)",
+        "the static argument `times` changed from 2 to 3",
+        "the setting `checked` changed from False to True",
+        "it is the first call",
+        "it is a new function object",
+    ]
+    caplog.clear()
+    with fjax.log_compiles():
+        for _ in range(2):
+            fjax.grad(jitted)(x)
+    assert len(caplog.messages) == 2 and all("test_debugging.py" in text for text in caplog.messages)
+
+
+def test_a_trace_inside_another_transform_is_explained(caplog):
+    inner = fjax.jit(lambda x: x.sum())
+    with fjax.explain_cache_misses():
+        fjax.eval_shape(lambda x: inner(x) + inner(x) + inner(x[1:]), X)
+    assert [text.split("because ")[1] for text in caplog.messages] == [
+        "it is the first call",
+        "`x` changed from f32[3] to f32[2]",
+    ]
+
+
+def test_the_environment_turns_each_on():
+    names = "jax_debug_nans jax_debug_infs jax_disable_jit jax_log_compiles jax_explain_cache_misses fjax_checked"
+    asked = {name.upper(): "True" for name in names.split()} | {"JAX_TRACEBACK_FILTERING": "off"}
+    script = f"import fjax; print(all(map(fjax.config.read, {names.split()}))); fjax.numpy.log(-1.0)"
+    done = subprocess.run([sys.executable, "-c", script], env=os.environ | asked, capture_output=True, text=True)
+    assert done.stdout == "True\n" and "made by log" in done.stderr and "nonfinite.py" in done.stderr
+
+
 def frames(function, *arguments):
     try:
         function(*arguments)
@@ -169,6 +336,33 @@ def test_tracebacks_leave_out_fjax_unless_asked(function, transform):
         assert len(frames(transform(mismatched), x)) > 3
     finally:
         fjax.config.update("jax_traceback_filtering", "auto")
+
+
+def backward_mistake(x):
+    identity = fjax.custom_vjp(lambda y: y)
+    identity.defvjp(lambda y: (y, None), lambda _, cotangent: mistaken(cotangent))
+    return fjax.vjp(identity, x)[1](x)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x: fjax.jit(mistaken).lower(x),
+        lambda x: fjax.jit(mistaken).submit(x).result(),
+        lambda x: export.export(fjax.jit(mistaken))(x),
+        lambda x: fjax.tree.map(mistaken, [x]),
+        lambda x: fjax.debug.callback(mistaken, x),
+        lambda x: lax.associative_scan(lambda a, b: mistaken(a), x),
+        lambda x: jnp.vectorize(mistaken)(x),
+        lambda x: fjax.jit(mistaken)(x, x),
+        fjax.jit(lambda x: np.reshape(X, 2)),
+        backward_mistake,
+    ],
+)
+def test_no_way_into_the_users_code_shows_fjax(use):
+    with pytest.raises((KeyError, TypeError, ValueError)) as caught:
+        use(jnp.ones(3))
+    assert not [frame for frame, _ in traceback.walk_tb(caught.tb) if frame.f_globals["__name__"].startswith("fjax")]
 
 
 def test_an_uncaught_mistake_prints_only_the_users_frames():

@@ -61,6 +61,9 @@ TAKERS = {
     "identity": fjax.jit(lambda x: x),
     "reshape": lambda x: jnp.reshape(x, -1),
     "transpose": jnp.transpose,
+    "loop": lambda x: lax.while_loop(lambda y: False, lambda y: y, x),
+    "callback": lambda x: fjax.pure_callback(lambda: x, x),
+    "lowered": lambda x: (lambda lowered: lambda y: [lowered.compile()(y)])(fjax.jit(lambda y: y * x).lower(x)),
     "pull_back": lambda x: fjax.vjp(lambda y: y * x, jnp.ones(x.shape))[1],
 }
 
@@ -79,7 +82,7 @@ def test_a_view_outlives_its_array_and_its_donation():
     x = double(jnp.ones(100_000))
     view = np.asarray(x)[5:]
     y = double(x)
-    for use in (double, np.asarray, lambda x: x + 1, lambda x: x[0], jnp.sum, fjax.grad(jnp.sum)):
+    for use in (double, np.asarray, lambda x: x + 1, lambda x: x[0], jnp.sum, fjax.grad(jnp.sum), fjax.device_put):
         with pytest.raises(DeletedArrayError):
             use(x)
     del x, y

@@ -66,6 +66,23 @@ def test_many_threads_compile_and_call_at_once():
         list(pool.map(work, range(8)))
 
 
+def test_other_threads_keep_running_during_a_call():
+    """No thread is made to give way, so the other one runs only if the call itself lets go of the GIL."""
+    product, x = fjax.jit(lambda m: jnp.tanh(m @ m)), jnp.ones((300, 300))
+    product(x), product(x)
+    gate, seen, interval = threading.Lock(), [], sys.getswitchinterval()
+    gate.acquire()
+    other = threading.Thread(target=lambda: seen.append(gate.acquire()))
+    sys.setswitchinterval(1000)
+    try:
+        other.start()
+        gate.release()
+        assert any(product(x) is not None and seen for _ in range(10_000))
+    finally:
+        sys.setswitchinterval(interval)
+        other.join()
+
+
 def test_forks_and_pools_work_after_use():
     run("""
         import multiprocessing, warnings

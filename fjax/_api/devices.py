@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fjax._api.arguments import flatten_arrays
+from fjax._api.arguments import check_not_deleted, flatten_arrays, leaf_names
 from fjax.backends import placement
 from fjax.backends.devices import Device, Place, defaults, devices_of, in_process, used_gpus
 from fjax.backends.seat import seat
@@ -127,6 +127,7 @@ def device_put(x: Any, device: Any = None, *, src: Any = None, donate: Any = Fal
     """
     named_devices((device, src), "device_put")
     arrays, structure = flatten_arrays(x, "x", "device_put")
+    check_not_deleted(arrays, lambda: leaf_names(x, "x"), "device_put")
     targets = repeat_prefix(device, x, "`device`", "`x`", lambda target: target is None)
     for position, (leaf, target) in enumerate(zip(tree_leaves(x), targets)):
         if target is not None:

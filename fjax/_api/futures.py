@@ -16,7 +16,7 @@ from fjax.backends.devices import defaults
 from fjax.compiler.array import Array, Concrete, as_array
 from fjax.compiler.config import settings
 from fjax.compiler.errors import ArgumentError, BackendError, submitted_at, user_source
-from fjax.compiler.tracebacks import hide_frames
+from fjax.compiler.tracebacks import boundary, hide_frames
 from fjax.compiler.tracing import EAGER, state
 from fjax.tree_util import PyTreeDef, tree_flatten, tree_leaves
 
@@ -158,6 +158,7 @@ class _Call(Future[Any]):
 
         super().add_done_callback(unseated)
 
+    @boundary
     def result(self, timeout: float | None = None) -> Any:
         workers.step_aside()
         return super().result(timeout)

@@ -129,7 +129,7 @@ def _generate(
         f"return {result}",
     ]
     source = "def shortcut(args, kwargs):\n" + "".join(f"    {line}\n" for line in body)
-    namespace = writer.globals | {"__name__": __name__}  # That marks its frames as fjax's own, for `user_source`.
+    namespace: dict[str, Any] = {**writer.globals, "__name__": __name__}  # That marks its frames as fjax's own.
     exec(compile(source, "<fjax shortcut>", "exec"), namespace)
     shortcut: Shortcut = namespace.pop("shortcut")
     return shortcut

@@ -11,7 +11,9 @@ from fjax.compiler import dtypes
 from fjax.compiler.array import Array, Concrete
 from fjax.compiler.dims import product
 from fjax.compiler.errors import DTypeError, IndexingError
+from fjax.compiler.primitives.checks import check_index
 from fjax.compiler.promotion import to_array
+from fjax.lax.slicing import to_index
 from fjax.layers._checks import check_counts, check_share, with_axes
 from fjax.layers._weights import Initializer
 from fjax.layers.base import Layer, Scope
@@ -72,6 +74,7 @@ class Embedding(Layer):
             values = np.asarray(x)
             if (wrong := values[(values < 0) | (values >= self.count)]).size:
                 raise IndexingError(f"the table has no row {wrong[0]}.", f"Use integers from 0 to {self.count - 1}.")
+        check_index(x, to_index(x, self.count, wrap=False), self.count, 0)
         return table.at[x].get(mode="fill", wrap_negative_indices=False)  # type: ignore[no-any-return]
 
 

@@ -14,6 +14,7 @@ from fjax.compiler.errors import ArgumentError, ShapeError
 from fjax.compiler.primitives import views
 from fjax.compiler.primitives.elementwise import stop_gradient
 from fjax.compiler.promotion import to_array
+from fjax.compiler.tracebacks import boundary
 from fjax.lax.shapes import iota
 from fjax.numpy.conversion import asarray
 from fjax.numpy.logic import truth, where
@@ -65,6 +66,7 @@ def vectorize(pyfunc: Function, *, excluded: Collection[int | str] = frozenset()
     inputs, outputs = (None, None) if signature is None else _read_signature(signature)
 
     @functools.wraps(pyfunc)
+    @boundary
     def vectorized(*args: Any, **kwargs: Any) -> Any:
         if unknown := set(kwargs) - set(excluded):
             raise ArgumentError(

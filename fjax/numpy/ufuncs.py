@@ -9,6 +9,7 @@ from fjax import lax
 from fjax._operands import ArrayLike, Axes, DTypeLike, refuse_in_place, reject, to_axes, to_axis
 from fjax.compiler import dtypes, promotion
 from fjax.compiler.array import Array
+from fjax.compiler.config import settings
 from fjax.compiler.dims import product
 from fjax.compiler.errors import ArgumentError, ShapeError
 from fjax.compiler.primitive import replaced, without
@@ -159,7 +160,7 @@ class ufunc(functools.partial[Array]):  # A partial is called from C, so `add(x,
 
     def _at(self, x: Array, index: Any, b: ArrayLike) -> Array:
         numbered = views.reshape(views.iota((x.size,), 0), x.shape)
-        positions = numbered.at[index].get(mode="fill", fill_value=x.size)
+        positions = numbered.at[index].get(mode=None if settings.modes.checked else "fill", fill_value=x.size)
 
         def step(flat: Array, pair: tuple[Array, Array]) -> tuple[Array, None]:
             return flat.at[pair[0]].set(self(flat[pair[0]], pair[1])), None
