@@ -1,5 +1,6 @@
 """Arithmetic with NumPy's promotion and broadcasting, which derivative rules use as operators on `Array`."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,7 @@ from fjax.compiler.promotion import cast, promote, promote_dtypes, promote_shape
 
 Binary = Callable[[Any, Any], Array]
 _OPERAND_TYPES = (Array, int, float, complex, np.ndarray, np.generic, Polynomial)
+_NUMPY_TYPES = (np.ndarray, np.generic)
 _LARGEST_MULTIPLIED_POWER = 64  # The error of repeated products grows with the exponent, and that of `pow` does not.
 
 
@@ -39,20 +41,44 @@ def _are_mixed_integers(x: Any, y: Any) -> bool:
     return not low <= number <= high and number.bit_length() < 64
 
 
+def _from_numpy(x: Any) -> Any:
+    return to_array(x) if isinstance(x, _NUMPY_TYPES) else x
+
+
+def comparable(x: Any, y: Any) -> tuple[Any, Any]:
+    """Operands that promotion leaves their values: -1 is less than any unsigned integer, and does not wrap round."""
+    x, y = _from_numpy(x), _from_numpy(y)
+    if not _are_mixed_integers(x, y):
+        return x, y
+    if isinstance(x, Array) and isinstance(y, Array):
+        first, second = promote_dtypes(x, y)
+        if all(np.can_cast(each.dtype, first.dtype) for each in (x, y)):
+            return first, second
+    fits = not any(isinstance(each, Array) and each.dtype == np.uint64 for each in (x, y))
+    return cast(x, wide := dtypes.INT64 if fits else dtypes.FLOAT64), cast(y, wide)
+
+
 def _comparing(operation: Operation) -> Binary:
-    """Integers are compared by value: -1 is less than any unsigned one, and is not wrapped round to the greatest."""
+    return lambda x, y: operation(*promote(*comparable(x, y)))
 
-    def compare(x: Any, y: Any) -> Array:
-        if not _are_mixed_integers(x, y):
-            return operation(*promote(x, y))
-        if isinstance(x, Array) and isinstance(y, Array):
-            promoted = promote(x, y)
-            if all(np.can_cast(each.dtype, promoted[0].dtype) for each in (x, y)):
-                return operation(*promoted)
-        fits = not any(isinstance(each, Array) and each.dtype == np.uint64 for each in (x, y))
-        return operation(*promote_shapes([cast(each, dtypes.INT64 if fits else dtypes.FLOAT64) for each in (x, y)]))
 
-    return compare
+def by_value(divide: Binary) -> Binary:
+    """Lets a division take a Python integer that the array's dtype cannot hold. Only its result wraps round."""
+
+    @functools.wraps(divide)
+    def function(x: Any, y: Any, /) -> Array:
+        x, y = _from_numpy(x), _from_numpy(y)
+        if int not in (type(x), type(y)) or not _are_mixed_integers(x, y):
+            return divide(x, y)
+        (array, number), wide = (x, y) if type(y) is int else (y, x), dtypes.default("i")
+        operands = cast(x, wide), cast(y, wide)
+        if array.dtype.itemsize >= wide.itemsize:
+            raise DTypeError(
+                f"a division cannot take {number} as {array.dtype}.", "Convert the array to a signed dtype."
+            )
+        return elementwise.convert(divide(*operands), array.dtype, array.weak_type)
+
+    return function
 
 
 def numeric(*values: Any) -> list[Array]:
@@ -83,6 +109,7 @@ def _wraps_round(rest: Array, divisor: Array) -> Array:
     return (rest != 0) & ((rest < 0) != (divisor < 0))
 
 
+@by_value
 def floor_divide(x: Any, y: Any) -> Array:
     x, y = numeric(x, y)
     check_divisor(x, y)
@@ -97,6 +124,7 @@ def floor_divide(x: Any, y: Any) -> Array:
     return select(y == 0, x / y, elementwise.RoundAway()(select(_wraps_round(rest, y), quotient - 1, quotient)))
 
 
+@by_value
 def remainder(x: Any, y: Any) -> Array:
     x, y = numeric(x, y)
     check_divisor(x, y)

@@ -18,6 +18,7 @@ from fjax.compiler.primitive import replaced
 from fjax.compiler.primitives import elementwise, views
 from fjax.compiler.promotion import to_array
 from fjax.lax.products import Precision, PrecisionLike
+from fjax.numpy.reductions import accumulator
 
 __all__ = ["ResizeMethod", "resize", "scale_and_translate"]
 
@@ -174,6 +175,7 @@ def scale_and_translate(
     if method is ResizeMethod.NEAREST:
         raise ArgumentError("scale_and_translate has no method 'nearest'.", 'Use "linear", or `resize`.')
     scales, shifts = promotion.promote_dtypes(jnp.asarray(scale), jnp.asarray(translation), inexact=True)
+    scales, shifts = (promotion.cast(each, accumulator(each.dtype)) for each in (scales, shifts))
     if scales.shape != (len(axes),) or shifts.shape != scales.shape:
         raise ShapeError(
             f"the scale {scales.type} and the translation {shifts.type} do not fit the axes {axes}.",

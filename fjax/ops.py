@@ -23,17 +23,14 @@ _DETAILS = """ of the slices of `data` with each of the `segment_ids`.
 
 
 def _count(name: str, ids: Array, num_segments: Dim | None) -> Dim:
-    try:
-        count = (
-            int(ids.max(initial=-1 if dtypes.kind(ids.dtype) == "i" else 0)) + 1
-            if num_segments is None
-            else num_segments
-        )
-    except ConcretizationTypeError:
-        raise ConcretizationTypeError(
-            f"the shape of {name}'s result depends on values that are only being traced.", "Pass `num_segments=`."
-        ) from None
-    if (count := to_dim(count, "num_segments")) < 0:
+    if num_segments is None:
+        try:
+            return int(ids.max(initial=-1)) + 1 if ids.size else 0
+        except ConcretizationTypeError:
+            raise ConcretizationTypeError(
+                f"the shape of {name}'s result depends on values that are only being traced.", "Pass `num_segments=`."
+            ) from None
+    if (count := to_dim(num_segments, "num_segments")) < 0:
         raise ArgumentError(f"{name} cannot give {count} segments.", "Pass 0 or more.")
     return count
 
@@ -53,6 +50,7 @@ def _by_segment(name: str, operation: str, summary: str) -> Callable[..., Array]
         x, ids = to_array(data), to_array(segment_ids)
         if dtypes.kind(ids.dtype) not in "iu":
             raise DTypeError(f"{name} cannot number segments with {ids.type}.", "Pass integers.")
+        x = x.astype(int) if x.dtype == dtypes.BOOL and operation == "add" else x
         shape = (_count(name, ids, num_segments), *x.shape[ids.ndim :])
         update = getattr(views.full(shape, expr.identity(operation, x.dtype), x.dtype).at[ids], operation)
         result: Array = update(x, unique_indices=unique_indices, mode=mode or "drop", wrap_negative_indices=False)

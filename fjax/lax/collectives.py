@@ -114,10 +114,9 @@ class _Axis:
                 x = AllReduce(name, size, operation)(x)
             return x
         values = self.gather_all(x)
-        if self.groups is not None:
-            is_member = self.look_up(lambda own: [other in self.group_of(own) for other in self.positions])
-            neutral = views.broadcast_to(views.zeros(x.type) if operation == "add" else x, values.shape)
-            values = elementwise.select(views.broadcast_mapped(is_member, x.shape), values, neutral)
+        is_member = self.look_up(lambda own: [other in self.group_of(own) for other in self.positions])
+        neutral = views.broadcast_to(views.zeros(x.type) if operation == "add" else x, values.shape)
+        values = elementwise.select(views.broadcast_mapped(is_member, x.shape), values, neutral)
         return reductions.reduce(operation, values, [0])
 
     def shares(self, x: Array, axis: int, tiled: bool, operation: str) -> Array:

@@ -22,6 +22,7 @@ from fjax.compiler.primitives.loops import Scan, While
 from fjax.compiler.promotion import cast, promote_dtypes, to_array
 from fjax.compiler.tracebacks import boundary
 from fjax.compiler.tracing import stage
+from fjax.lax.elementwise import check_fits
 from fjax.tree_util import PyTreeDef, tree_map
 
 __all__ = ["cond", "fori_loop", "map", "platform_dependent", "scan", "switch", "while_loop"]
@@ -30,12 +31,7 @@ _NO_OPERAND: Any = object()
 
 
 def _scalar(value: Any, name: str, operation: str, kinds: str, wanted: str) -> Array:
-    (array,) = to_arrays(
-        [value],
-        lambda: [name],
-        operation,
-        f"It must be {wanted}.",
-    )
+    (array,) = to_arrays([value], lambda: [name], operation, f"It must be {wanted}.")
     if array.shape:
         raise ShapeError(
             f"{operation} needs a scalar for {name}, and got {array.type}.",
@@ -105,7 +101,7 @@ def scan(
 def _scan_in_python(f: Function, carry: Any, xs: Any, steps: range, reverse: bool) -> tuple[Any, Any]:
     ys = {}
     for step in reversed(steps) if reverse else steps:
-        carry, ys[step] = f(carry, tree_map(operator.itemgetter(step), xs))
+        carry, ys[step] = f(tree_map(to_array, carry), tree_map(operator.itemgetter(step), xs))
     stack = lambda *rows: views.Concatenate(0)(*(row[None] for row in promote_dtypes(*rows)))
     return carry, tree_map(stack, *(ys[step] for step in steps))
 
@@ -165,6 +161,8 @@ def fori_loop(lower: Any, upper: Any, body_fun: Function, init_val: Any, *, unro
         program, captured = body.closure
         results = Scan(program, steps, len(captured), len(carry)).bind(*captured, *carry)
     else:
+        for bound in known:
+            check_fits("fori_loop", bound, dtype)
         end = cast(upper, dtype)
         condition = stage(lambda *values: [values[-1] < end], [x.type for x in carry], "fori_loop")
         programs, captured = share_captured([condition, body.closure])
@@ -182,7 +180,7 @@ def _choose(
     for branch in branches.values():
         check_callable(branch, operation)
     if _is_stepped_through(index):
-        return list(branches.values())[min(max(int(index), 0), len(branches) - 1)](*operands)
+        return list(branches.values())[min(max(int(index), 0), len(branches) - 1)](*tree_map(to_array, operands))
     closures, arrays, structure = stage_branches(branches, operands, operation)
     programs, captured = share_captured(closures)
     choice, inputs = Cond(tuple(programs)), [cast(index, dtypes.INT32), *captured, *arrays]

@@ -12,35 +12,36 @@ from fjax.compiler.primitive import replaced, without
 from fjax.compiler.primitives import elementwise, maths, views
 from fjax.compiler.primitives.cumulative import Cumulative, Recurrence
 from fjax.compiler.promotion import to_array
+from fjax.compiler.tracebacks import boundary
 from fjax.lax import control_flow
 from fjax.tree_util import tree_flatten, tree_unflatten
 
 __all__ = ["associative_scan", "cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum"]
 
 
-def accumulate(operation: str, operand: ArrayLike, axis: int, reverse: bool = False) -> Array:
+def _accumulate(operation: str, operand: ArrayLike, axis: int, reverse: bool = False) -> Array:
     x = to_array(operand)
     return Cumulative(operation, to_axis(axis, x.ndim), bool(reverse))(x)
 
 
 def cumsum(operand: ArrayLike, axis: int = 0, reverse: bool = False) -> Array:
     """The running sum along an axis, from its end if `reverse`."""
-    return accumulate("add", operand, axis, reverse)
+    return _accumulate("add", operand, axis, reverse)
 
 
 def cumprod(operand: ArrayLike, axis: int = 0, reverse: bool = False) -> Array:
     """The running product along an axis, from its end if `reverse`."""
-    return accumulate("mul", operand, axis, reverse)
+    return _accumulate("mul", operand, axis, reverse)
 
 
 def cummax(operand: ArrayLike, axis: int = 0, reverse: bool = False) -> Array:
     """The running maximum along an axis, from its end if `reverse`."""
-    return accumulate("max", operand, axis, reverse)
+    return _accumulate("max", operand, axis, reverse)
 
 
 def cummin(operand: ArrayLike, axis: int = 0, reverse: bool = False) -> Array:
     """The running minimum along an axis, from its end if `reverse`."""
-    return accumulate("min", operand, axis, reverse)
+    return _accumulate("min", operand, axis, reverse)
 
 
 def cumlogsumexp(operand: ArrayLike, axis: int = 0, reverse: bool = False) -> Array:
@@ -70,6 +71,7 @@ def _interleave(evens: Array, odds: Array, axis: int) -> Array:
     return views.slice_along(merged, axis, 0, 2 * count - extra)
 
 
+@boundary
 def associative_scan(fn: Callable[[Any, Any], Any], elems: Any, reverse: bool = False, axis: int = 0) -> Any:
     """The running combination of a pytree's slices by an associative function, which is given many slices at once."""
     leaves, structure = tree_flatten(elems)

@@ -9,6 +9,7 @@ import numpy as np
 from fjax._operands import ArrayLike, DTypeLike, named, to_int
 from fjax.compiler import dtypes, promotion
 from fjax.compiler.array import Array, as_array, scalar
+from fjax.compiler.dtypes import DType
 from fjax.compiler.errors import ArgumentError, DTypeError, ShapeError
 from fjax.compiler.primitive import Operation
 from fjax.compiler.primitives import elementwise, maths, reductions, views
@@ -27,13 +28,24 @@ __all__ = [
 ]  # fmt: skip
 
 
+def check_fits(name: str, number: Any, dtype: DType) -> None:
+    """Refuses a Python integer that would wrap round in the dtype that it is given."""
+    if type(number) is int and dtypes.kind(dtype) in "iu":
+        low, high = dtypes.limits(dtype)
+        if not low <= number <= high:
+            raise DTypeError(f"{name} cannot take {number} as {dtype}.", f"Use {low} to {high}, or a wider dtype.")
+
+
 def same_dtype(name: str, *values: ArrayLike) -> list[Array]:
     """The values as arrays. A weakly typed one takes the dtype of the others, if it is of that kind."""
     pairs = [promotion.dtype_and_weakness(value) for value in values]
     strong = {dtype for dtype, weak in pairs if not weak}
     if len(strong) > 1 or len({dtypes.kind(dtype).replace("u", "i") for dtype, _ in pairs}) > 1:
         views.check_same_dtype(name, *(to_array(value).type for value in values))
-    return promotion.promote_dtypes(*values)
+    arrays = promotion.promote_dtypes(*values)
+    for value in values:
+        check_fits(name, value, arrays[0].dtype)
+    return arrays
 
 
 def _aligned(name: str, arrays: Sequence[Array]) -> Sequence[Array]:
@@ -103,7 +115,6 @@ floor = _unary("floor", elementwise.Floor(), "Rounds down.")
 ceil = _unary("ceil", elementwise.Ceil(), "Rounds up.")
 bitwise_not = _unary("bitwise_not", elementwise.Not(), "Flips every bit.")
 square = _unary("square", maths.IntegerPow(2), "`x * x`.")
-reciprocal = _unary("reciprocal", maths.IntegerPow(-1), "`1 / x`.")
 sqrt = _approximated("sqrt", maths.sqrt, "The square root.")
 rsqrt = _approximated("rsqrt", maths.rsqrt, "`1 / sqrt(x)`.")
 exp = _approximated("exp", maths.exp, "`e ** x`.")
@@ -180,6 +191,11 @@ def integer_pow(x: ArrayLike, y: int) -> Array:
     return to_array(x) ** to_int(y, "the exponent of integer_pow")
 
 
+def reciprocal(x: ArrayLike) -> Array:
+    """`1 / x`."""
+    return integer_pow(x, -1)
+
+
 def is_finite(x: ArrayLike) -> Array:
     """Whether each element is neither infinite nor NaN."""
     return abs(x) < float("inf")
@@ -220,6 +236,8 @@ def select_n(which: ArrayLike, *cases: ArrayLike) -> Array:
     which = to_array(which)
     if dtypes.kind(which.dtype) not in "biu":
         raise DTypeError(f"select_n cannot number its cases with {which.type}.", "Pass booleans or integers.")
+    if which.dtype == dtypes.BOOL and len(cases) > 2:
+        raise DTypeError(f"select_n cannot number {len(cases)} cases with {which.type}.", "Pass integers.")
     result, *others = same_dtype("select_n", *cases)
     for number, case in enumerate(others, 1):
         result = elementwise.select(which >= number, case, result)

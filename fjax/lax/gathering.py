@@ -16,7 +16,8 @@ from fjax.compiler.primitives.indexing import Gather, Scatter
 from fjax.compiler.promotion import to_array
 from fjax.lax.control_flow import fori_loop
 from fjax.lax.elementwise import same_dtype
-from fjax.lax.slicing import index_dtype, index_in_dim, size_like, to_index
+from fjax.lax.shapes import index_dtype
+from fjax.lax.slicing import index_in_dim, size_like, to_index
 
 __all__ = [
     "GatherDimensionNumbers", "GatherScatterMode", "ScatterDimensionNumbers", "gather", "index_take", "scatter",

@@ -84,6 +84,8 @@ class _Fold:
                 f"{name} cannot reduce {self.structure} from {structure}.", "Give an initial value for each operand."
             )
         self.name, self.computation, self.arrays = name, computation, [to_array(leaf) for leaf in leaves]
+        for start, x in zip(starts, self.arrays):
+            elementwise.check_fits(name, start, x.dtype)
         self.starts = [promotion.cast(start, x.dtype, x.weak_type) for start, x in zip(starts, self.arrays)]
         if any(start.ndim for start in self.starts) or len({x.shape for x in self.arrays}) > 1:
             found = (", ".join(str(x.type) for x in xs) for xs in (self.arrays, self.starts))
@@ -140,7 +142,7 @@ def _bitwise(name: str, computation: Computation, start: int, doc: str) -> Calla
         x = to_array(operand)
         if dtypes.kind(x.dtype) not in "biu":
             raise DTypeError(f"{name} does not accept {x.type}.", "Pass booleans or integers.")
-        return reduce(x, start, computation, axes)
+        return reduce(x, promotion.cast(start, x.dtype, x.weak_type), computation, axes)
 
     return named(function, name, doc)
 

@@ -9,7 +9,8 @@ from fjax._api.devices import beside, placed
 from fjax._operands import ArrayLike, DTypeLike, ShapeLike, reject, to_axes, to_axis, to_dim, to_int, to_ints, to_shape
 from fjax.compiler import dtypes, promotion
 from fjax.compiler.array import Array
-from fjax.compiler.dims import Dim, Shape, product, static
+from fjax.compiler.dims import Dim, Shape, product
+from fjax.compiler.dtypes import DType
 from fjax.compiler.errors import ShapeError
 from fjax.compiler.primitive import inserted, replaced, without
 from fjax.compiler.primitives import elementwise, views
@@ -42,13 +43,23 @@ def full_like(
     return views.broadcast_to(value, to_shape(like.shape if shape is None else shape))
 
 
+def index_dtype(extent: Dim) -> DType:
+    """For positions on an axis. It may have 64 bits while x64 is off, so only primitives may compute with it."""
+    return dtypes.INT64 if isinstance(extent, int) and extent >= 2**31 else dtypes.INT32
+
+
+def positions_as(dtype: DType, extent: Dim) -> Array:
+    """The positions on an axis, each rounded once to a dtype that may be wider than x64 allows."""
+    counted = dtype if dtypes.kind(dtype) in "iu" else index_dtype(extent)
+    return elementwise.convert(views.Iota(extent, counted)(), dtype)
+
+
 def broadcasted_iota(dtype: DTypeLike, shape: ShapeLike, dimension: int, *, out_sharding: Any = None) -> Array:
     """An array that holds each element's position along `dimension`."""
     reject("broadcasted_iota", out_sharding=out_sharding)
     dtype, shape = dtypes.canonical(dtype), to_shape(shape)
-    counted = dtype if dtypes.kind(dtype) in "iu" else dtypes.INT32
     axis = to_axis(dimension, len(shape))
-    return broadcast_in_dim(elementwise.convert(views.Iota(shape[axis], counted)(), dtype), shape, (axis,))
+    return broadcast_in_dim(positions_as(dtype, shape[axis]), shape, (axis,))
 
 
 def iota(dtype: DTypeLike, size: Dim) -> Array:
@@ -157,7 +168,8 @@ def unstack(x: ArrayLike, axis: int = 0) -> tuple[Array, ...]:
     """The slices along an axis, without that axis."""
     x = to_array(x)
     axis = to_axis(axis, x.ndim)
-    return tuple(squeeze(views.slice_along(x, axis, i, 1), [axis]) for i in range(*static([x.shape[axis]])))
+    count, shape = to_int(x.shape[axis], "the length of the axis"), without(x.shape, [axis])
+    return tuple(views.reshape(views.slice_along(x, axis, index, 1), shape) for index in range(count))
 
 
 def tile(operand: ArrayLike, reps: Sequence[Dim]) -> Array:

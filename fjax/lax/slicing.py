@@ -9,15 +9,15 @@ from fjax.backends.placement import is_bare
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array, Concrete, scalar
 from fjax.compiler.dims import Dim
-from fjax.compiler.dtypes import DType
 from fjax.compiler.errors import IndexingError, ShapeError
+from fjax.compiler.ir import ArrayType
 from fjax.compiler.primitive import replaced, without
 from fjax.compiler.primitives import elementwise, views
 from fjax.compiler.primitives.checks import check_index
 from fjax.compiler.primitives.indexing import Gather, Scatter
 from fjax.compiler.promotion import to_array
 from fjax.lax.elementwise import same_dtype
-from fjax.lax.shapes import expand_dims
+from fjax.lax.shapes import expand_dims, index_dtype
 
 __all__ = [
     "dynamic_index_in_dim", "dynamic_slice", "dynamic_slice_in_dim", "dynamic_update_index_in_dim",
@@ -25,9 +25,11 @@ __all__ = [
 ]  # fmt: skip
 
 
-def index_dtype(extent: Dim) -> DType:
-    """For positions on an axis. It may have 64 bits while x64 is off, so only primitives may compute with it."""
-    return dtypes.INT64 if isinstance(extent, int) and extent >= 2**31 else dtypes.INT32
+def as_positions(index: ArrayLike, extent: Dim) -> Array:
+    """`to_array`, which leaves NumPy's integers their 64 bits on an axis that needs them."""
+    if isinstance(index, np.ndarray | np.generic) and index.dtype.kind in "iu" and index_dtype(extent) == dtypes.INT64:
+        return Concrete(np.array(index, np.int64, order="C"), ArrayType(index.shape, dtypes.INT64))
+    return to_array(index)
 
 
 def size_like(size: Dim, positions: Array) -> Array:
@@ -38,7 +40,7 @@ def size_like(size: Dim, positions: Array) -> Array:
 
 def to_index(index: ArrayLike, extent: Dim, wrap: bool = True) -> Array:
     """Positions on an axis, wide enough to hold its extent. If `wrap`, negative ones count from the end."""
-    array = to_array(index)
+    array = as_positions(index, extent)
     if dtypes.kind(array.dtype) not in "iu":
         raise IndexingError(f"indices must be integers, and these are {array.type}.", "Use `.astype(int)`.")
     wrap = wrap and dtypes.kind(array.dtype) == "i"

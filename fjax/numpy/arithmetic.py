@@ -11,7 +11,8 @@ from fjax.compiler.errors import DTypeError, UnsupportedError
 from fjax.compiler.primitives import complex_parts, elementwise, maths
 from fjax.compiler.primitives.checks import check_divisor
 from fjax.compiler.primitives.elementwise import select
-from fjax.compiler.promotion import promote, to_array
+from fjax.compiler.promotion import dtype_and_weakness, promote, to_array
+from fjax.lax.elementwise import check_fits
 
 __all__ = [
     "abs", "absolute", "around", "bitwise_invert", "bitwise_left_shift", "bitwise_not", "bitwise_right_shift", "ceil",
@@ -55,6 +56,7 @@ def divmod(x1: ArrayLike, x2: ArrayLike, /) -> tuple[Array, Array]:
     return floor_divide(x1, x2), remainder(x1, x2)
 
 
+@operators.by_value
 def fmod(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     """The remainder with the sign of x1."""
     x, y = operators.numeric(x1, x2)
@@ -90,6 +92,8 @@ def sign(x: ArrayLike, /) -> Array:
 def signbit(x: ArrayLike, /) -> Array:
     """Whether the sign is negative, which it also is for -0.0."""
     array = to_array(x)
+    if dtypes.kind(array.dtype) == "c":
+        raise DTypeError(f"the numbers {array.type} have no sign bit.", "Pass `x.real`, or use `sign`.")
     if dtypes.kind(array.dtype) == "f":
         array = elementwise.Bitcast(dtypes.signed(array.dtype))(array)
     return array < 0
@@ -112,36 +116,43 @@ def heaviside(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     return select(x == 0, at_zero, maximum(sign(x), 0))
 
 
+def as_bound(operation: str, number: Any, other: Any) -> Any:
+    """An operand of "max" or "min". A Python integer that `other` can never reach has no effect, and does not wrap."""
+    if type(number) is not int or 0 <= number <= 127 or type(other) in dtypes.PYTHON_KINDS:
+        return number
+    dtype, _ = dtype_and_weakness(other)
+    if dtypes.kind(dtype) in "iu":
+        low, high = dtypes.limits(dtype)
+        number = max(number, low) if operation == "max" else min(number, high)
+        check_fits(f"{operation}imum", number, dtype)
+    return number
+
+
 def maximum(x: ArrayLike, y: ArrayLike, /) -> Array:
     """The greater operand, or NaN if either is. Tied operands share the gradient."""
-    return elementwise.maximum(*promote(x, y))
+    return elementwise.maximum(*promote(as_bound("max", x, y), as_bound("max", y, x)))
 
 
 def minimum(x: ArrayLike, y: ArrayLike, /) -> Array:
     """The lesser operand, or NaN if either is. Tied operands share the gradient."""
-    return elementwise.minimum(*promote(x, y))
+    return elementwise.minimum(*promote(as_bound("min", x, y), as_bound("min", y, x)))
 
 
 def fmax(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     """The greater operand, ignoring a NaN."""
-    x, y = promote(x1, x2)
+    x, y = promote(as_bound("max", x1, x2), as_bound("max", x2, x1))
     return select((x > y) | (y != y), x, y)
 
 
 def fmin(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     """The lesser operand, ignoring a NaN."""
-    x, y = promote(x1, x2)
+    x, y = promote(as_bound("min", x1, x2), as_bound("min", x2, x1))
     return select((x < y) | (y != y), x, y)
 
 
 def clip(arr: ArrayLike, /, min: ArrayLike | None = None, max: ArrayLike | None = None) -> Array:
     """The values, raised to `min` and then lowered to `max`. Either may be None."""
-    result = to_array(arr)
-    if result.dtype.kind in "iu":  # A bound that the dtype cannot reach has no effect, and must not wrap round.
-        low, high = dtypes.limits(result.dtype)
-        min = low if type(min) is int and min < low else min
-        max = high if type(max) is int and max > high else max
-    result = result if min is None else maximum(result, min)
+    result = to_array(arr) if min is None else maximum(to_array(arr), min)
     return result if max is None else minimum(result, max)
 
 
@@ -185,10 +196,11 @@ def round(a: ArrayLike, decimals: int = 0, out: Any = None) -> Array:
     if decimals == 0:
         return rint(x)
     wide = elementwise.convert(x, dtypes.FLOAT32) if x.dtype.itemsize == 2 else x
-    scaled = wide * 10.0**decimals
+    scale = 10.0**decimals if decimals <= 308 else math.inf
+    scaled = wide * scale
     # A number with no digits that far down stays as it is: scaling it there and back would round, or overflow.
     has_digits = absolute(scaled) < 2.0 ** (int(dtypes.float_info(wide.dtype).nmant) + 1)
-    rounded = select(has_digits, rint(scaled) / 10.0**decimals, elementwise.stop_gradient(wide))
+    rounded = select(has_digits, rint(scaled) / scale, elementwise.stop_gradient(wide))
     return elementwise.convert(rounded, x.dtype, x.weak_type)
 
 

@@ -4,12 +4,14 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from fjax._api.devices import placed
 from fjax._operands import ArrayLike, DTypeLike, ShapeLike, check_choice, to_axis, to_dim, to_shape
 from fjax.compiler import dtypes, promotion
 from fjax.compiler.array import Array
 from fjax.compiler.dims import Dim, Polynomial, maximum
-from fjax.compiler.errors import ArgumentError, ShapeError
+from fjax.compiler.errors import ArgumentError, DTypeError, ShapeError
 from fjax.compiler.ir import ArrayType
 from fjax.compiler.primitives import elementwise, maths, views
 from fjax.compiler.promotion import to_array
@@ -80,13 +82,19 @@ def empty_like(prototype: Any, dtype: DTypeLike = None, shape: ShapeLike | None 
 
 
 def _range_bound(value: Any) -> Any:
-    """A bound as a Python number or a symbolic dimension. It decides a shape, so it cannot be traced."""
-    if isinstance(value, Polynomial) or type(value) in dtypes.PYTHON_KINDS:
+    """A bound as a number or a symbolic dimension. It decides a shape, so it cannot be traced.
+
+    A float keeps its dtype, whose rounding decides whether 0.3 is three steps of 0.1 or a little more.
+    """
+    if isinstance(value, Polynomial) or type(value) in (bool, int, float):
         return value
-    bound = to_array(value)
-    if bound.ndim:
-        raise ShapeError(f"arange cannot have the bound {bound.type}.", "Pass scalars.")
-    return float(bound) if dtypes.is_inexact(bound.dtype) else int(bound.known_value("index"))
+    array = to_array(value)
+    if array.ndim:
+        raise ShapeError(f"arange cannot have the bound {array.type}.", "Pass scalars.")
+    if dtypes.kind(array.dtype) == "c":
+        raise DTypeError(f"arange cannot have the bound {array.type}.", "Pass real numbers, and a complex `dtype`.")
+    bound: Any = value if isinstance(value, np.ndarray | np.generic) else array  # NumPy's keep their 64 bits.
+    return bound.dtype.type(float(bound)) if dtypes.is_inexact(array.dtype) else int(bound)
 
 
 def arange(
@@ -107,17 +115,20 @@ def arange(
     stride = 1 if step is None else _range_bound(step)
     if stride == 0:
         raise ArgumentError("arange cannot have a step of 0.", "Pass a positive or a negative one.")
-    if any(isinstance(x, float) for x in (first, last, stride)):
+    if any(isinstance(x, float | np.generic) for x in (first, last, stride)):
         if any(isinstance(x, Polynomial) for x in (first, last, stride)):
             raise ArgumentError("arange cannot mix symbolic sizes with floats.", "Pass integers, and a `dtype`.")
-        count = math.ceil((last - first) / stride)
+        if not math.isfinite(steps := (last - first) / stride):
+            raise ArgumentError(f"arange cannot count from {first} to {last} by {stride}.", "Pass finite numbers.")
+        count = math.ceil(steps)
+        first, stride = (float(x) if isinstance(x, np.generic) else x for x in (first, stride))
     else:
         count = (last - first + stride + (-1 if stride > 0 else 1)) // stride
     if not dtypes.is_inexact(dtype) and isinstance(stride, float):
         stride = int(first + stride) - int(first)  # As in NumPy, the first two elements set the step.
     is_plain = first == 0 and stride == 1
     wide = dtypes.FLOAT64 if dtypes.kind(dtype) == "f" and not is_plain else dtype  # Each element is rounded once.
-    result = elementwise.convert(shapes.iota(dtype if wide == dtype else dtypes.INT32, maximum(count, 0)), wide)
+    result = shapes.positions_as(wide, maximum(count, 0))
     result = result if stride == 1 else result * promotion.cast(stride, wide)
     return elementwise.convert(result if first == 0 else elementwise.add(result, promotion.cast(first, wide)), dtype)
 

@@ -6,6 +6,7 @@ from fjax._operands import ArrayLike, DTypeLike, reject
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array, scalar
 from fjax.compiler.errors import ShapeError
+from fjax.compiler.expr import identity
 from fjax.compiler.primitive import replaced
 from fjax.compiler.primitives import views
 from fjax.compiler.primitives.cumulative import Cumulative
@@ -15,14 +16,12 @@ from fjax.numpy.selection import along
 
 __all__ = ["cumprod", "cumsum", "cumulative_prod", "cumulative_sum", "nancumprod", "nancumsum"]
 
-_IDENTITIES = {"add": 0, "mul": 1}
-
 
 def _running(operation: str, a: ArrayLike, axis: int | None, dtype: DTypeLike, skip_nan: bool = False) -> Array:
     x = to_array(a)
     x, axis = along(x if x.ndim else views.reshape(x, (1,)), axis)
     if skip_nan and dtypes.is_inexact(x.dtype):
-        x = select(x != x, scalar(_IDENTITIES[operation], x.dtype, weak=True), x)
+        x = select(x != x, scalar(identity(operation, x.dtype), x.dtype, weak=True), x)
     if dtype is not None:
         x = convert(x, dtypes.canonical(dtype))
     elif x.dtype == dtypes.BOOL:
@@ -60,7 +59,7 @@ def _from_identity(operation: str, x: Array, axis: int | None, dtype: DTypeLike,
     x, axis = along(x, axis)
     result = _running(operation, x, axis, dtype)
     widths = replaced([(0, 0, 0)] * x.ndim, [axis], [(int(include_initial), 0, 0)])
-    return views.pad(result, widths, scalar(_IDENTITIES[operation], result.dtype))
+    return views.pad(result, widths, scalar(identity(operation, result.dtype), result.dtype))
 
 
 def cumulative_sum(

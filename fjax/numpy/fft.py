@@ -87,7 +87,8 @@ def ihfft(a: ArrayLike, n: int | None = None, axis: int = -1, norm: str | None =
 
 def _frequencies(cycles: Array, n: Dim, d: ArrayLike, dtype: DTypeLike) -> Array:
     dtype = dtypes.default("f") if dtype is None else dtypes.canonical(dtype)
-    return cast(cycles, dtype) / cast(to_array(d) * n, dtype)
+    wide, _ = dtypes.promote((dtype, False), (dtypes.FLOAT32, False))
+    return cast(cast(cycles, wide) / (cast(d, wide) * n), dtype)
 
 
 def fftfreq(n: Dim, d: ArrayLike = 1.0, *, dtype: DTypeLike = None, device: Any = None) -> Array:

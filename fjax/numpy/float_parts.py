@@ -36,7 +36,7 @@ def ldexp(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     if dtypes.is_inexact(exponent.dtype):
         raise DTypeError(f"ldexp cannot use the exponent {exponent.type}.", "Pass integers, or use `x * 2.0 ** y`.")
     info = dtypes.float_info(x.dtype)
-    left = convert(exponent if exponent.dtype.itemsize < 4 else clip(exponent, max=2**16), INT32)
+    left = convert(exponent if exponent.dtype.itemsize < 4 else clip(exponent, -(2**16), 2**16), INT32)
     steps = []
     for _ in range(3):  # Three normal factors reach from the least subnormal number to infinity.
         steps.append(clip(left, int(info.minexp), int(info.maxexp) - 1))

@@ -16,7 +16,8 @@ from fjax.compiler.primitives import elementwise, views
 from fjax.compiler.primitives.checks import check_index
 from fjax.compiler.primitives.indexing import Gather, Scatter
 from fjax.lax.gathering import GatherScatterMode, fill_outside
-from fjax.lax.slicing import index_dtype, to_index
+from fjax.lax.shapes import index_dtype
+from fjax.lax.slicing import as_positions, to_index
 from fjax.numpy.conversion import asarray
 
 _COMBINE = {"add": elementwise.add, "mul": elementwise.mul, "max": elementwise.maximum, "min": elementwise.minimum}
@@ -66,7 +67,7 @@ def _mask(part: Array) -> np.ndarray:
         ) from None
 
 
-def _parts(index: Any) -> list[Any]:
+def _parts(index: Any, shape: Shape) -> list[Any]:
     """Each part of an index as None, an ellipsis, a slice, a `Dim`, an integer `Array` or a NumPy mask."""
     if isinstance(index, list):
         raise IndexingError("a list is not an index.", "Use `x[fjax.numpy.array(items)]`, or `x[tuple(items)]`.")
@@ -75,6 +76,8 @@ def _parts(index: Any) -> list[Any]:
         if not (part is None or part is ... or type(part) in (int, slice, Polynomial)):
             if isinstance(part, list | tuple | range):
                 part = asarray(part) if len(part) else asarray(part, int)
+            elif isinstance(part, np.ndarray | np.generic) and part.dtype.kind in "iu":
+                part = as_positions(part, max([size for size in shape if isinstance(size, int)], default=0))
             elif isinstance(part, Array | np.ndarray | np.generic | int):
                 part = asarray(part)
             if not isinstance(part, Array) or dtypes.kind(part.dtype) not in "biu":
@@ -105,7 +108,7 @@ class Selection:
         self.distinct = True  # Whether it is certain that no element is selected twice.
         self._point_shapes: list[Shape] = []
 
-        parts = _parts(index)
+        parts = _parts(index, shape)
         spare = len(shape) - sum(p.ndim if type(p) is np.ndarray else p is not None and p is not ... for p in parts)
         ellipses = sum(part is ... for part in parts)
         if spare < 0 or ellipses > 1:
@@ -160,7 +163,7 @@ class Selection:
             )
         self._point_shapes.append((int(mask.sum()),))
         for positions in np.nonzero(mask) if mask.ndim else ():
-            self.positions[self._axis] = asarray(positions)
+            self.positions[self._axis] = as_positions(positions, self.shape[self._axis])
 
     def _to_result(self, values: Array) -> Array:
         """From values in the order (points, outer) to the result's."""

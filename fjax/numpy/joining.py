@@ -119,9 +119,7 @@ def block(arrays: Any) -> Array:
 
 def unstack(x: ArrayLike, /, *, axis: int = 0) -> tuple[Array, ...]:
     """The inverse of `stack`."""
-    array = to_array(x)
-    count = to_int(array.shape[to_axis(axis, array.ndim)], "the length of the axis")
-    return tuple(slicing.index_in_dim(array, index, axis, keepdims=False) for index in range(count))
+    return shapes.unstack(x, axis)
 
 
 def _split(ary: ArrayLike, cuts: Any, axis: int, evenly: bool) -> list[Array]:
@@ -169,7 +167,7 @@ def _rotated(x: Array, shift: Any, axis: int) -> Array:
     if extent == 0:
         return x
     if known is None or not (isinstance(extent, int) or at_most(abs(to_int(known, "a shift")), extent)):
-        start = extent - to_array(shift) % extent
+        start = extent - slicing.to_index(shift, extent, wrap=False) % extent
         return slicing.dynamic_slice_in_dim(views.Concatenate(axis)(x, x), start, extent, axis)
     places = to_int(known, "a shift")
     moved = places % extent if isinstance(extent, int) else places + extent * int(places < 0)

@@ -21,8 +21,8 @@ __all__ = ["median", "nanmedian", "nanpercentile", "nanquantile", "percentile", 
 _METHODS = ("linear", "lower", "higher", "midpoint", "nearest", "inverted_cdf")
 
 
-def _of_rows(rows: Array, q: Array, method: str, weights: Array | None, skip_nan: bool) -> Array:
-    """For matrices of values and weights and a vector of fractions, a matrix of quantiles."""
+def _of_rows(rows: Array, q: Array, whole: int, method: str, weights: Array | None, skip_nan: bool) -> Array:
+    """For matrices of values and weights and a vector of levels from 0 to `whole`, a matrix of quantiles."""
     order, is_number = sorted_positions([rows], 1), rows == rows
     counts = is_number.sum(1, keepdims=True)
     last = elementwise.maximum(counts - 1, promotion.cast(0, counts.dtype))
@@ -31,13 +31,18 @@ def _of_rows(rows: Array, q: Array, method: str, weights: Array | None, skip_nan
         ranks = convert(ranks, last.dtype).clip(0, last)
         return convert(take_along(rows, take_along(order, ranks, 1, unique=False), 1, unique=False), q.dtype)
 
-    place = q * last
+    def part(total: Array) -> Array:
+        """Dividing last keeps a whole rank whole, where 53 / 100 * 100 falls short of it."""
+        return q * total if whole == 1 else q * total / whole
+
+    place = part(last)
     low, high = elementwise.Floor()(place), elementwise.Ceil()(place)
     if weights is not None:
         totals = cumsum(take_along(where(is_number, weights, 0), order, 1), 1)
-        result = at((totals[:, None, :] < (q * totals[:, -1:])[:, :, None]).sum(2))
+        is_short = (totals[:, None, :] < part(totals[:, -1:])[:, :, None]) | (totals[:, None, :] == 0)
+        result = where((weights >= 0).all(1, keepdims=True), at(is_short.sum(2)), float("nan"))
     elif method == "inverted_cdf":
-        result = at(elementwise.Ceil()(q * counts) - 1)
+        result = at(elementwise.Ceil()(part(counts)) - 1)
     elif method in ("linear", "midpoint"):
         share, below, above = place - low if method == "linear" else 0.5, at(low), at(high)
         # A weight of 0 must not turn an infinite neighbour into NaN.
@@ -48,7 +53,7 @@ def _of_rows(rows: Array, q: Array, method: str, weights: Array | None, skip_nan
 
 
 def _quantile(
-    name: str, a: ArrayLike, q: Array, axis: Axes, method: str, keepdims: bool, weights: ArrayLike | None
+    name: str, a: ArrayLike, q: Array, whole: int, axis: Axes, method: str, keepdims: bool, weights: ArrayLike | None
 ) -> Array:
     check_choice(f"{name}'s method", method, _METHODS)
     x = to_array(a)
@@ -72,7 +77,8 @@ def _quantile(
             weights = views.broadcast_to(views.reshape(weights, (count,)), (product(kept), count))
         else:
             weights = as_rows(views.broadcast_to(weights, x.shape))
-    result = _of_rows(as_rows(x), convert(views.reshape(q, (q.size,)), wide), method, weights, name.startswith("nan"))
+    levels = convert(views.reshape(q, (q.size,)), wide)
+    result = _of_rows(as_rows(x), levels, whole, method, weights, name.startswith("nan"))
     return convert(views.reshape(result.T, shape), dtype)
 
 
@@ -89,10 +95,9 @@ def _fractional(name: str, whole: int, doc: str) -> Callable[..., Array]:
         weights: ArrayLike | None = None,
     ) -> Array:
         reject(name, out=out)
-        fractions = to_array(q) if whole == 1 else to_array(q) / whole
-        if fractions.ndim > 1:
-            raise ShapeError(f"{name} cannot take the levels {fractions.type}.", "Pass a scalar or a vector.")
-        return _quantile(name, a, fractions, axis, method, keepdims, weights)
+        if (levels := to_array(q)).ndim > 1:
+            raise ShapeError(f"{name} cannot take the levels {levels.type}.", "Pass a scalar or a vector.")
+        return _quantile(name, a, levels, whole, axis, method, keepdims, weights)
 
     return named(function, name, doc)
 
@@ -102,7 +107,7 @@ def _middle(name: str, doc: str) -> Callable[..., Array]:
         a: ArrayLike, axis: Axes = None, out: Any = None, overwrite_input: bool = False, keepdims: bool = False
     ) -> Array:
         reject(name, out=out)
-        return _quantile(name, a, to_array(0.5), axis, "midpoint", keepdims, None)
+        return _quantile(name, a, to_array(0.5), 1, axis, "midpoint", keepdims, None)
 
     return named(function, name, doc)
 

@@ -21,6 +21,7 @@ from fjax.compiler.primitives.elementwise import convert
 from fjax.compiler.promotion import to_array
 from fjax.lax.shapes import broadcast_in_dim
 from fjax.numpy import logic
+from fjax.numpy.arithmetic import as_bound
 
 __all__ = [
     "all", "amax", "amin", "any", "argmax", "argmin", "average", "count_nonzero", "max", "mean", "min", "prod", "ptp",
@@ -62,7 +63,7 @@ def _reduce(
     return convert(_keeping(result, x, axes) if keepdims else result, x.dtype)
 
 
-def _accumulator(dtype: DType) -> DType:
+def accumulator(dtype: DType) -> DType:
     """16-bit floats are too coarse to hold a running total."""
     return dtypes.FLOAT32 if dtype.itemsize == 2 and dtypes.is_inexact(dtype) else dtype
 
@@ -75,7 +76,7 @@ def _accumulate(operation: str, a: ArrayLike, dtype: DTypeLike, promote_integers
         dtype = dtypes.default("u" if kind == "u" else "i")
     else:
         dtype = x.dtype
-    return convert(_reduce(operation, convert(x, _accumulator(dtype)), *options), dtype)
+    return convert(_reduce(operation, convert(x, accumulator(dtype)), *options), dtype)
 
 
 @replayed
@@ -116,7 +117,7 @@ def _extreme(name: str, a: ArrayLike, axis: Axes, keepdims: bool, initial: Any, 
         raise ArgumentError(f"{name} with `where` may have nothing to choose from.", "Pass `initial` too.")
     if initial is None and not at_most(1, x.size) and builtins.any(x.shape[i] < 1 for i in to_axes(axis, x.ndim)):
         raise ShapeError(f"{name} of {x.type} has nothing to choose from.", "Pass `initial`, for an empty axis.")
-    return _reduce(name, x, axis, keepdims, initial, where)
+    return _reduce(name, x, axis, keepdims, as_bound(name, initial, x), where)
 
 
 @replayed
@@ -225,14 +226,14 @@ def mean(
     reject("mean", out=out)
     x = to_array(a)
     dtype = dtypes.to_inexact(x.dtype) if dtype is None else dtypes.canonical(dtype)
-    return convert(_mean(convert(x, _accumulator(dtype)), axis, keepdims, where), dtype)
+    return convert(_mean(convert(x, accumulator(dtype)), axis, keepdims, where), dtype)
 
 
 def _variance(
     x: Array, axis: Axes, dtype: DType, ddof: Any, keepdims: bool, where: ArrayLike | None, mean: ArrayLike | None
 ) -> Array:
     """The variance, not yet rounded to `dtype` if that is a 16-bit float."""
-    wide = dtypes.to_complex(dtype) if is_complex(x) else _accumulator(dtypes.to_inexact(dtype))
+    wide = dtypes.to_complex(dtype) if is_complex(x) else accumulator(dtypes.to_inexact(dtype))
     if mean is None and dtypes.kind(x.dtype) in "iu" and x.size != 0:  # Floats cannot tell large integers apart.
         least = _reduce("min", x, axis, True, None, where)
         x = convert(x - least, np.dtype(f"u{x.dtype.itemsize}"))
@@ -313,7 +314,7 @@ def average(
                 "Give them the array's shape, or name the axes that they run along.",
             )
         shares = broadcast_in_dim(shares, x.shape, axes)
-    dtype, (x, shares) = x.dtype, (convert(each, _accumulator(each.dtype)) for each in (x, shares))
+    dtype, (x, shares) = x.dtype, (convert(each, accumulator(each.dtype)) for each in (x, shares))
     total = sum(shares, axis, keepdims=keepdims)
     result = convert(sum(x * shares, axis, keepdims=keepdims) / total, dtype)
     return (result, convert(total, dtype)) if returned else result

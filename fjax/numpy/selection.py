@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from fjax._api.devices import beside
-from fjax._operands import ArrayLike, check_choice, is_sequence, reject, to_axis, to_dim
+from fjax._operands import ArrayLike, check_choice, is_sequence, refuse_in_place, reject, to_axis, to_dim
 from fjax.compiler import dtypes, promotion
 from fjax.compiler.array import Array
 from fjax.compiler.dims import Dim, at_most, maximum, row_major_strides, static
@@ -33,6 +33,11 @@ def along(a: ArrayLike, axis: int | None) -> tuple[Array, int]:
     return (ravel(x), 0) if axis is None else (x, to_axis(axis, x.ndim))
 
 
+def _as_integers(values: ArrayLike) -> ArrayLike:
+    """Booleans as 0 and 1."""
+    return promotion.cast(values, dtypes.INT32) if getattr(values, "dtype", None) == dtypes.BOOL else values
+
+
 def take(
     a: ArrayLike,
     indices: ArrayLike,
@@ -47,12 +52,11 @@ def take(
     reject("take", out=out)
     check_choice("take's mode", mode, (None, "fill", "clip", "wrap"))
     x, axis = along(a, axis)
-    positions = to_index(indices, x.shape[axis], wrap=False)
+    positions = to_index(_as_integers(indices), x.shape[axis], wrap=False)
     index = (*[slice(None)] * axis, positions % x.shape[axis] if mode == "wrap" else positions)
     bounds = GatherScatterMode.CLIP if mode in ("clip", "wrap") else GatherScatterMode.FILL_OR_DROP
-    return Selection(x.shape, index, bounds is not GatherScatterMode.CLIP, is_checked=mode is None).read(
-        x, bounds, fill_value, unique_indices
-    )
+    selection = Selection(x.shape, index, bounds is not GatherScatterMode.CLIP, mode is None and fill_value is None)
+    return selection.read(x, bounds, fill_value, unique_indices)
 
 
 def take_along_axis(
@@ -76,7 +80,7 @@ def take_along_axis(
             f"take_along_axis cannot index {x.type} with {positions.type}.",
             "Both need equally many axes; add one with `indices[..., None]`.",
         )
-    if mode is None:
+    if mode is None and fill_value is None:
         check_index(indices, positions, x.shape[axis], axis)
     shape = promotion.broadcast_shapes(replaced(x.shape, [axis], [1]), positions.shape)
     if 0 in shape:
@@ -115,9 +119,10 @@ def repeat(
         before, after = x.shape[: axis + 1], x.shape[axis + 1 :]
         copies = views.broadcast_to(views.reshape(x, (*before, 1, *after)), (*before, count, *after))
         return views.reshape(copies, replaced(x.shape, [axis], [extent * count]))
-    counts = to_index(repeats, extent, wrap=False)
+    counts = to_index(_as_integers(repeats), extent, wrap=False)
     if total_repeat_length is None:
-        known = np.broadcast_to(counts.known_value("index"), static(views.broadcast_to(counts, (extent,)).shape))
+        given = to_array(repeats).known_value("index").astype(np.int64)  # Under `jit`, widening has traced `counts`.
+        known = np.broadcast_to(given, static(views.broadcast_to(counts, (extent,)).shape))
         if (known < 0).any():
             raise ArgumentError(f"elements cannot be repeated {known.min()} times.", "Pass counts of 0 or more.")
         return take(x, np.repeat(np.arange(len(known)), known), axis, mode="clip")
@@ -172,7 +177,7 @@ def _coordinates(name: str, a: ArrayLike, size: int | None, fill_value: Any) -> 
     flat = true_positions(name, ravel(convert(x, dtypes.BOOL)), size)
     if x.ndim == 1 and size is None:
         return (flat,)
-    found = [flat // maximum(stride, 1) % n for stride, n in zip(row_major_strides(x.shape), x.shape)]
+    found = [flat // maximum(stride, 1) % maximum(n, 1) for stride, n in zip(row_major_strides(x.shape), x.shape)]
     if size is None or fill_value is None:  # The position past the end wraps round to 0 on every axis.
         return tuple(found)
     return tuple(fill_slices(row, flat < x.size, fill) for row, fill in zip(found, fills))
@@ -232,8 +237,7 @@ def extract(condition: ArrayLike, arr: ArrayLike, *, size: int | None = None, fi
 
 def place(arr: ArrayLike, mask: ArrayLike, vals: ArrayLike, *, inplace: bool = True) -> Array:
     """A copy of the array with `vals`, repeated as needed, in the places where the mask holds."""
-    if inplace:
-        raise ArgumentError("place cannot change an array, since arrays are immutable.", "Pass `inplace=False`.")
+    refuse_in_place("place", inplace)
     x, chosen, values = to_array(arr), ravel(convert(to_array(mask), dtypes.BOOL)), ravel(vals)
     if chosen.size != x.size or values.size == 0:
         raise ShapeError(

@@ -1,5 +1,6 @@
 """Distinct elements, and arrays as sets. Where the number of results depends on traced values, `size` must fix it."""
 
+import math
 from typing import Any, NamedTuple
 
 from fjax._operands import ArrayLike, check_choice
@@ -7,11 +8,13 @@ from fjax.compiler import dtypes, promotion
 from fjax.compiler.array import Array, scalar
 from fjax.compiler.dims import at_most, product, static
 from fjax.compiler.errors import ShapeError
+from fjax.compiler.operators import comparable
 from fjax.compiler.primitives import views
 from fjax.compiler.primitives.cumulative import Cumulative
 from fjax.compiler.primitives.elementwise import convert
 from fjax.compiler.primitives.ordering import sorted_positions
 from fjax.compiler.promotion import to_array
+from fjax.numpy.logic import where
 from fjax.numpy.selection import along, fill_slices, slices_at, take, true_positions
 from fjax.numpy.shapes import ravel
 from fjax.numpy.sorting import argsort, searchsorted, sort
@@ -45,6 +48,8 @@ def _runs(x: Array, equal_nan: bool = True) -> tuple[Array, Array, Array]:
     """The positions that sort the slices along the first axis, the sorted slices, and which start a run of equals."""
     length, (width,) = x.shape[0], static([product(x.shape[1:])])
     rows = views.reshape(x, (length, width))
+    if equal_nan and dtypes.kind(x.dtype) == "c":  # A NaN in the imaginary part alone would not sort with the others.
+        rows = where(rows != rows, math.nan, rows)
     order = sorted_positions([rows[:, i] for i in range(width)], 0) if width else views.iota((length,), 0)
     rows = slices_at(rows, order, 0) if x.size == 0 else take(rows, order, 0, mode="clip")
     later, earlier = rows[1:], rows[:-1]
@@ -134,7 +139,7 @@ def isin(
 ) -> Array:
     """Whether each element equals one of `test_elements`. `assume_unique` and `method` are hints."""
     check_choice("isin's method", method, ("auto", "compare_all", "binary_search", "sort"))
-    x, candidates = promotion.promote_dtypes(element, ravel(test_elements))
+    x, candidates = promotion.promote_dtypes(*comparable(element, ravel(test_elements)))
     if at_most(candidates.size, _COMPARED_WITH_ALL):
         found: Array = (x[..., None] == candidates).any(-1)
     else:
@@ -181,7 +186,10 @@ def setxor1d(
     """The distinct values that are in exactly one of the arrays, in order. `assume_unique` is a hint."""
     first, second = _flat_pair(ar1, ar2)
     _, values, is_first = _runs(views.Concatenate(0)(first, second))
-    return _kept("setxor1d", values, is_first & ~(isin(values, first) & isin(values, second)), size, fill_value)
+    is_kept = is_first & ~(isin(values, first) & isin(values, second))
+    if dtypes.is_inexact(values.dtype):  # Neither array's NaN is in the other, so the last stands for the second.
+        is_kept |= (views.iota(values.shape, 0) == values.size - 1) & (first != first).any() & (second != second).any()
+    return _kept("setxor1d", values, is_kept, size, fill_value)
 
 
 def intersect1d(

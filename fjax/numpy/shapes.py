@@ -173,9 +173,7 @@ def fliplr(m: ArrayLike) -> Array:
 def tile(A: ArrayLike, reps: ShapeLike) -> Array:
     """The whole array, repeated `reps` times along each of the last axes."""
     x, counts = to_array(A), to_shape(reps)
-    pairs = list(zip((1,) * (x.ndim - len(counts)) + counts, (1,) * (len(counts) - x.ndim) + x.shape))
-    spaced = views.reshape(x, tuple(dim for _, extent in pairs for dim in (1, extent)))
-    return views.reshape(views.broadcast_to(spaced, sum(pairs, ())), tuple(map(product, pairs)))
+    return shapes.tile(shapes.broadcast_to_rank(x, len(counts)), (1,) * (x.ndim - len(counts)) + counts)
 
 
 def diagonal(a: ArrayLike, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Array:

@@ -8,6 +8,7 @@ from fjax.compiler import dtypes, promotion
 from fjax.compiler.array import Array, scalar
 from fjax.compiler.dims import Dim
 from fjax.compiler.errors import ArgumentError, ShapeError
+from fjax.compiler.operators import comparable
 from fjax.compiler.primitives import elementwise, views
 from fjax.compiler.primitives.elementwise import convert, select
 from fjax.compiler.primitives.ordering import Search, sorted_positions, take_along
@@ -110,7 +111,7 @@ def searchsorted(
     """
     check_choice("searchsorted's side", side, ("left", "right"))
     check_choice("searchsorted's method", method, ("scan", "scan_unrolled", "sort", "compare_all"))
-    table, queries = promotion.promote_dtypes(a, v)
+    table, queries = promotion.promote_dtypes(*comparable(a, v))
     if table.ndim != 1:
         raise ShapeError(f"searchsorted cannot search {table.type}.", "Pass an array with one axis, or use `vmap`.")
     table, shape = table if sorter is None else take(table, sorter), queries.shape

@@ -16,6 +16,7 @@ from fjax.numpy.arithmetic import clip
 from fjax.numpy.conversion import asarray
 from fjax.numpy.creation import linspace
 from fjax.numpy.logic import where
+from fjax.numpy.reductions import accumulator
 from fjax.numpy.shapes import ravel
 from fjax.numpy.sorting import searchsorted
 
@@ -24,7 +25,8 @@ __all__ = ["bincount", "corrcoef", "cov", "histogram", "histogram2d", "histogram
 
 def _tally(places: Array, weights: Array | None, length: Any) -> Array:
     """How many places name each position, or the sum of their weights. Those outside are dropped."""
-    amounts = promotion.cast(1, dtypes.default("i")) if weights is None else weights
+    amounts = to_array(True) if weights is None else weights
+    amounts = convert(amounts, dtypes.default("i")) if amounts.dtype == dtypes.BOOL else amounts
     totals: Array = (
         views.full((length,), 0, amounts.dtype).at[places].add(amounts, mode="drop", wrap_negative_indices=False)
     )
@@ -170,7 +172,7 @@ def cov(
     dtype = tables[0].dtype if dtype is None else dtypes.canonical(dtype)
     if not dtypes.is_inexact(dtype):
         raise DTypeError(f"covariances cannot be {dtype}.", "Pass a floating-point dtype.")
-    x = convert(views.Concatenate(0)(*(_variables(table, rowvar) for table in tables)), dtype)
+    x = convert(views.Concatenate(0)(*(_variables(table, rowvar) for table in tables)), accumulator(dtype))
     lost, count = int(not bias) if ddof is None else ddof, x.shape[1]
     repeats, trust = (_weights("cov", each, (count,)) for each in (fweights, aweights))
     if repeats is not None and dtypes.kind(repeats.dtype) not in "iu":
@@ -179,13 +181,13 @@ def cov(
         weighted = centred = x - x.mean(1, keepdims=True)
         freedom: Any = count - lost
     else:
-        repeats, trust = (promotion.cast(1 if each is None else abs(each), dtype) for each in (repeats, trust))
+        repeats, trust = (promotion.cast(1 if each is None else abs(each), x.dtype) for each in (repeats, trust))
         shares = repeats * trust
         total = shares.sum()
         centred = x - (x * shares).sum(1, keepdims=True) / total
         weighted, freedom = centred * shares, total - lost * (shares * trust).sum() / total
-    result: Array = (centred @ weighted.T.conj() / freedom).squeeze()
-    return result
+    freedom = where(to_array(freedom) > 0, freedom, 0)
+    return convert((centred @ weighted.T.conj() / freedom).squeeze(), dtype)
 
 
 def corrcoef(x: ArrayLike, y: ArrayLike | None = None, rowvar: bool = True, dtype: DTypeLike = None) -> Array:

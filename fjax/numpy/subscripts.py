@@ -74,7 +74,7 @@ def _product(left: Term, right: Term, needed: set[Hashable], output: Labels) -> 
 
 def _plan(terms: Sequence[Term], output: Labels, sizes: dict[Hashable, Dim], optimize: Any) -> Sequence[Sequence[int]]:
     """At each step, the positions of the terms to take out and multiply. Their product goes at the end."""
-    if isinstance(optimize, list | tuple) and optimize[:1] == ["einsum_path"]:  # As `numpy.einsum_path` gives it.
+    if isinstance(optimize, list | tuple) and "einsum_path" in optimize[:1]:  # As `numpy.einsum_path` gives it.
         optimize = optimize[1:]
     if len(terms) <= 2 or optimize is False:
         return [range(len(terms))]
@@ -100,6 +100,8 @@ def contract(terms: Sequence[Term], output: Labels, optimize: Any = "auto") -> A
             needed = set(output).union(*(term.labels for term in pending + chosen))
             result = _product(result, other, needed, output)
         pending.append(result)
+    if len(pending) > 1:
+        raise ArgumentError(f"einsum's path {optimize} leaves {len(pending)} operands.", "Get one from `einsum_path`.")
     array, labels = _summed(pending[0], set(output))
     return views.transpose(array, [labels.index(label) for label in output])
 
@@ -157,6 +159,10 @@ def einsum(
     for array, labels in terms:
         if len(labels) != array.ndim:
             raise ShapeError(f"einsum cannot label the axes of {array.type} as {labels}.", "Give each axis one label.")
+        if len(set(zip(labels, array.shape))) > len(set(labels)):
+            raise ShapeError(
+                f"einsum finds no diagonal {labels} in {array.type}.", "Repeat a label only on equal axes."
+            )
     counts = Counter(label for labels in inputs for label in labels if label is not ...)
     if output is None:
         output = [..., *sorted(label for label, count in counts.items() if count == 1)]

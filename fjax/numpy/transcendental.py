@@ -191,5 +191,4 @@ def logaddexp(x1: ArrayLike, x2: ArrayLike, /) -> Array:
 
 def logaddexp2(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     """`log2(2 ** x1 + 2 ** x2)`, without overflow in between."""
-    x, y = promote(x1, x2, inexact=True)
-    return logaddexp(x * _LOG_2, y * _LOG_2) / _LOG_2
+    return _in_float32(lambda x, y: _logaddexp(x * _LOG_2, y * _LOG_2) / _LOG_2)(*promote(x1, x2, inexact=True))

@@ -7,8 +7,7 @@ from fjax._operands import ArrayLike, named, reject
 from fjax.compiler import dtypes, promotion
 from fjax.compiler.array import Array
 from fjax.compiler.primitives import elementwise, views
-from fjax.lax.control_flow import fori_loop
-from fjax.lax.gathering import GatherScatterMode, Mode
+from fjax.lax.gathering import GatherScatterMode, Mode, apply_repeatedly
 from fjax.numpy.conversion import asarray
 from fjax.numpy.indexing import Selection
 
@@ -99,14 +98,8 @@ class Reference:
 
     def apply(self, func: Callable[[Array], ArrayLike], **options: Any) -> Array:
         """The array, with an elementwise function applied to each element as often as it is selected."""
-        x = self.array
-        counts = Reference(views.full(x.shape, 0, dtypes.INT32), self.index).add(1, **options)
-
-        def step(done: Array, value: Array) -> Array:
-            return elementwise.select(done < counts, promotion.cast(func(value), x.dtype, x.weak_type), value)
-
-        result: Array = fori_loop(0, counts.max(initial=0), step, x)
-        return result
+        counts = Reference(views.full(self.array.shape, 0, dtypes.INT32), self.index).add(1, **options)
+        return apply_repeatedly(func, self.array, counts)
 
 
 class Indexer:

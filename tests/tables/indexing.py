@@ -24,7 +24,7 @@ v.at[wild].add(w, wrap_negative_indices=False); v.at[wild].get(mode="clip"); v.a
 """)
 TAKES = """
 jnp.take(m, rows); jnp.take(t, grid, 1); m.take(i, -1); jnp.take(m, wild, 1, mode="clip")
-jnp.take(m, wild, 1, mode="wrap")
+jnp.take(m, wild, 1, mode="wrap"); jnp.take(v, mask)
 jnp.take(m, wild, 0, fill_value=2); jnp.take_along_axis(m, rows[:, None], 1); jnp.take_along_axis(m, ints % 3, 0)
 jnp.take_along_axis(v[None], ints % 4, -1); jnp.take_along_axis(m, rows, None)
 jnp.take_along_axis(m, ints, 1, "clip"); jnp.take_along_axis(m, ints, 1, fill_value=5)

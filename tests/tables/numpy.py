@@ -133,17 +133,18 @@ MISTAKES = {
     errors.ShapeError: """
         m + n; m @ m; s @ m; t @ u[:, :1]; m.reshape(5, -1); m.reshape(-1, -1); m.sum(2); m.sum((0, 0)); m.transpose(0)
         jnp.stack([m, n]); jnp.concatenate([m, n]); jnp.concatenate([]); jnp.split(v, 3); jnp.split(v, [3, 1])
-        m.squeeze(0)
+        m.squeeze(0); jnp.einsum("ii", column)
         hollow.max(1); hollow.argmax(); jnp.zeros(-1); jnp.array([[1], [2, 3]]); jnp.array([v, s]); jnp.tril(v); list(s)
         jnp.einsum("ij,jk", m, m); jnp.einsum("i", m); jnp.pad(m, (1, 2, 3)); jnp.broadcast_to(m, (4,)); v.item()
     """,
     errors.DTypeError: """
         jnp.sin([1.0]); v + [1]; jnp.array("text"); jnp.array([None]); jnp.zeros(2, "real"); m & m; ints ** -1
-        m.sum(where=ints); jnp.finfo(int); jnp.zeros(2, 3)
+        m.sum(where=ints); jnp.finfo(int); jnp.zeros(2, 3); jnp.arange(1j, 3); jnp.copysign(z, 1); jnp.signbit(z)
+        jnp.maximum(octets, 256); small.clip(max=-200); octets.astype("uint32") // -1; jnp.gcd(octets, 256)
     """,
     errors.ArgumentError: """
         jnp.zeros(2.0); jnp.where(mask, m); jnp.arange(0, 5, 0); m.max(where=mask); jnp.einsum("ij->k", m)
-        jnp.pad(v, -1)
+        jnp.pad(v, -1); jnp.arange(0, np.inf); jnp.einsum("i,i,i", v, v, w, optimize=[(0, 1)])
         jnp.einsum("i,i", v); jnp.einsum("i.j", m); m.reshape(12, order="Z")
     """,
     errors.UnsupportedError: """

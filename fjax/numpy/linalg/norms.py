@@ -63,7 +63,12 @@ def vector_norm(x: ArrayLike, /, *, axis: Axes = None, keepdims: bool = False, o
         return jnp.sum(x != 0, **over, dtype=real(x).dtype)
     if ord == 1:
         return jnp.sum(abs(x), **over)
-    return _power(jnp.sum(_power(abs(x), float(ord)), **over), 1 / float(ord))
+    # Relative to the element that counts for most, no power overflows.
+    sizes, (extreme, initial) = abs(x), (jnp.max, 0) if ord > 0 else (jnp.min, math.inf)
+    scale = extreme(stop_gradient(sizes), axis, keepdims=True, initial=initial)
+    scale = jnp.where((scale > 0) & (scale < math.inf), scale, 1)
+    relative = _power(jnp.sum(_power(sizes / scale, float(ord)), **over), 1 / float(ord))
+    return relative * jnp.reshape(scale, relative.shape)
 
 
 def matrix_norm(x: ArrayLike, /, *, keepdims: bool = False, ord: Order = "fro") -> Array:
