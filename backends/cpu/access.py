@@ -1,4 +1,4 @@
-"""Vector loads and stores, and the shuffles that go with them. A mask switches lanes off, and such a lane touches no memory."""
+"""Vector loads, stores and shuffles. A mask switches lanes off, and such a lane touches no memory."""
 
 from fjax.backends.cpu.builder import BOOL, I32, Type, Value
 from fjax.compiler.schedule.cpu.vectorize import LARGEST_SHUFFLED_STRIDE
