@@ -1,5 +1,6 @@
 """Values and derivatives against float64, in relative error, where the plain formula cancels, overflows or stalls."""
 
+import jax
 import ml_dtypes
 import numpy as np
 import pytest
@@ -75,6 +76,21 @@ def test_curves_keep_their_relative_accuracy(name):
     for _ in range(order):
         function = fjax.grad(function)
     check(fjax.vmap(function), [f32(points)], truth(f32(points).astype(np.float64)), rtol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["silu", "gelu", "mish", "hard_silu", "soft_sign"])
+def test_activations_at_infinity_are_those_of_jax(name):
+    x = f32([-np.inf, np.inf])
+    for function in (getattr(nn, name), fjax.jit(getattr(nn, name))):
+        np.testing.assert_array_equal(function(x), getattr(jax.nn, name)(x))
+
+
+@pytest.mark.parametrize(("function", "slope"), [(nn.softmax, bell), (nn.log_softmax, lambda x: expit(-x))])
+def test_the_gradient_at_a_dominant_class_is_accurate_in_absolute_terms(function, slope):
+    leads = np.linspace(5, 30, 501, dtype=f32)
+    gradient = fjax.vmap(fjax.grad(beside_zero(lambda x: function(x)[0])))
+    for got in (gradient(leads), fjax.jit(gradient)(leads)):
+        np.testing.assert_allclose(got, slope(leads.astype(float)), rtol=0, atol=2e-7)
 
 
 def test_logaddexp_shares_the_gradient_between_equal_operands_of_any_size():

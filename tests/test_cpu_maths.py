@@ -5,7 +5,6 @@ from functools import cache
 
 import numpy as np
 import pytest
-from scipy import special
 from test_cpu_elementwise import (
     LANE_COUNTS,
     assembly,
@@ -15,9 +14,19 @@ from test_cpu_elementwise import (
     every_target,
     loop_for,
 )
+from ulps import (
+    edge_cases,
+    in_wider_type,
+    published_error,
+    spread,
+    ulps_between,
+    wide_digamma,
+    wide_erf_and_erfc,
+    wide_erf_inv,
+    wide_lgamma,
+)
 
 from fjax.backends.cpu.target import NAMES, runnable_targets
-from fjax.compiler import dtypes
 from fjax.compiler.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 
 # The greatest error in ulps, on any target, for float32 and float64. None marks a function that is libm's.
@@ -44,49 +53,10 @@ BOUNDS = {
     "digamma": (0.6, 12),
 }
 LIBM_BOUND = 8  # Loose enough for any C library. It shows that the right function is called on the right lanes.
-BINARY = ("pow", "atan2")
+BINARY, WITH_ZEROS = ("pow", "atan2"), ("lgamma", "digamma")
 
-WIDE = np.longdouble
-PI = 4 * np.arctan(WIDE(1))
 every_function = pytest.mark.parametrize("name", BOUNDS)
 both_widths = pytest.mark.parametrize("dtype", [FLOAT32, FLOAT64], ids=str)
-
-
-def in_float64(function):
-    return lambda x: function(x.astype(np.float64)).astype(x.dtype)
-
-
-def wide_erf_and_erfc(x):
-    """Both in the precision of x, by a series and a continued fraction. SciPy's lose up to hundreds of float64 ulps."""
-    if x.dtype != WIDE:
-        return special.erf(x), special.erfc(x)
-    size = np.minimum(np.abs(x), 40)
-    series, fraction = np.ones_like(size), size
-    for k in range(200, 0, -1):
-        series, fraction = 1 + series * 2 * size**2 / (2 * k + 1), size + k / 2 / fraction
-    gaussian = np.exp(-(size**2)) / np.sqrt(PI)
-    near, far = 2 * size * series * gaussian, gaussian / fraction
-    erf, erfc = np.where(size < 1.5, (near, 1 - near), (1 - far, far))
-    return np.copysign(erf, x), np.where(x < 0, 2 - erfc, erfc)
-
-
-def wide_erf_inv(x):
-    """SciPy's answer after a Newton step in the precision of x."""
-    size = np.abs(x)
-    guess = in_float64(special.erfinv)(size)
-    erf, erfc = wide_erf_and_erfc(guess)
-    step = np.where(size < 0.5, size - erf, erfc - (1 - size)) * np.exp(guess**2) * np.sqrt(x.dtype.type(PI)) / 2
-    return np.copysign(np.where(size < 1, guess + step, guess), x)
-
-
-def wide_digamma(x):
-    """By recurrence and reflection in the precision of x, since SciPy loses digits on the negative axis."""
-    z = np.where(x < 0, 1 - x, x)
-    moved = z + 200
-    value = np.log(moved) - 1 / (2 * moved) - 1 / (12 * moved**2) + 1 / (120 * moved**4) - 1 / (252 * moved**6)
-    value -= sum(1 / (z + k) for k in range(199, -1, -1))
-    value = np.where(x < 0, value - x.dtype.type(PI) / np.tan(x.dtype.type(PI) * (x - np.rint(x))), value)
-    return np.where((x <= 0) & (x == np.rint(x)), np.nan, value)
 
 
 REFERENCES = {
@@ -97,66 +67,30 @@ REFERENCES = {
     "erf": lambda x: wide_erf_and_erfc(x)[0],
     "erfc": lambda x: wide_erf_and_erfc(x)[1],
     "erf_inv": wide_erf_inv,
-    "lgamma": lambda x: np.where(np.isinf(x), np.inf, in_float64(special.gammaln)(x)),
+    "lgamma": wide_lgamma,
     "digamma": wide_digamma,
 }
 
 
 def exact(name, operands):
-    """The answer in the next wider type."""
-    wider = WIDE if operands[0].dtype == FLOAT64 else np.float64
-    if wider is WIDE and np.finfo(WIDE).nmant <= 52:
-        pytest.skip("this platform has no type wider than float64")
-    with np.errstate(all="ignore"):
-        return (REFERENCES.get(name) or getattr(np, name))(*(x.astype(wider) for x in operands))
+    return in_wider_type(REFERENCES.get(name) or getattr(np, name), operands)
+
+
+def domain(name):
+    return "all †" if name in WITH_ZEROS else "all"
 
 
 def error_floor(name, x):
     """The size below which errors count in absolute terms, near the zeros of the gamma functions."""
-    if name not in ("lgamma", "digamma"):
+    if name not in WITH_ZEROS:
         return 0
     return np.maximum(1, np.log1p(np.abs(x))) if x.dtype == FLOAT64 else 1e-4
 
 
 def errors(name, operands, got, want):
-    """The error of each result in ulps. A wrong NaN or a zero of the wrong sign counts as infinite."""
-    limits = np.finfo(got.dtype)
-    with np.errstate(all="ignore"):
-        size = np.clip(np.fmax(np.abs(want), error_floor(name, operands[0])), limits.tiny, limits.max)
-        ulp = np.ldexp(np.ones_like(want), np.frexp(size)[1] - 1 - limits.nmant)
-        # An overflow is as wrong as the first power of two that the type cannot hold.
-        beyond = np.ldexp(want.dtype.type(1), limits.maxexp)
-        error = np.abs(np.clip(got.astype(want.dtype), -beyond, beyond) - np.clip(want, -beyond, beyond)) / ulp
-        flushed = np.maximum(np.abs(want) - limits.tiny, 0) / ulp
-    error = np.where(got == 0, np.minimum(error, flushed), error)
-    error[np.isnan(got) & np.isnan(want)] = 0
-    error[(np.isnan(got) != np.isnan(want)) | (np.isinf(want) & (got != want))] = np.inf
-    error[(got == 0) & (np.signbit(got) != np.signbit(want))] = np.inf
-    return error
-
-
-def edge_cases(dtype):
-    limits = np.finfo(dtype)
-    sizes = [0, limits.tiny, 1e-30, 0.5, 1 - limits.epsneg, 1, 1 + limits.eps, 2, 2.5, 3, 2**23 + 1, 2**24, 2**53]
-    sizes += [1e30, limits.max, np.inf, np.nan]
-    return np.concatenate([sizes, np.negative(sizes)]).astype(dtype)
-
-
-def spread(dtype, count, rng):
-    """Numbers of every size and sign, crowded where functions change fastest, overflow or cancel."""
-    limits = np.finfo(dtype)
-    unsigned = dtypes.unsigned(dtype)
-    patterns = rng.integers(*np.array([limits.tiny, limits.max], dtype).view(unsigned), count, unsigned)
-    thresholds = [np.log(limits.max), -np.log(limits.tiny), limits.maxexp, -limits.minexp, 1, 2]
-    groups = [
-        patterns.view(dtype),
-        *(rng.uniform(0, high, count) for high in (1, 4, 12, limits.maxexp * 1.25)),
-        np.exp2(rng.uniform(-26, 26, count)),
-        rng.choice(thresholds, count) * (1 + rng.uniform(-1, 1, count) * np.exp2(-rng.uniform(0, limits.nmant, count))),
-        np.rint(np.exp2(rng.uniform(0, 21, count))).astype(WIDE) * PI / 2,
-    ]
-    sizes = np.concatenate([group.astype(dtype) for group in groups])
-    return sizes * rng.choice(np.array([-1, 1], dtype), len(sizes))
+    """In ulps. A zero of the wrong sign counts as infinite."""
+    wrong_sign = (got == 0) & (np.signbit(got) != np.signbit(want))
+    return np.where(wrong_sign, np.inf, ulps_between(got, want, error_floor(name, operands[0])))
 
 
 def inputs(name, dtype, count):
@@ -190,7 +124,8 @@ def density(request):
 @both_widths
 def test_errors_are_within_their_bounds(name, dtype, density):
     operands = inputs(name, dtype, density)
-    want, bound = exact(name, operands), BOUNDS[name][dtype == FLOAT64] or LIBM_BOUND
+    want, bound = exact(name, operands), BOUNDS[name][dtype == FLOAT64]
+    bound = min(bound, 1.25 * published_error(name, domain(name), dtype)) if bound else LIBM_BOUND
     for target in runnable_targets():
         got = compiled(name, dtype, target)(*operands)
         error = errors(name, operands, got, want)

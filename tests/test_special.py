@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import scipy.special
 import scipy.stats
+from composed_maths import Precisely, quantile_slope
 
 import fjax
 import fjax.numpy as jnp
@@ -167,12 +168,28 @@ def test_a_series_has_a_second_derivative_in_its_parameter():
     np.testing.assert_allclose(fjax.grad(fjax.grad(special.gammainc))(3.0, 4.5), wanted, 1e-5)
 
 
+def test_a_gamma_quantile_has_a_slope_in_far_tails_and_for_huge_shapes():
+    a, ratio = grid([3, 500, 9e3, 1.1e4], [1e-9, 0.5, 0.899, 0.901, 0.999, 1, 1.099, 1.101, 30])
+    wanted = np.array([Precisely(quantile_slope)(*point) for point in zip(a, a * ratio)], float)
+    with fjax.enable_x64(True):
+        assert_close(fjax.lax.random_gamma_grad(a, a * ratio), wanted, 1e-12, points=[a, ratio])
+        assert_close(fjax.lax.random_gamma_grad(a * 1e20, a * 2e20), np.full(a.shape, np.log(4)), 1e-12)
+
+
+def test_the_phase_of_the_fresnel_integrands_is_exact():
+    x = np.array([1e8 + 0.5, 2.0**52 + 1, 1e300])  # Their squares are 1/4, 1 and 0 beyond a multiple of 4.
+    with fjax.enable_x64(True):
+        assert_close(fjax.grad(lambda x: special.fresnel(x)[0].sum())(x), np.sin([np.pi / 8, np.pi / 2, 0]), 1e-15)
+
+
 def test_bessel_functions_need_no_iteration_count():
     z = np.float32([-80.5, -3, 0, 1e-9, 0.5, 2.4048, 20, 51, 130, 1e6])
     wanted = scipy.special.jv(np.arange(13)[:, None], z.astype(float))
     assert_close(special.bessel_jn(z, v=12), wanted, 1e-6)
     slopes = fjax.grad(lambda z: special.bessel_jn(z, v=3)[3].sum())(z)
     assert_close(slopes, scipy.special.jvp(3, z.astype(float)), 1e-6)
+    with pytest.raises(fjax.errors.ArgumentError, match="highest order -1"):
+        special.bessel_jn(z, v=-1)
 
 
 def test_spherical_harmonics_are_those_of_scipy():

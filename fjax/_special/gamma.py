@@ -26,7 +26,7 @@ from fjax._special.tools import (
     sqrt,
     weighted_sum,
     where,
-)  # fmt: skip
+)
 from fjax.compiler.array import Array
 from fjax.compiler.primitives.gamma import BERNOULLI, digamma, lgamma
 
@@ -37,6 +37,13 @@ _TEMME = (
     (-1 / 3, 1 / 12, -2 / 135, 1 / 864, 1 / 2835, -139 / 777600, 1 / 25515, -571 / 261273600, -281 / 151559100),
     (-1 / 540, -1 / 288, 1 / 378, -77 / 77760, 1 / 4860),
     (25 / 6048, -139 / 51840),
+)
+# `log_quantile_slope` solves (a - x) g + x g' = digamma(a) - log(x). These expand it in 1 / a, and then in x / a - 1.
+_QUANTILE_SLOPE = (
+    [(-1) ** k / (k + 1) for k in range(16)],
+    [(-1) ** k / ((k + 2) * (k + 3)) for k in range(11)],
+    [1 / 60, 0, -1 / 210, 1 / 168, -1 / 168, 1 / 180],
+    [-1 / 105, 1 / 120, -1 / 168],
 )
 
 
@@ -107,16 +114,20 @@ def _temme_tail(a: Array, x: Array) -> Array:
     return where(abs(excess) > 0.5, 0, 0.5 * erfc(side * eta * sqrt(a / 2)) + side * remainder)
 
 
-def _incomplete_gamma(a: Array, x: Array, upper: bool) -> Array:
-    """Computes whichever tail converges, and the other as its complement."""
-    huge = a > _ASYMPTOTIC_SHAPE
-    lower, ordinary = x < where(huge, a, a + 1), ~huge & (a > 0) & (x > 0) & (x < inf)
+def _scaled_tail(a: Array, x: Array, wanted: Array) -> Array:
+    """The lower tail where x < a + 1, and the upper one elsewhere, over `x**a * exp(-x) / gamma(a + 1)`."""
+    lower, ordinary = x < a + 1, wanted & (a > 0) & (x > 0) & (x < inf)
     # Elements that another method serves get operands that converge at once.
     summed, fractional = ordinary & lower, ordinary & ~lower
     total = series(lambda k, a, x: x / (a + k), where(summed, a, 1), where(summed, x, 0))
-    fraction = upper_fraction(where(fractional, a, 1), where(fractional, x, 1e6))
-    tail = exp(a * log(x) - x - lgamma(a + 1)) * where(lower, total, a * fraction)
-    tail = where(huge, _temme_tail(a, x), tail)
+    return where(lower, total, a * upper_fraction(where(fractional, a, 1), where(fractional, x, 1e6)))
+
+
+def _incomplete_gamma(a: Array, x: Array, upper: bool) -> Array:
+    """Computes whichever tail converges, and the other as its complement."""
+    huge = a > _ASYMPTOTIC_SHAPE
+    lower = x < where(huge, a, a + 1)
+    tail = where(huge, _temme_tail(a, x), exp(a * log(x) - x - lgamma(a + 1)) * _scaled_tail(a, x, ~huge))
     return cases(
         ((a < 0) | (x < 0) | ((a == x) & ((a == 0) | (a == inf))), nan),
         ((x == 0) | (a == inf), float(upper)),
@@ -125,17 +136,17 @@ def _incomplete_gamma(a: Array, x: Array, upper: bool) -> Array:
     )
 
 
-def gamma_density(a: Array, x: Array) -> Array:
+def _gamma_density(a: Array, x: Array) -> Array:
     return where(x == inf, 0, exp(xlogy(a - 1, x) - x - lgamma(a)))
 
 
-@special(None, gamma_density)
+@special(None, _gamma_density)
 def gammainc(a: Array, x: Array) -> Array:
     """The regularised lower incomplete gamma function: the share of the integral for `gamma(a)` that lies below x."""
     return _incomplete_gamma(a, x, False)
 
 
-@special(None, lambda a, x: -gamma_density(a, x))
+@special(None, lambda a, x: -_gamma_density(a, x))
 def gammaincc(a: Array, x: Array) -> Array:
     """`1 - gammainc(a, x)`, accurate where it is tiny."""
     return _incomplete_gamma(a, x, True)
@@ -151,10 +162,14 @@ def gammainc_slope(a: Array, x: Array) -> Array:
 def log_quantile_slope(a: Array, logarithm: Array) -> Array:
     """How fast the logarithm of a gamma value moves with the shape a, when its quantile stays the same."""
     x = exp(logarithm)
-    implicit = -gammainc_slope(a, x) / exp(a * logarithm - x - lgamma(a))
-    # The first term of the series serves values that may underflow. For a huge a, the density above would cancel.
-    tiny, normal = (digamma(a + 1) - logarithm) / a, (1 + (x - a) / (2 * a)) / x
-    return cases((logarithm < -40, tiny), (a > 1e8, normal), otherwise=implicit)
+    excess = (x - a) / a
+    central = (a > _ASYMPTOTIC_SHAPE) & (abs(excess) < 0.1)
+    first, second, third, fourth = (polynomial(excess, terms) for terms in _QUANTILE_SLOPE)
+    expansion = (first + (second + (third + fourth / a) / a) / a) / a
+    # A tail's slope over the density. The factor that they share is left out, since it may underflow.
+    tail = lambda a: _scaled_tail(a, x, ~central)
+    ratio = (tail(a) * (logarithm - digamma(a + 1)) + partial_derivative(tail, 0)(a)) / a
+    return cases(((a <= 0) | (x == inf), nan), (central, expansion), (x < a + 1, -ratio), otherwise=ratio)
 
 
 def incomplete_beta(a: Array, b: Array, x: Array, upper: bool) -> Array:
@@ -177,17 +192,17 @@ def incomplete_beta(a: Array, b: Array, x: Array, upper: bool) -> Array:
     )
 
 
-def beta_density(a: Array, b: Array, x: Array) -> Array:
+def _beta_density(a: Array, b: Array, x: Array) -> Array:
     return exp(xlogy(a - 1, x) + xlog1py(b - 1, -x) - betaln(a, b))
 
 
-@special(None, None, beta_density)
+@special(None, None, _beta_density)
 def betainc(a: Array, b: Array, x: Array) -> Array:
     """The regularised incomplete beta function: the share of the integral for `beta(a, b)` that lies below x."""
     return incomplete_beta(a, b, x, False)
 
 
-@special(None, None, lambda a, b, x: -beta_density(a, b, x))
+@special(None, None, lambda a, b, x: -_beta_density(a, b, x))
 def betaincc(a: Array, b: Array, x: Array) -> Array:
     """`1 - betainc(a, b, x)`, accurate where it is tiny."""
     return incomplete_beta(a, b, x, True)

@@ -7,17 +7,7 @@ from typing import Any, Protocol, runtime_checkable
 from fjax import numpy as fnp
 from fjax import random
 from fjax._namespaces import explain_missing_names
-from fjax._operands import (
-    ArrayLike,
-    DTypeLike,
-    ShapeLike,
-    check_choice,
-    named,
-    reject,
-    to_axes,
-    to_axis,
-    to_shape,
-)
+from fjax._operands import ArrayLike, DTypeLike, ShapeLike, check_choice, named, reject, to_axes, to_axis, to_shape
 from fjax.compiler import dtypes, promotion
 from fjax.compiler.array import Array
 from fjax.compiler.dims import Shape, static

@@ -139,8 +139,8 @@ def multivariate_normal(
     else:
         vectors, values = fnp.linalg.svd(matrix)[:2] if method == "svd" else fnp.linalg.eigh(matrix)[::-1]
         # Rounding can make a zero eigenvalue slightly negative.
-        noise = fnp.max(abs(values), -1, keepdims=True) * (len(values.T) * float(dtypes.float_info(values.dtype).eps))
-        factor = vectors * fnp.sqrt(fnp.where((values < 0) & (values >= -noise), 0, values))[..., None, :]
+        slack = fnp.max(abs(values), -1, keepdims=True) * (len(values.T) * float(dtypes.float_info(values.dtype).eps))
+        factor = vectors * fnp.sqrt(fnp.where((values < 0) & (values >= -slack), 0, values))[..., None, :]
     noise = normal(key, (*shape, centre.shape[-1]), float_dtype("multivariate_normal", dtype))
     return centre + (noise @ factor.T if factor.ndim == 2 else (factor @ noise[..., None])[..., 0])
 

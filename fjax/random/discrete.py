@@ -104,6 +104,8 @@ def categorical(
     """Positions along an axis, drawn with the probabilities `softmax(logits)`. `mode` is that of `gumbel`."""
     reject("categorical", out_sharding=out_sharding)
     scores = to_array(logits)
+    if dtypes.kind(scores.dtype) != "f":
+        raise DTypeError(f"categorical cannot take {scores.type} as logits.", "Convert them with `.astype(float)`.")
     axis = to_axis(axis, scores.ndim)
     shape = sample_shape("categorical", shape, without(scores.shape, [axis]))
     if not replace:

@@ -22,7 +22,7 @@ from fjax.random.continuous import (
     normal_from_unit,
     sample_shape,
     unit_interval,
-)  # fmt: skip
+)
 from fjax.random.discrete import rademacher
 from fjax.random.keys import Words, bits_at, split, split_each, split_words
 

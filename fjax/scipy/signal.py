@@ -51,6 +51,8 @@ def fftconvolve(in1: ArrayLike, in2: ArrayLike, mode: str = "full", axes: Sequen
     """`convolve` by Fourier transforms over `axes`, which is quicker when both arrays are large."""
     x, y = _operands("fftconvolve", in1, in2, mode)
     over = to_axes(axes, x.ndim)
+    if any(axis not in over and m != n and 1 not in (m, n) for axis, (m, n) in enumerate(zip(x.shape, y.shape))):
+        raise ShapeError(f"fftconvolve got {x.type} and {y.type}.", f"Outside the axes {over}, their sizes must match.")
     if not over:
         return x * y
     sizes = [1 << (stop - 1).bit_length() for stop in static(stop for _, stop in _kept(x, y, "full", over))]

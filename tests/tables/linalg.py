@@ -123,6 +123,7 @@ I.cg(m, v); I.cg(definite, v, m)
     errors.ArgumentError: _spelled("""
 N.norm(v, "fro"); N.norm(m, 3); N.qr(m, "thin"); N.eigh(definite, "X"); N.pinv(m, 0.1, rcond=0.1); S.hadamard(3)
 L.eigh(definite, subset_by_index=(2, 9)); I.gmres(regular, v, solve_method='qr')
+I.gmres(regular, v, restart=0); S.eigh_tridiagonal(v, v[1:], select='i')
 """),
     errors.DTypeError: _spelled("N.svd(half); L.lu_pivots_to_permutation(v, 4)"),
     errors.UnsupportedError: _spelled("S.eigh(definite, definite); jax.jvp(N.svd, (m,), (m,))"),

@@ -79,7 +79,7 @@ ROWS = [
 MISTAKES = {
     errors.DTypeError: """
         random.normal(0); random.split(v); random.key(1.5); random.key(rows); random.key(0) + 1
-        random.bernoulli(random.key(0), 1)
+        random.bernoulli(random.key(0), 1); random.categorical(random.key(0), rows)
         random.uniform(random.key(0), (), int); random.randint(random.key(0), (), 0, 1, float)
         random.bits(random.key(0), (), int)
     """,

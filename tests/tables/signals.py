@@ -26,7 +26,7 @@ ROWS = cases(CONVOLUTIONS + SAMPLES, variants=("odd",))
 MISTAKES = {
     errors.ShapeError: """
 jax.scipy.signal.convolve(v, m); jax.scipy.signal.convolve2d(v, v); jax.scipy.signal.convolve(m, m.T, "valid")
-jax.scipy.ndimage.map_coordinates(m, [v], 1)
+jax.scipy.ndimage.map_coordinates(m, [v], 1); jax.scipy.signal.fftconvolve(m, m.T, axes=(1,))
 """,
     errors.ArgumentError: "jax.scipy.ndimage.map_coordinates(v, [v], 3)",
     errors.UnsupportedError: 'jax.scipy.signal.convolve2d(m, m, boundary="wrap")',

@@ -13,8 +13,9 @@ from fjax.backends.cpu.maths.basic import absolute, fma, polynomial, round_even
 from fjax.backends.cpu.maths.logarithm import log
 from fjax.backends.cpu.maths.trigonometric import sine_and_cosine
 from fjax.backends.cpu.target import Target
+from fjax.compiler.primitives.gamma import BERNOULLI
 
-_BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6)  # B(2), B(4), and so on.
+_BERNOULLI = BERNOULLI[:7]
 # How far to move the argument up. With the terms above, the series are then good to 1e-12 and 5e-17.
 _STEPS = {32: 6, 64: 10}
 

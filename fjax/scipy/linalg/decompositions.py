@@ -7,7 +7,7 @@ from fjax._linear_systems import as_matrices
 from fjax._operands import ArrayLike, check_choice, reject
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array
-from fjax.compiler.errors import ShapeError
+from fjax.compiler.errors import ArgumentError, ShapeError
 from fjax.compiler.primitives import matrices, views
 from fjax.compiler.primitives.complex_parts import conj
 from fjax.compiler.primitives.matrices import adjoint, as_column, as_row, matmul, sides
@@ -111,6 +111,8 @@ def eigh_tridiagonal(
 ) -> Any:
     """`eigh` of the matrix with `d` on its diagonal and `e` beside it. "i" selects positions, both ends included."""
     check_choice("select", select, ("a", "i"))
+    if select == "i" and select_range is None:
+        raise ArgumentError('eigh_tridiagonal got `select="i"` and no range.', "Pass `select_range=(first, last)`.")
     d, e = promote_dtypes(d, e, inexact=True)
     if d.ndim != 1 or e.shape != d[1:].shape:
         raise ShapeError(

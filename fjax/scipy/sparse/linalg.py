@@ -13,7 +13,7 @@ from fjax._linear_systems import as_matrices, inexact
 from fjax._namespaces import explain_missing_names
 from fjax._operands import check_choice, to_int
 from fjax.compiler.array import Array
-from fjax.compiler.errors import ShapeError, StructureError
+from fjax.compiler.errors import ArgumentError, ShapeError, StructureError
 from fjax.compiler.primitives.complex_parts import conj, is_complex, real
 from fjax.flatten_util import ravel_pytree
 from fjax.numpy.linalg import lstsq, norm
@@ -153,7 +153,9 @@ def gmres(
 ) -> tuple[Any, Array]:
     """(x, -1 if it has NaNs and else 0), by at most `maxiter` cycles of `restart` steps. `solve_method` is a hint."""
     check_choice("solve_method", solve_method, ("batched", "incremental"))
-    x = _solve("gmres", partial(_minimal_residuals, to_int(restart, "restart")), A, b, x0, tol, atol, maxiter, M)
+    if (steps := to_int(restart, "restart")) < 1:
+        raise ArgumentError(f"gmres cannot restart after {steps} steps.", "Pass at least 1.")
+    x = _solve("gmres", partial(_minimal_residuals, steps), A, b, x0, tol, atol, maxiter, M)
     return x, jnp.where(jnp.any(jnp.isnan(ravel_pytree(x)[0])), -1, 0)
 
 

@@ -5,17 +5,7 @@ import math
 from fjax import nn
 from fjax._operands import ArrayLike, Axes
 from fjax._special.gamma import xlogy
-from fjax._special.tools import (
-    differentiable,
-    expm1,
-    inf,
-    log,
-    log1p,
-    on_floats,
-    polynomial,
-    special,
-    where,
-)
+from fjax._special.tools import cases, differentiable, expm1, inf, log, log1p, on_floats, polynomial, special, where
 from fjax.compiler.array import Array
 from fjax.compiler.primitives import maths
 
@@ -55,7 +45,8 @@ def entr(x: Array) -> Array:
 
 
 def _relative_entropy(p: Array, q: Array) -> Array:
-    logarithm = where(abs(p - q) < q / 2, log1p((p - q) / q), log(p) - log(q))
+    apart = where(abs(log(p / q)) < 700, log(p / q), log(p) - log(q))  # The ratio may overflow or underflow.
+    logarithm = where(abs(p - q) < q / 2, log1p((p - q) / q), apart)
     return where((p > 0) & (q > 0), p * logarithm, where((p == 0) & (q >= 0), 0, inf))
 
 
@@ -68,7 +59,10 @@ def rel_entr(p: Array, q: Array) -> Array:
 @special()
 def kl_div(p: Array, q: Array) -> Array:
     """`rel_entr(p, q) - p + q`, which is never negative."""
-    return where((p < 0) | (q < 0), inf, _relative_entropy(p, q) + (q - p))
+    share = (p - q) / (p + q)  # The logarithm is twice its `arctanh`, whose first term would cancel.
+    near = share * (p - q + p * share * share * polynomial(share * share, [2 / k for k in range(3, 29, 2)]))
+    is_near = (abs(share) < 0.25) & (p + q < inf)
+    return cases(((p < 0) | (q < 0), inf), (is_near, near), otherwise=_relative_entropy(p, q) + (q - p))
 
 
 def _power_transform(logarithm: Array, power: Array) -> Array:

@@ -11,7 +11,6 @@ from fjax._special.tools import (
     cases,
     cos,
     exp,
-    floor,
     inexact,
     inf,
     log,
@@ -27,10 +26,12 @@ from fjax._special.tools import (
     sqrt,
     weighted_sum,
     where,
-)  # fmt: skip
+)
 from fjax.compiler.array import Array
+from fjax.compiler.dtypes import FLOAT32, FLOAT64
 from fjax.compiler.errors import ArgumentError
 from fjax.compiler.primitives.complex_parts import imag, make_complex, real, times_i, times_minus_i
+from fjax.compiler.primitives.elementwise import RoundEven, convert
 
 __all__ = ["dawsn", "erf", "erfc", "erfcx", "erfinv", "fresnel", "log_ndtr", "ndtr", "ndtri", "owens_t", "wofz"]
 
@@ -137,12 +138,20 @@ def wofz(z: ArrayLike) -> Array:
 @special()
 def dawsn(x: Array) -> Array:
     """Dawson's integral: `exp(-x * x)` times the integral of `exp(t * t)` from 0 to x."""
-    return where(abs(x) > 1e8, 0.5 / x, _ROOT_PI / 2 * imag(_faddeeva(make_complex(x, 0 * x))))
+    near = x * polynomial(x * x, [(-2) ** k / math.prod(range(1, 2 * k + 2, 2)) for k in range(13)])
+    middle = _ROOT_PI / 2 * imag(_faddeeva(make_complex(x, 0 * x)))
+    return cases((abs(x) < 0.5, near), (abs(x) > 1e8, 0.5 / x), otherwise=middle)
 
 
+@special(lambda x: math.pi * x)
 def _phase(x: Array) -> Array:
-    square = x * x
-    return math.pi / 2 * (square - 4 * floor(square / 4))
+    """`pi * x * x / 2`, less whole turns. The square is taken in parts whose products are exact."""
+    x = where(abs(x) > 2.0**53, 0 * x, x)  # These are all even.
+    high = convert(convert(x, FLOAT32), FLOAT64)
+    middle = convert(convert(x - high, FLOAT32), FLOAT64)
+    low = x - high - middle
+    parts = (high * high, 2 * high * middle, middle * middle, 2 * high * low, (2 * middle + low) * low)
+    return math.pi / 2 * sum((part - 4 * RoundEven()(part / 4) for part in parts), 0 * x)
 
 
 def _fresnel(x: Array, power: int) -> Array:

@@ -22,7 +22,7 @@ from fjax._special.tools import (
     sin,
     special,
     where,
-)  # fmt: skip
+)
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array
 from fjax.compiler.errors import ArgumentError, DTypeError, UnsupportedError

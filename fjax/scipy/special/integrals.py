@@ -1,6 +1,7 @@
 """The exponential, sine and cosine integrals, and the dilogarithm."""
 
 import math
+from functools import cache
 
 import numpy as np
 
@@ -24,7 +25,7 @@ from fjax._special.tools import (
     special,
     weighted_sum,
     where,
-)  # fmt: skip
+)
 from fjax.compiler.array import Array
 from fjax.compiler.primitives.gamma import BERNOULLI, digamma
 
@@ -70,13 +71,21 @@ def expi(x: Array) -> Array:
     return cases((x < 0, -exp1(-minimum(x, 0))), (x == inf, inf), (x < 40, near), otherwise=far)
 
 
+@cache
+def _gauss_laguerre(count: int = 48) -> tuple[np.ndarray, np.ndarray]:
+    """NumPy's nodes. Its weights are out by hundreds of ulps, and Christoffel's sum of squares is not."""
+    nodes, _ = np.polynomial.laguerre.laggauss(count)
+    weights = 1 / np.square(np.polynomial.laguerre.lagvander(nodes, count - 1)).sum(1)
+    return nodes, weights / weights.sum()
+
+
 def _trigonometric_integral(x: Array, odd: bool) -> Array:
     """A power series up to 4. Beyond, the slowly varying amplitudes are integrals that Gauss-Laguerre sums well."""
     size = abs(x)
     terms = [(-1) ** k / (math.factorial(2 * k + odd) * (2 * k + odd)) if k or odd else 0 for k in range(18)]
     near = polynomial(x * x, terms)
     near = x * near if odd else near + float(np.euler_gamma) + log(size)
-    nodes, weights = np.polynomial.laguerre.laggauss(48)
+    nodes, weights = _gauss_laguerre()
     along, across = (cos(size), sin(size)) if odd else (sin(size), -cos(size))
     wave = lambda t, x, along, across: (along + across * (t / x)) / (x + t * (t / x))
     far = where(size == inf, 0, weighted_sum(wave, nodes, weights, size, along, across))

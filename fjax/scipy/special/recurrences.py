@@ -5,21 +5,10 @@ from typing import Any
 
 from fjax import numpy as fnp
 from fjax._operands import ArrayLike, reject, to_int
-from fjax._special.tools import (
-    anywhere,
-    cos,
-    exp,
-    floor,
-    inexact,
-    repeat_while,
-    sin,
-    special,
-    sqrt,
-    where,
-)
+from fjax._special.tools import anywhere, cos, exp, floor, inexact, repeat_while, sin, special, sqrt, where
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array
-from fjax.compiler.errors import DTypeError
+from fjax.compiler.errors import ArgumentError, DTypeError
 from fjax.compiler.primitives.complex_parts import make_complex
 from fjax.compiler.primitives.gamma import lgamma
 from fjax.compiler.promotion import to_array
@@ -66,6 +55,8 @@ def bessel_jn(z: ArrayLike, *, v: int, n_iter: int = 50) -> Array:
     """
     (array,) = inexact("bessel_jn", z)
     count = to_int(v, "the highest order of bessel_jn") + 1
+    if count < 1:
+        raise ArgumentError(f"bessel_jn cannot have the highest order {v}.", "Pass an integer from 0.")
     return _bessel(fnp.arange(count).reshape(count, *[1] * array.ndim), array)
 
 

@@ -1,12 +1,7 @@
 """One trial, which gives 1 with the chance p and 0 otherwise."""
 
 from fjax._special.gamma import xlog1py, xlogy
-from fjax._special.tools import (
-    cases,
-    nan,
-    on_floats,
-    where,
-)
+from fjax._special.tools import cases, nan, on_floats, where
 from fjax.compiler.array import Array
 from fjax.scipy.stats._families import is_chance, masses
 

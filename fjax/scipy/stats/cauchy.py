@@ -2,12 +2,7 @@
 
 import math
 
-from fjax._special.tools import (
-    inf,
-    log1p,
-    sin,
-    where,
-)
+from fjax._special.tools import inf, log1p, sin, where
 from fjax.compiler.array import Array, scalar
 from fjax.compiler.primitives import maths
 from fjax.scipy.stats._families import Family

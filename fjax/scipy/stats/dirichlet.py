@@ -2,12 +2,7 @@
 
 from fjax._operands import ArrayLike
 from fjax._special.gamma import xlog1py, xlogy
-from fjax._special.tools import (
-    exp,
-    inf,
-    where,
-    widened,
-)
+from fjax._special.tools import exp, inf, where, widened
 from fjax.compiler.array import Array
 from fjax.compiler.errors import ShapeError
 from fjax.compiler.primitives import views

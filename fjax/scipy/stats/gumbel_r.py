@@ -1,12 +1,6 @@
 """Gumbel's distribution of maxima, with the standard distribution function `exp(-exp(-x))`."""
 
-from fjax._special.tools import (
-    exp,
-    expm1,
-    log,
-    minimum,
-    where,
-)
+from fjax._special.tools import exp, expm1, log, minimum, where
 from fjax.compiler.array import Array
 from fjax.nn import log1mexp
 from fjax.scipy.stats._families import Family

@@ -3,12 +3,7 @@
 from fjax import numpy as fnp
 from fjax._operands import ArrayLike
 from fjax._special.gamma import xlogy
-from fjax._special.tools import (
-    exp,
-    inf,
-    where,
-    widened,
-)
+from fjax._special.tools import exp, inf, where, widened
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array
 from fjax.compiler.errors import DTypeError

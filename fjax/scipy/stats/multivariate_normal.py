@@ -4,11 +4,7 @@ import math
 
 from fjax import numpy as fnp
 from fjax._operands import ArrayLike, reject
-from fjax._special.tools import (
-    exp,
-    inexact,
-    log,
-)
+from fjax._special.tools import exp, inexact, log
 from fjax.compiler.array import Array
 from fjax.compiler.dims import product
 from fjax.compiler.errors import ShapeError

@@ -1,11 +1,7 @@
 """Student's distribution with `df` degrees of freedom."""
 
 from fjax._special.gamma import betaln
-from fjax._special.tools import (
-    log,
-    log1p,
-    minimum,
-)
+from fjax._special.tools import log, log1p, minimum
 from fjax.compiler.array import Array
 from fjax.scipy.stats._families import Family
 

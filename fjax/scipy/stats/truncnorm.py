@@ -2,17 +2,7 @@
 
 import math
 
-from fjax._special.tools import (
-    cases,
-    exp,
-    expm1,
-    inf,
-    log,
-    log1p,
-    minimum,
-    special,
-    where,
-)
+from fjax._special.tools import cases, exp, expm1, inf, log, log1p, minimum, special, where
 from fjax.compiler.array import Array
 from fjax.scipy.special import log_ndtr
 from fjax.scipy.stats._families import Family

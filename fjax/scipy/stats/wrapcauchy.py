@@ -2,10 +2,7 @@
 
 import math
 
-from fjax._special.tools import (
-    log,
-    sin,
-)
+from fjax._special.tools import log, sin
 from fjax.compiler.array import Array
 from fjax.scipy.stats._families import Family
 
