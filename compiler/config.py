@@ -1,6 +1,7 @@
 """The settings that change what a traced program means."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -47,6 +48,7 @@ class Settings:
     )
     cache_folder: str | None = None  # In place of the environment's.
     cache_bytes: int = -1  # If it is negative, the environment decides.
+    hints: Mapping[Any, Any] = field(default_factory=dict)  # Settings that are only remembered. Copies share it.
 
 
 settings = Settings(x64=_switch("JAX_ENABLE_X64"))

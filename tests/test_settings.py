@@ -1,5 +1,8 @@
 """The settings of `fjax.config`, and the `with` blocks that change how code is traced."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
@@ -102,3 +105,38 @@ def test_compilations_are_logged_on_request(caplog):
     with fjax.log_compiles():
         function(1.0), function(2.0), function(1)
     assert len(caplog.records) == function._cache_size() == 2
+
+
+def test_a_with_block_holds_for_its_own_thread_only():
+    together, double = threading.Barrier(3, timeout=60), fjax.jit(lambda x: x * 2)
+
+    def inside(block):
+        with block:
+            together.wait()
+            try:
+                seen = str(double(1.0).dtype), str(jnp.log(-jnp.ones(1)))
+            except FloatingPointError:
+                seen = "raised"
+            together.wait()
+        return seen
+
+    with ThreadPoolExecutor(3) as pool:
+        seen = list(pool.map(inside, [fjax.enable_x64(), fjax.debug_nans(), fjax.transfer_guard("log")]))
+    assert seen == [("float64", "[nan]"), "raised", ("float32", "[nan]")]
+    assert not (fjax.config.x64_enabled or fjax.config.jax_debug_nans or fjax.config.jax_transfer_guard)
+
+
+def test_blocks_may_end_out_of_order():
+    first, second = fjax.enable_x64(), fjax.disable_jit()
+    first.__enter__(), second.__enter__(), first.__exit__(None, None, None), second.__exit__(None, None, None)
+    assert not (fjax.config.x64_enabled or fjax.config.jax_disable_jit)
+
+
+def test_an_update_outlasts_the_block_that_it_is_made_in():
+    try:
+        with fjax.disable_jit():
+            fjax.config.update("jax_enable_x64", True)
+            assert jnp.zeros(1).dtype == np.float64
+        assert jnp.zeros(1).dtype == np.float64 and not fjax.config.jax_disable_jit
+    finally:
+        fjax.config.update("jax_enable_x64", False)

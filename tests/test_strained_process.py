@@ -1,5 +1,7 @@
 """Signals, threads, forks, exits and memory. What could take the process down runs in one of its own."""
 
+import ctypes
+import platform
 import subprocess
 import sys
 import textwrap
@@ -190,6 +192,21 @@ def test_the_floating_point_mode_is_left_as_it_was_found():
     with pytest.raises(KeyError):
         fjax.jit(lambda x: fjax.debug.callback(failing, x))(1.0)
     assert tiny / np.float32(8) > 0
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64" or platform.libc_ver()[0] != "glibc", reason="glibc's constants")
+def test_the_callers_rounding_and_traps_reach_no_result():
+    libm, upward, invalid_or_division = ctypes.CDLL("libm.so.6"), 0x800, 0x5
+    function, x = fjax.jit(lambda x: jnp.where(x > 0, jnp.exp(x @ x / 3), x / 0)), jnp.ones((200, 200)) / 17
+    expected = np.array(function(x))
+    libm.fesetround(upward)
+    libm.feenableexcept(invalid_or_division)
+    try:
+        result, modes = function(x), (libm.fegetround(), libm.fegetexcept())
+    finally:
+        libm.fedisableexcept(invalid_or_division)
+        libm.fesetround(0)
+    assert (result == expected).all() and modes == (upward, invalid_or_division)
 
 
 @pytest.mark.slow

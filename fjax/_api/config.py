@@ -6,15 +6,14 @@ from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from typing import Any, NamedTuple
 
+from fjax._api import snapshots
 from fjax._api.devices import to_device
 from fjax._operands import check_choice, to_int
 from fjax.backends.devices import defaults, devices_of, first_device
-from fjax.backends.eager import evaluate_primitive
 from fjax.backends.executable import compile_listeners
 from fjax.compiler.config import Modes, settings
 from fjax.compiler.errors import SettingError, UnsupportedError
 from fjax.compiler.ir import Program
-from fjax.compiler.tracing import install_evaluator
 
 
 class _Option(NamedTuple):
@@ -40,22 +39,6 @@ def _mode(name: str, choices: Sequence[Any]) -> _Option:
     return _Option(lambda: getattr(settings.modes, name), write)
 
 
-def _watching(name: str) -> _Option:
-    """While one is on, eager operations go through another evaluator."""
-    option = _mode(name, [False, True])
-
-    def write(value: Any) -> None:
-        option.write(value)
-        if value:
-            from fjax._api.nonfinite import evaluate_watched
-
-            install_evaluator(evaluate_watched)
-        elif not settings.modes.is_watching:
-            install_evaluator(evaluate_primitive)
-
-    return option._replace(write=write)
-
-
 def _log_compile(program: Program) -> None:
     if settings.log_compiles:
         from fjax._api.recompiles import log_compile
@@ -70,13 +53,12 @@ def _to_filtering(name: Any) -> str:
 
 def _hint(default: Any, check: Callable[[Any], None] = lambda value: None) -> _Option:
     """A setting that cannot change a result here, and is only remembered."""
-    current = [default]
 
     def write(value: Any) -> None:
         check(value)
-        current[0] = value
+        settings.hints = {**settings.hints, write: value}
 
-    return _Option(lambda: current[0], write)
+    return _Option(lambda: settings.hints.get(write, default), write)
 
 
 def _only(advice: str, *supported: Any) -> _Option:
@@ -129,8 +111,8 @@ _OPTIONS = {
     "jax_default_prng_impl": _only(_ONE_GENERATOR, "threefry2x32"),
     "jax_threefry_partitionable": _only(_ONE_GENERATOR, True),
     "jax_legacy_prng_key": _only("Raw and typed keys are both accepted.", "allow"),
-    "jax_debug_nans": _watching("debug_nans"),
-    "jax_debug_infs": _watching("debug_infs"),
+    "jax_debug_nans": _mode("debug_nans", [False, True]),
+    "jax_debug_infs": _mode("debug_infs", [False, True]),
     "fjax_checked": _mode("checked", [False, True]),
     "jax_debug_key_reuse": _only("Keys are not tracked.", False),
     "jax_log_compiles": _field("log_compiles", bool),
@@ -162,7 +144,7 @@ def _option(name: str) -> _Option:
 
 
 class Config:
-    """The type of `fjax.config`. Its settings are also its attributes, and hold for every thread."""
+    """The type of `fjax.config`. Its settings are also its attributes."""
 
     __slots__ = ()
 
@@ -183,8 +165,8 @@ class Config:
     __getattr__ = read
 
     def update(self, name: str, val: Any) -> None:
-        """Changes a setting."""
-        _option(name).write(val)
+        """Changes a setting for every thread. A `with` block, such as `enable_x64`, changes it for its own only."""
+        snapshots.change(lambda: _option(name).write(val), everywhere=True)
 
     def parse_flags_with_absl(self) -> None:
         """Does nothing: fjax defines no command-line flags."""
@@ -195,7 +177,6 @@ class Config:
 config = Config()
 _asked = filter(None, map(os.environ.get, ("FJAX_PLATFORM", "JAX_PLATFORMS", "JAX_PLATFORM_NAME")))
 settings.modes = _interned(settings.modes._replace(platforms=next(_asked, None)))  # Checked at its first use.
-install_evaluator(evaluate_primitive)
 compile_listeners.append(_log_compile)
 for _switch in [*(f"jax_{name}" for name in _JAX_SWITCHES), "fjax_checked"]:
     config.update(_switch, os.environ.get(_switch.upper(), "").lower() in ("1", "true", "t", "yes", "y", "on"))
@@ -206,12 +187,9 @@ config.update("jax_numpy_dtype_promotion", os.environ.get("JAX_NUMPY_DTYPE_PROMO
 
 @contextmanager
 def _changed(name: str, value: Any) -> Iterator[None]:
-    outer = config.read(name)
-    config.update(name, value)
-    try:
+    with snapshots.using(snapshots.take()):
+        snapshots.change(lambda: _option(name).write(value), everywhere=False)
         yield
-    finally:
-        config.update(name, outer)
 
 
 def enable_x64(new_val: bool = True) -> AbstractContextManager[None]:

@@ -85,6 +85,7 @@ class _Call(Future[Any]):
         self._lent: list[tuple[Concrete, Concrete]] = []  # Each donated array, and the one that has its elements.
 
     def hold(self, arguments: Arguments, donated: Sequence[Any]) -> None:
+        defaults.home  # noqa: B018  (Found once for the process, and not once for each snapshot.)
         self._settings, self._context = snapshots.take(), contextvars.copy_context()
         self._context.run(submitted_at.set, user_source())
         leaves, structure = tree_flatten(arguments)

@@ -1,59 +1,115 @@
-"""Lets one thread go on under the settings of an earlier moment, while all others share the process's own.
+"""Gives one thread settings of its own, for a `with` block or a submitted call, while the others share the process's.
 
 Settings are plain attributes, since every jitted call reads them. Only while some thread has a snapshot in use do the
 two objects that hold them change to classes that look at which thread is asking.
 """
 
+import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from copy import copy
+from operator import attrgetter
 from typing import Any
 
 from fjax.backends.devices import defaults
+from fjax.backends.eager import evaluate_primitive
 from fjax.compiler.config import settings
+from fjax.compiler.tracing import install_evaluator
 
-Snapshot = dict[int, Any]  # A copy of each shared object, by the id of the original.
+
+class Snapshot:
+    def __init__(self, settings: Any, defaults: Any) -> None:
+        self.settings, self.defaults = settings, defaults
+
+
+def _twin(shared: Any) -> Any:
+    """It has the very same attributes, and never changes class."""
+    twin = object.__new__(type(shared))
+    twin.__dict__ = vars(shared)
+    return twin
+
+
+_SHARED = Snapshot(_twin(settings), _twin(defaults))
 
 
 class _Thread(threading.local):
-    snapshot: Snapshot = {}  # noqa: RUF012
+    snapshot = _SHARED
+    stack: tuple[Snapshot, ...] = (_SHARED,)  # Outermost first.
 
 
 _thread = _Thread()
+_in_use: list[Snapshot] = []  # By any thread.
+_lock = threading.RLock()
 
 
-class _Redirected:
-    def __getattribute__(self, name: str) -> Any:
-        return object.__getattribute__(_thread.snapshot.get(id(self), self), name)
+def _redirected(shared: Any, part: str) -> type:
+    def member(name: str) -> property:
+        write = lambda _, value: setattr(getattr(_thread.snapshot, part), name, value)
+        return property(attrgetter(f"_thread.snapshot.{part}.{name}"), write)
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        object.__setattr__(_thread.snapshot.get(id(self), self), name, value)
+    members = {name: member(name) for name in [*vars(type(shared)), *vars(shared)] if not name.startswith("_")}
+    return type(type(shared).__name__, (type(shared),), {"_thread": _thread, **members})
 
 
-_CLASSES = [(x, type(x), type(type(x).__name__, (type(x), _Redirected), {})) for x in (settings, defaults)]
+_CLASSES = [(x, type(x), _redirected(x, part)) for x, part in [(settings, "settings"), (defaults, "defaults")]]
+
+
+def _refresh() -> None:
+    """Makes the process pay for snapshots, and for watching NaNs, only while some thread needs that."""
+    with _lock:
+        for shared, plain, redirected in _CLASSES:
+            shared.__class__ = redirected if _in_use else plain
+        if any(each.settings.modes.is_watching for each in (_SHARED, *_in_use)):
+            from fjax._api.nonfinite import evaluate_watched
+
+            install_evaluator(evaluate_watched)
+        else:
+            install_evaluator(evaluate_primitive)
 
 
 def take() -> Snapshot:
     """This thread's settings, as they are now."""
-    defaults.home  # noqa: B018  (Found once for the process, and not once for each copy.)
-    snapshot: Snapshot = {}
-    for shared, plain, _ in _CLASSES:
-        snapshot[id(shared)] = copy = object.__new__(plain)
-        vars(copy).update(vars(shared))
-    return snapshot
+    return Snapshot(copy(_thread.snapshot.settings), copy(_thread.snapshot.defaults))
 
 
-def allow(is_allowed: bool) -> None:
-    """Snapshots have an effect only while this is on."""
-    for shared, plain, redirected in _CLASSES:
-        object.__setattr__(shared, "__class__", redirected if is_allowed else plain)
+def own() -> Snapshot | None:
+    """What this thread uses in place of the process's settings."""
+    return None if _thread.snapshot is _SHARED else _thread.snapshot
 
 
 @contextmanager
 def using(snapshot: Snapshot) -> Iterator[None]:
-    """Inside, this thread reads and changes the snapshot."""
-    outer, _thread.snapshot = _thread.snapshot, snapshot
+    """Inside, this thread reads the snapshot. Blocks may end out of order, as those in coroutines do."""
+    with _lock:
+        _in_use.append(snapshot)
+        _thread.stack, _thread.snapshot = (*_thread.stack, snapshot), snapshot
+        _refresh()
     try:
         yield
     finally:
-        _thread.snapshot = outer
+        with _lock:
+            _in_use.remove(snapshot)
+            _thread.stack = tuple(each for each in _thread.stack if each is not snapshot)
+            _thread.snapshot = _thread.stack[-1]
+            _refresh()
+
+
+def change(write: Callable[[], None], everywhere: bool) -> None:
+    """Applies a change to this thread's settings, and perhaps to the process's and those of enclosing blocks too."""
+    try:
+        for snapshot in _thread.stack if everywhere else _thread.stack[-1:]:
+            _thread.snapshot = snapshot
+            write()
+    finally:
+        _thread.snapshot = _thread.stack[-1]
+        _refresh()
+
+
+def _after_fork() -> None:
+    _in_use[:] = _thread.stack[1:]  # The other threads are gone.
+    _refresh()
+    _lock.release()
+
+
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_after_fork)

@@ -14,7 +14,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Protocol
 
-from fjax._api import snapshots
 from fjax.backends.cpu import runtime
 
 _IDLE_SECONDS = 0.05  # An exit waits this long, and a call that comes later pays about 0.1 ms for a thread.
@@ -108,8 +107,6 @@ class Workers:
             del job  # It holds the results, which the caller may have dropped.
 
     def _start(self, job: Job) -> Job:
-        if not self._running:
-            snapshots.allow(True)
         self._running.add(job)
         self._thread.is_worker = True
         self._seat(True)
@@ -123,8 +120,6 @@ class Workers:
         finally:
             with self._lock:
                 self._running.discard(job)
-                if not self._running:
-                    snapshots.allow(False)
 
     def _next(self, patience: float) -> Job | None:
         with self._lock:
@@ -168,7 +163,6 @@ class Workers:
     def after_fork_in_child(self) -> None:
         jobs = [*self._running, *self._queued]
         self._reset()
-        snapshots.allow(False)
         for job in jobs:
             job.orphan()
 

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 import fjax
+from fjax._api import snapshots
 from fjax.backends.cpu.runtime.cores import thread_count
 from fjax.backends.cpu.target import default_target, runnable_targets
 from fjax.backends.cuda import libraries, runtime
@@ -166,13 +167,10 @@ def _check_gpu(report: _Report, device: Device) -> None:
 @contextmanager
 def _on_cpu() -> Iterator[None]:
     """The checks name their devices, and must not fail because the default one does."""
-    modes = settings.modes
-    fjax.config.update("jax_platforms", "cpu")
-    try:
-        yield
-    finally:
-        settings.modes = modes
+    with snapshots.using(snapshots.take()):
+        settings.modes = settings.modes._replace(platforms="cpu")
         defaults.forget("home")
+        yield
 
 
 def main(arguments: list[str]) -> int:

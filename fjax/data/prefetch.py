@@ -2,11 +2,12 @@
 
 import threading
 import weakref
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
+from fjax._api import snapshots
 from fjax.data.stages import Step, Stream
 
 # Seconds to wait for the element in hand. Native code that runs on while Python shuts down can crash the process,
@@ -24,12 +25,13 @@ class _Worker(threading.Thread):
     def __init__(self, elements: Stream) -> None:
         super().__init__(name="fjax-prefetch", daemon=True)
         self.elements, self.is_stopped = elements, False
+        self.settings = snapshots.own()  # Those of the `with` blocks that the reader is in.
         self.permits: SimpleQueue[bool] = SimpleQueue()
         self.results: SimpleQueue[Any] = SimpleQueue()
 
     def run(self) -> None:
         try:
-            with closing(self.elements):
+            with snapshots.using(self.settings) if self.settings else nullcontext(), closing(self.elements):
                 while self.permits.get() and not self.is_stopped:
                     self.results.put(next(self.elements))
         except BaseException as error:

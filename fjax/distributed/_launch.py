@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
+from fjax._api import snapshots
 from fjax._api.jit import clear_caches
 from fjax._extras import require
 from fjax.backends.devices import defaults
@@ -126,7 +127,7 @@ def _take(new: Seat) -> None:
         vars(seat).update(vars(new))
         runtime.thread_count.cache_clear()
         executable.forget_programs()
-        defaults.forget("home")
+        snapshots.change(lambda: defaults.forget("home"), everywhere=True)
         clear_caches()
 
 

@@ -53,7 +53,7 @@ def call_python(site: Site, run: Callable[[int], object], pointer: Value) -> Val
     function.module.keepalive.append(run)
     function.module.imports[name] = id(run)
 
-    mode = system.flush_denormals(function, site.target, flush=False)
+    mode = system.enter_float_mode(function, site.target, flush=False)
     gil = function.call("PyGILState_Ensure", I32)
     argument = function.call("PyLong_FromLongLong", POINTER, pointer.to(I64))
     failed = Variable(function.constant(I32, 1))

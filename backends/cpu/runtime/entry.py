@@ -223,7 +223,7 @@ class _Call:
         thread_state = Variable(null(function))
         with function.when(header["release_gil"].ne(0)):
             thread_state.set(function.call("PyEval_SaveThread", POINTER))
-        mode = system.flush_denormals(function, self.target)
+        mode = system.enter_float_mode(function, self.target)
         sizes = self.table.offset(header["sizes"])
         status = function.call(header.pointer("main"), I32, buffers, arena, sizes, header["threads"])
         system.set_float_mode(function, self.target, mode)

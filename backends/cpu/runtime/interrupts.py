@@ -20,7 +20,7 @@ def emit(module: Module, target: Target) -> None:
         next_poll = function.symbol("next_poll")
         with function.when(system.nanoseconds(function, system.COARSE_CLOCK) < word.get(next_poll)):
             function.ret(0)
-        mode = system.flush_denormals(function, target, flush=False)
+        mode = system.enter_float_mode(function, target, flush=False)
         state = function.call("PyGILState_Ensure", I32)
         status = function.call("PyErr_CheckSignals", I32)
         function.call_void("PyGILState_Release", state)

@@ -12,8 +12,8 @@ WORD = 8
 # and x86 prefetches its lines of 64 in pairs.
 CACHE_LINE = 128
 
-_X86_FLUSH_BITS = 0x8040  # Flush-to-zero and denormals-are-zero, in MXCSR.
-_ARM_FLUSH_BITS = 1 << 24  # FZ, in FPCR, which does both.
+_X86_DEFAULT_MODE, _ARM_DEFAULT_MODE = 0x1F80, 0  # Rounding to nearest, and no traps, in MXCSR and in FPCR.
+_X86_FLUSH_BITS, _ARM_FLUSH_BITS = 0x8040, 1 << 24  # Denormal operands and results count as zero.
 # CLOCK_MONOTONIC_RAW_APPROX or CLOCK_MONOTONIC_COARSE: the time of the last tick, read without asking the hardware.
 COARSE_CLOCK = 5 if sys.platform == "darwin" else 6
 
@@ -91,15 +91,18 @@ def pause(function: Function, target: Target) -> None:
         function.call_void("llvm.aarch64.isb", function.constant(I32, 15))
 
 
-def flush_denormals(function: Function, target: Target, flush: bool = True) -> Value:
-    """Makes this thread treat denormals as zero, or stop doing so. Returns the mode that it had before."""
+def enter_float_mode(function: Function, target: Target, flush: bool = True) -> Value:
+    """Sets the mode that programs run in, or without `flush` that Python expects. Returns the thread's earlier one.
+
+    Whatever rounding and traps the caller chose, maths functions need the default, and unused lanes must not trap.
+    """
     if target.is_x86:
         slot = function.allocate(I32)
         function.call_void("llvm.x86.sse.stmxcsr", slot)
-        previous, bits = slot.load(I32), _X86_FLUSH_BITS
+        previous, mode = slot.load(I32), _X86_DEFAULT_MODE | _X86_FLUSH_BITS * flush
     else:
-        previous, bits = function.call("llvm.aarch64.get.fpcr", I64), _ARM_FLUSH_BITS
-    set_float_mode(function, target, previous | bits if flush else previous & ~bits)
+        previous, mode = function.call("llvm.aarch64.get.fpcr", I64), _ARM_DEFAULT_MODE | _ARM_FLUSH_BITS * flush
+    set_float_mode(function, target, function.constant(previous.type, mode))
     return previous
 
 

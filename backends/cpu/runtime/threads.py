@@ -106,7 +106,7 @@ def _define_worker(module: Module, target: Target) -> None:
     with define(module, "worker", [POINTER], POINTER) as function:
         thread = function.parameters[0].to(I64)
         slot = _slot(thread)
-        system.flush_denormals(function, target)
+        system.enter_float_mode(function, target)
         with function.forever():
             ticket = _TICKET.observe(slot)
             with function.when(ticket.eq(_DISMISSAL), rarely=True):

@@ -14,7 +14,7 @@ from fjax.backends.cpu.codegen import Generated
 from fjax.backends.cpu.expressions import dim_value
 from fjax.backends.cpu.runtime import memory, system, threads
 from fjax.backends.cpu.runtime.system import WORD
-from fjax.backends.cpu.standalone import data, process, processor
+from fjax.backends.cpu.standalone import data, process
 from fjax.backends.cpu.standalone.status import Status
 from fjax.backends.cpu.target import Target
 from fjax.compiler import dims
@@ -94,7 +94,7 @@ class _Call:
         self.function, self.interface, self.target = function, interface, target
         self.inputs, self.outputs, _ = function.parameters
         self.sizes: dict[str, Value] = {}
-        self.mode = processor.enter_float_mode(function, target)
+        self.mode = system.enter_float_mode(function, target)
         status = function.call("prepare", I32)
         self.fail_if(status.ne(Status.OK), status)
 

@@ -1,7 +1,6 @@
 """What a library asks of the processor that it finds itself on. All of this runs on any processor of its family."""
 
 from fjax.backends.cpu.builder import BOOL, I32, I64, Function, Value
-from fjax.backends.cpu.runtime import system
 from fjax.backends.cpu.target import Target
 
 # `void cpuid(i32 leaf, ptr registers)`. LLVM has no intrinsic for it, and assembles inline code only for the host.
@@ -20,7 +19,6 @@ _AVX2 = (
 # The leaves, registers and bits of each level of x86-64, and the registers that the system must be saving (XCR0).
 _NEEDS = {"avx2": (_AVX2, 0x06), "avx512": ((*_AVX2, (7, _EBX, (16, 17, 28, 30, 31))), 0xE6)}
 _LAST_LEAF = 7
-_DEFAULT_MXCSR, _DEFAULT_FPCR = 0x1F80, 0  # Rounding to nearest, and no traps.
 
 
 def runs(function: Function, target: Target) -> Value:
@@ -47,12 +45,3 @@ def runs(function: Function, target: Target) -> Value:
             check.ret(False)
     check.ret((check.call("llvm.x86.xgetbv", I64, check.constant(I32, 0)) & saved).eq(saved))
     return function.call(function.module.share("check_processor", check), BOOL)
-
-
-def enter_float_mode(function: Function, target: Target) -> Value:
-    """Sets the mode that programs run in, whatever rounding and traps the caller chose. Returns the caller's."""
-    previous = system.flush_denormals(function, target)
-    default = _DEFAULT_MXCSR if target.is_x86 else _DEFAULT_FPCR
-    system.set_float_mode(function, target, function.constant(previous.type, default))
-    system.flush_denormals(function, target)
-    return previous
