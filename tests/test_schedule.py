@@ -323,5 +323,7 @@ def test_a_position_that_32_bits_cannot_hold_is_refused():
     long = fjax.ShapeDtypeStruct((2**31 + 1,), np.int8)
     with pytest.raises(fjax.errors.UnsupportedError, match="jax_enable_x64"):
         fjax.eval_shape(jnp.argmax, long)
+    with pytest.raises(fjax.errors.DTypeError, match="jax_enable_x64"):
+        fjax.eval_shape(lambda: jnp.arange(2**31 + 1))
     with fjax.enable_x64():
         assert fjax.eval_shape(jnp.argmin, long).dtype == np.int64

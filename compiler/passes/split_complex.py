@@ -34,7 +34,6 @@ from fjax.compiler.transforms.prune import drop_dead_code
 _PART_BY_PART = (
     Linear, views.Pad, views.Concatenate, elementwise.Neg, elementwise.Add, elementwise.Sub, elementwise.Select,
 )  # fmt: skip
-_COMBINERS = {"mul": elementwise.mul, "max": elementwise.maximum, "min": elementwise.minimum}
 
 
 class _Planar(Tracer):
@@ -161,7 +160,7 @@ def _extreme(reduce: Reduce, z: Array) -> Array:
 
 def _scatter(scatter: Scatter, array: Array, values: Array, *indices: Array) -> Array:
     """Reads, combines and writes back. Windows that may overlap take turns."""
-    combine, write = _COMBINERS[scatter.operation], replace(scatter, operation="set")
+    combine, write = elementwise.COMBINERS[scatter.operation], replace(scatter, operation="set")
 
     def update(array: Array, values: Array, *indices: Array) -> list[Array]:
         return write.bind(array, combine(Gather(scatter.axes, scatter.sizes)(array, *indices), values), *indices)
@@ -179,7 +178,7 @@ def _accumulate(running: Running, *operands: Array) -> Array:
 
     def step(total: Array, *row: Array) -> list[Array]:
         if isinstance(running, Cumulative):
-            return [_COMBINERS[running.operation](total, *row)] * 2
+            return [elementwise.COMBINERS[running.operation](total, *row)] * 2
         return [row[0] * total + row[1]] * 2
 
     length = operands[0].shape[running.axis]

@@ -447,6 +447,7 @@ class StopGradient(Elementwise):
 neg, add, sub, mul, div, rem = Neg(), Add(), Sub(), Mul(), Div(), Rem()
 maximum, minimum, eq, ne, lt, le, select = Max(), Min(), Eq(), Ne(), Lt(), Le(), Select()
 stop_gradient = StopGradient()
+COMBINERS = {"add": add, "mul": mul, "max": maximum, "min": minimum}  # By their names in reductions and scatters.
 
 
 def convert(x: Array, dtype: DType, weak: bool = False) -> Array:

@@ -35,7 +35,7 @@ def _frozen(value: Any) -> Any:
 def _refuse_assignment(layer: Layer, name: str, value: Any) -> NoReturn:
     raise dataclasses.FrozenInstanceError(
         f"{type(layer).__name__} is immutable, so `{name}` cannot be assigned. Annotate each setting in the class, as "
-        "in `features: int`, and make inner layers in `forward`. For a changed copy, use `dataclasses.replace`."
+        "in `features: int`, and make inner layers in `forward`. To change a setting, make another layer."
     )
 
 
@@ -217,7 +217,7 @@ class Scope:
         return self._array("state", name, shape, init, dtype)
 
     def update(self, name: str, value: ArrayLike) -> None:
-        """The value keeps the old one's dtype, so that the state can be a loop's carry, and has no gradient."""
+        """Replaces a state that was declared. It keeps its dtype, so that a loop can carry it, and has no gradient."""
         path, new = (*self._path, name), to_array(value)
         if (declared := self._run.declared["state"].get(path)) is None:
             raise StructureError(f"it updates {name!r}, which it has not declared.", "Call `scope.state` first.")

@@ -126,6 +126,11 @@ def arange(
         count = (last - first + stride + (-1 if stride > 0 else 1)) // stride
     if not dtypes.is_inexact(dtype) and isinstance(stride, float):
         stride = int(first + stride) - int(first)  # As in NumPy, the first two elements set the step.
+    if dtype == dtypes.INT32 and isinstance(count, int) and count > 2**31:
+        raise DTypeError(
+            f"arange cannot count {count:,} numbers in int32.",
+            'Turn on 64-bit types, with `config.update("jax_enable_x64", True)`.',
+        )
     is_plain = first == 0 and stride == 1
     wide = dtypes.FLOAT64 if dtypes.kind(dtype) == "f" and not is_plain else dtype  # Each element is rounded once.
     result = shapes.positions_as(wide, maximum(count, 0))

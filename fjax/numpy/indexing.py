@@ -20,8 +20,6 @@ from fjax.lax.shapes import index_dtype
 from fjax.lax.slicing import as_positions, to_index
 from fjax.numpy.conversion import asarray
 
-_COMBINE = {"add": elementwise.add, "mul": elementwise.mul, "max": elementwise.maximum, "min": elementwise.minimum}
-
 
 class _Range(NamedTuple):
     """`size` positions, `step` apart, from the lowest at `start`."""
@@ -226,7 +224,7 @@ class Selection:
         partial = {axis: span for axis, span in self.ranges.items() if span.size != x.shape[axis]}
         if not partial and not self.positions:
             values = views.reshape(values, x.shape)
-            return values if operation == "set" else _COMBINE[operation](x, values)
+            return values if operation == "set" else elementwise.COMBINERS[operation](x, values)
         # A window has no gaps, so each position of a strided range is a point of its own.
         strided = [axis for axis, span in partial.items() if span.step > 1]
         points = (*self.points, *(partial[axis].size for axis in strided))

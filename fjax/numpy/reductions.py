@@ -28,7 +28,6 @@ __all__ = [
     "std", "sum", "var",
 ]  # fmt: skip
 
-_COMBINE = {"add": elementwise.add, "mul": elementwise.mul, "max": elementwise.maximum, "min": elementwise.minimum}
 
 # Where a length or a deviation is zero its derivative is zero, the least of its subgradients.
 root_of_squares = with_derivatives(
@@ -59,7 +58,7 @@ def _reduce(
         start = promotion.cast(initial, x.dtype)
         if start.ndim:
             raise ShapeError(f"a reduction cannot start from {start.type}.", "`initial` must be a scalar.")
-        result = _COMBINE[operation](start, result)
+        result = elementwise.COMBINERS[operation](start, result)
     return convert(_keeping(result, x, axes) if keepdims else result, x.dtype)
 
 

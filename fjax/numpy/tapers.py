@@ -6,13 +6,12 @@ from collections.abc import Callable
 import numpy as np
 
 from fjax import lax
-from fjax._derivatives import with_derivatives
 from fjax._operands import ArrayLike, named, to_int
 from fjax.compiler.array import Array
 from fjax.compiler.promotion import promote
 from fjax.numpy.arithmetic import real, rint
 from fjax.numpy.conversion import asarray
-from fjax.numpy.logic import isinf, where
+from fjax.numpy.logic import where
 from fjax.numpy.transcendental import exp, sin
 
 __all__ = ["bartlett", "blackman", "hamming", "hanning", "i0", "kaiser", "sinc"]
@@ -35,21 +34,11 @@ def sinc(x: ArrayLike, /) -> Array:
     return where(near, series, sine / far)
 
 
-def _unscaled(scaled: Callable[[Array], Array], x: Array) -> Array:
-    """A Bessel function from its form that is scaled by `exp(-|x|)`."""
-    root = exp(0.5 * abs(x))  # The result is finite a little further than `exp(|x|)`.
-    return scaled(x) * root * root
-
-
-# The product rule would cancel near 0.
-_i0 = with_derivatives(
-    lambda x: where(isinf(x), abs(x), _unscaled(lax.bessel_i0e, x)), lambda t, _, x: t * _unscaled(lax.bessel_i1e, x)
-)
-
-
 def i0(x: ArrayLike) -> Array:
     """The modified Bessel function of the first kind and order 0."""
-    return _i0(*promote(x, inexact=True))
+    from fjax._special import bessel  # It is slow to import.
+
+    return bessel.i0(*promote(x, inexact=True))
 
 
 def _fixed(window: Callable[[int], np.ndarray], shape: str) -> Callable[[int], Array]:

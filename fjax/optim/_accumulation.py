@@ -62,7 +62,8 @@ class MultiSteps:
     def update(
         self, updates: Any, state: MultiStepsState, params: Any = None, **extra: Any
     ) -> tuple[Any, MultiStepsState]:
-        """The inner update is always computed and then chosen, so that it fuses and a GPU never waits for a branch."""
+        """The inner optimiser's update where one is due, and zeros otherwise, with the next state."""
+        # The inner update is always computed and then chosen, so that it fuses and a GPU never waits for a branch.
         check_state(state, MultiStepsState)
         gathered = state.mini_step + 1
         is_due = gathered >= self._length(state.gradient_step)

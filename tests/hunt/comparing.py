@@ -86,7 +86,7 @@ def _same(a, b):
 def share_of(seed):
     """One way on the CPU, and in turns each of the dearer ones. The periods are prime to those of `generate`."""
     compiled = "donating" if seed % 4 == 1 and seed % 5 else ["avx512", "avx2", "avx512", "avx2", "donating"][seed % 5]
-    return [compiled, *(way for way, period in [("eager", 19), ("jax", 23), ("cuda", 97)] if seed % period == 0)]
+    return [compiled, *(way for way, period in [("eager", 19), ("jax", 29), ("cuda", 37)] if seed % period == 0)]
 
 
 def difference(program, way):

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+import fjax
 from hunt.steps import kind, step
 
 
@@ -16,12 +17,19 @@ def _spoiled(m, x, choice):
     return x
 
 
+def _with_nans(m, extreme, has_nan):
+    """JAX's maxima and minima of large arrays may drop a NaN."""
+    return extreme if m is fjax or kind(extreme.dtype) != "f" else m.numpy.where(has_nan, np.nan, extreme)
+
+
 def _for_any(b, x, axis):
     other = b.pick([each for each in b.dtypes if kind(each) in "biu" or kind(x.dtype) == "f" == kind(each)])
     window = [2 if i == axis and n > 1 else 1 for i, n in enumerate(x.shape)]
     lowest = np.array(-np.inf if kind(x.dtype) == "f" else np.iinfo(x.dtype).min, x.dtype)
+    pool = lambda m, x: m.lax.reduce_window(x, lowest, m.lax.max, window, window, "SAME")
     return [
-        *(lambda m, x, y, f=f: getattr(x, f)(axis) for f in ("max", "min", "argmax", "argmin", "any")),
+        *(lambda m, x, y, f=f: getattr(x, f)(axis) for f in ("argmax", "argmin", "any")),
+        *(lambda m, x, y, f=f: _with_nans(m, getattr(x, f)(axis), (x != x).any(axis)) for f in ("max", "min")),
         *(lambda m, x, y, f=f: getattr(m.numpy, f)(x, y) for f in ("maximum", "minimum", "less", "not_equal")),
         lambda m, x, y: x.astype(other),
         lambda m, x, y: m.numpy.clip(x, 1, 5),
@@ -29,7 +37,7 @@ def _for_any(b, x, axis):
         lambda m, x, y: m.numpy.sort(x, axis),
         lambda m, x, y: m.numpy.argsort(x, axis),
         lambda m, x, y: m.lax.cummax(x, axis),
-        lambda m, x, y: m.lax.reduce_window(x, lowest, m.lax.max, window, window, "SAME"),
+        lambda m, x, y: _with_nans(m, pool(m, x), pool(m, (x != x).astype(x.dtype)) > 0),
         lambda m, x, y: x.at[m.numpy.arange(x.shape[0]) // 2].min(x),
         lambda m, x, y: (x - x) + y * 0,
         lambda m, x, y: abs(-x) * m.numpy.sign(y),

@@ -68,6 +68,7 @@ class Builder:
         self.dtypes = [np.dtype(x) for x in [*NARROW, *WIDE * x64, *["float32"] * 8, "int32"]]
         self.steps, self.types, self.open_types = [], [], []
         self.finals = set()  # Positions that no step may read.
+        self.count = self.nested = 0  # The steps so far, with those inside them; and those inside the one being made.
 
     def pick(self, options):
         return options[self.rng.integers(len(options))]
@@ -117,6 +118,7 @@ class Builder:
         inner.argument(x.shape, x.dtype)
         for _ in range(self.between(1, 2 if is_linear else 4)):
             inner.grow()
+        self.nested += inner.count
         program = Program(0, tuple(inner.steps), (len(inner.steps) - 1,), False, False)
 
         def function(m, y):
@@ -135,6 +137,7 @@ class Builder:
             return
         if x.size == 0 and not maker.takes_empty:
             return
+        self.nested = 0
         function, *others = maker(self, x, self.between(0, max(x.ndim - 1, 0)))
         operands = (source, *others)
         infer = lambda types: fjax.eval_shape(lambda *values: function(fjax, *values), *(types[i] for i in operands))
@@ -146,6 +149,7 @@ class Builder:
                 open_type = infer(self.open_types)
             except (InconclusiveDimensionOperation, ShapeError, DifferentiationError):
                 return
+        self.count += 1 + self.nested
         self.finals.update([len(self.steps)] * maker.is_final)
         self.add(Step(maker.__name__, function, operands), type, open_type)
 
@@ -156,13 +160,13 @@ def sends_messages(seed):
 
 
 def generate(seed):
-    """A program of 10 to 60 steps, more often short than long. Each has its own mix of x64 and a symbolic size."""
+    """A program of 10 to 60 steps, nested ones included, with its own mix of x64 and a symbolic size."""
     x64, is_dynamic = seed % 3 == 0, seed % 4 == 1
     builder = Builder(seed, x64, is_dynamic, STEPS + [nesting.message] * 25 * sends_messages(seed))
     with fjax.enable_x64(x64):
         builder.argument(builder.shape(), builder.pick(builder.dtypes))
-        count = round(10 * 6 ** builder.rng.random() ** 2.5)
-        while sum(step.function is not None for step in builder.steps) < count:
+        count = round(10 * 6 ** builder.rng.random() ** 2.5)  # More often short than long.
+        while builder.count < count:
             builder.grow()
     steps = builder.steps
     read = {i for step in steps for i in step.operands}

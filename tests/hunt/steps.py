@@ -33,7 +33,7 @@ def tame(m, x):
             return x - 16 * m.numpy.floor(x / 16 + 0.5)
         case "b":
             return x
-    return x % 16 - 8 * (kind(x.dtype) == "i")
+    return (x & 15) - 8 if kind(x.dtype) == "i" else x & 15
 
 
 def cast(m, x, dtype):

@@ -42,7 +42,6 @@ from fjax.export._onnx.values import (
 _LONGEST_NARROW_SUM = 1024  # The rounding errors of this many equal terms reach 1e-5 of their sum.
 _LONGEST_EXACT_SUM = 2**21  # Of 32-bit integers in float64.
 _OPERATORS = {"add": "ReduceSum", "mul": "ReduceProd", "max": "ReduceMax", "min": "ReduceMin"}
-_COMBINERS = {"add": elementwise.add, "mul": elementwise.mul, "max": elementwise.maximum, "min": elementwise.minimum}
 _ON_BOOLEANS = {"add": "max", "mul": "min"}
 
 
@@ -210,7 +209,7 @@ def _by_doubling(running: Running, lines: Sequence[Array]) -> Array:
         taken = (Gather((axis,), (1,))(x, views.Iota(shape[axis], INT64)() + offset) for x in now)
         earlier = [views.move_axis(views.reshape(x, without(x.shape, [axis + 1])), 0, axis) for x in taken]
         if isinstance(running, Cumulative):
-            joined = [_COMBINERS[running.operation](earlier[0], now[0])]
+            joined = [elementwise.COMBINERS[running.operation](earlier[0], now[0])]
         else:
             joined = [now[0] * earlier[0], now[0] * earlier[1] + now[1]]
         return [span * 2, *(choose((source < 0) | (source >= length), old, new) for old, new in zip(now, joined))]
