@@ -3,16 +3,24 @@
 import numpy as np
 import pytest
 from hunt.comparing import WAYS, difference, report, shrunk
-from hunt.programs import Program, Step, generate
+from hunt.programs import Program, Step, generate, sends_messages
+from launching import finish, start
 
 pytestmark = pytest.mark.no_gpu
 
 
-@pytest.mark.parametrize("seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= 4)) for seed in range(30)])
+@pytest.mark.parametrize("seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= 4)) for seed in range(16)])
 def test_every_way_of_running_a_program_gives_the_same_numbers(seed):
     program = generate(seed)
-    for way in WAYS.keys() - (["cuda"] if seed % 6 != 3 else []):
+    for way in WAYS:
         assert (problem := report(program, way)) is None, problem
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", list(filter(sends_messages, range(70))))
+def test_a_program_with_messages_does_so_on_two_ranks(seed):
+    status, output = finish(start(2, "-m", "hunt", seed, seed + 1, "--jobs", 0, "--ways", "avx2", "donating", "eager"))
+    assert status == 0 and output.count("way:eager") == 2 and " rank_" in output and "differs" not in output, output
 
 
 @pytest.mark.parametrize(("way", "count"), [("avx512", 9), ("avx2", 67), ("avx2", 139)])
