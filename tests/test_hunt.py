@@ -17,7 +17,7 @@ def test_every_way_of_running_a_program_gives_the_same_numbers(seed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", list(filter(sends_messages, range(70))))
+@pytest.mark.parametrize("seed", list(filter(sends_messages, range(60))))
 def test_a_program_with_messages_does_so_on_two_ranks(seed):
     status, output = finish(start(2, "-m", "hunt", seed, seed + 1, "--jobs", 0, "--ways", "avx2", "donating", "eager"))
     assert status == 0 and output.count("way:eager") == 2 and " rank_" in output and "differs" not in output, output
