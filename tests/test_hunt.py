@@ -30,6 +30,13 @@ def test_two_strided_reads_of_several_registers_stop_at_the_end_of_their_array(w
     assert difference(Program(1, steps, (1,), x64=False, is_dynamic=False), way) is None
 
 
+@pytest.mark.parametrize("way", ["avx512", "avx2"])
+def test_running_totals_of_several_blocks_of_columns_stay_within_their_scratch(way):
+    down = Step("down", lambda m, x: x.cumsum(0), (0,))
+    steps = Step("argument", None, value=np.ones((3, 1030), "float32")), down
+    assert difference(Program(1, steps, (1,), x64=False, is_dynamic=False), way) is None
+
+
 def test_a_program_is_shrunk_to_the_step_that_matters():
     program = generate(2)
     names = lambda each: [step.name for step in each.steps if step.function]

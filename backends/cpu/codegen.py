@@ -19,7 +19,7 @@ from fjax.backends.cpu.kernels import define_kernel, load_symbols
 from fjax.backends.cpu.stopwatch import Stopwatch
 from fjax.backends.cpu.target import Target
 from fjax.compiler.dims import Dim, upper_bound
-from fjax.compiler.schedule.arena import aligned
+from fjax.compiler.schedule import arena
 from fjax.compiler.schedule.cpu.nests import PARALLEL_CYCLES
 from fjax.compiler.schedule.loops import (
     Choose,
@@ -89,12 +89,10 @@ class _Main:
                     argument, offset = plan.places[buffer]
                     entries.append(Place(argument, offset + shift * buffer.dtype.itemsize))
                 entries += [None] * bool(plan.symbols)
-                self.scratch_bytes = upper_bound(
-                    self.scratch_bytes, sum((aligned(b.bytes) for b in step.scratch), start=0)
-                )
+                self.scratch_bytes = upper_bound(self.scratch_bytes, arena.side_by_side(step.scratch)[-1])
             else:
                 entries.append(plan.places[step.predicate if isinstance(step, Repeat) else step.index])
-        self.arena_bytes = plan.arena_bytes + aligned(8 * len(entries))
+        self.arena_bytes = plan.arena_bytes + arena.aligned(8 * len(entries))
         self.table, self.scratch = (self.arena.offset(self.dim(size)) for size in (plan.arena_bytes, self.arena_bytes))
         self._fill_table(entries)
         self.stopwatch = Stopwatch(self.function, plan) if is_timed else None

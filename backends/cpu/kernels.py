@@ -10,7 +10,7 @@ from fjax.backends.cpu.builder import I64, POINTER, Function, Module, Value
 from fjax.backends.cpu.nests import Emitter
 from fjax.backends.cpu.routines import emit_routine
 from fjax.backends.cpu.target import Target
-from fjax.compiler.schedule.arena import aligned
+from fjax.compiler.schedule import arena
 from fjax.compiler.schedule.loops import (
     Invocation,
     Kernel,
@@ -53,8 +53,8 @@ def define_kernel(module: Module, kernel: Kernel, plan: Plan, target: Target, is
     symbols = load_symbols(table.offset(len(pointers), POINTER).load(POINTER), plan) if plan.symbols else {}
     emitter = Emitter(function, target, pointers, symbols)
     emitter.is_cold = kernel.cycles < _COLD_CYCLES and not is_repeated
-    for buffer in kernel.scratch:
-        pointers[buffer], scratch = scratch, scratch.offset(emitter.dim(aligned(buffer.bytes)))
+    for buffer, offset in zip(kernel.scratch, arena.side_by_side(kernel.scratch)):
+        pointers[buffer] = scratch.offset(offset if isinstance(offset, int) else emitter.dim(offset))
     with ExitStack() as stack:
         counts = [emitter.value(span.count).to(I64.as_kind("u")) for span in kernel.tasks]
         task = stack.enter_context(function.loop(first, end)).to(I64.as_kind("u")) if kernel.tasks else first

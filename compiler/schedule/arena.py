@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import bisect
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
+from itertools import accumulate
 
 from fjax.compiler.dims import Dim
 from fjax.compiler.expr import Buffer
@@ -15,6 +16,11 @@ ALIGNMENT = 64  # A cache line, and the widest vector.
 
 def aligned(size: Dim) -> Dim:
     return (size + (ALIGNMENT - 1)) // ALIGNMENT * ALIGNMENT
+
+
+def side_by_side(buffers: Sequence[Buffer]) -> list[Dim]:
+    """The offset of each, and then that of the end."""
+    return list(accumulate((aligned(buffer.bytes) for buffer in buffers), initial=0))
 
 
 def _lifetimes(steps: list[Step], home: Callable[[Buffer], Buffer]) -> dict[Buffer, tuple[int, int]]:

@@ -1,6 +1,5 @@
 """Runs a program in every way, and shrinks one on which some way differs from the reference back end."""
 
-import ctypes
 import os
 from contextlib import contextmanager
 from dataclasses import replace
@@ -12,19 +11,14 @@ import jax.ad_checkpoint
 import jax.scipy.linalg
 import numpy as np
 from agreement import TARGETS, on_target, x64
-from bounds import checking_bounds
 from emulation import emulated_gpus
-from libraries import guarded
 
 import fjax
-from fjax.backends.cpu import compilation, executable, runtime
 from fjax.backends.cpu.target import named_target, portable_target
-from fjax.compiler import dims, passes
-from fjax.compiler.passes import optimize
+from fjax.compiler import passes
 from fjax.compiler.primitive import Operation, Primitive
-from hunt.programs import Step, symbolic
-
-_MAIN = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)
+from hunt.guards import run_guarded
+from hunt.programs import OPEN, Step, symbolic
 
 
 def jitted(program, library=fjax, **options):
@@ -32,19 +26,10 @@ def jitted(program, library=fjax, **options):
 
 
 def between_guard_pages(program, target):
-    """Calls the machine code itself. Each buffer ends, or by the seed starts, at a page that may not be touched."""
-    traced = jitted(program).lower(*program.arguments).jaxpr
-    donated = (False,) * len(traced.jaxpr.inputs)
-    with checking_bounds():
-        image = compilation.Compilation(optimize(traced.jaxpr), donated, target).image()
-    linked, threads, place = executable.Linked(image, traced.jaxpr, donated), runtime.thread_count(), program.seed % 2
-    rubbish = lambda count: guarded(np.full(count, 0xA5, np.uint8), place)
-    inputs = [guarded(np.asarray(x), place) for x in (*traced.consts, *program.arguments, *image.constants)]
-    outputs = [rubbish(x.size * x.dtype.itemsize).view(x.dtype).reshape(x.shape) for x in traced.jaxpr.output_types]
-    arena = rubbish(dims.evaluate(image.arena_bytes + threads * image.scratch_bytes, {}))
-    table = np.array([x.ctypes.data for x in (*inputs, *outputs)], np.uintp)
-    assert _MAIN(linked.library.address(executable.ENTRY))(table.ctypes.data, arena.ctypes.data, None, threads) == 0
-    return outputs
+    """Each buffer ends, or for one seed in three starts, at a page that may not be touched."""
+    types = map(symbolic, program.arguments) if program.is_dynamic else program.arguments
+    traced, sizes = jitted(program).lower(*types).jaxpr, {"n": OPEN} if program.is_dynamic else {}
+    return run_guarded(traced, program.arguments, target, sizes, at_end=program.seed // 7 % 3 != 2)
 
 
 def donating(program):
@@ -85,7 +70,7 @@ def _same(a, b):
 
 def share_of(seed):
     """One way on the CPU, and in turns each of the dearer ones. The periods are prime to those of `generate`."""
-    compiled = "donating" if seed % 4 == 1 and seed % 5 else ["avx512", "avx2", "avx512", "avx2", "donating"][seed % 5]
+    compiled = ["avx512", "avx2", "avx512", "avx2", "donating"][seed % 5]
     return [compiled, *(way for way, period in [("eager", 19), ("jax", 29), ("cuda", 37)] if seed % period == 0)]
 
 
@@ -98,8 +83,13 @@ def difference(program, way):
         except Exception as error:
             return f"{type(error).__name__}: {error}"
         for number, (got, wanted) in enumerate(zip(map(np.asarray, results), map(np.asarray, expected), strict=True)):
-            if (got.shape, got.dtype) != (wanted.shape, wanted.dtype) or not _same(got, wanted).all():
-                return f"result {number} is\n{got!r}\nand not\n{wanted!r}"
+            if (got.shape, got.dtype) != (wanted.shape, wanted.dtype):
+                return f"Result {number} is {got.dtype}{list(got.shape)}, and not {wanted.dtype}{list(wanted.shape)}."
+            if len(places := np.argwhere(~_same(got, wanted))):
+                at = tuple(places[0].tolist())
+                return (
+                    f"Result {number} differs in {len(places)} places. At {at} it is {got[at]}, and not {wanted[at]}."
+                )
     return None
 
 

@@ -1,6 +1,7 @@
 """What the routines that walk along rows share: loops over vectors, and numbers as integers in the same order."""
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 
 import numpy as np
 
@@ -11,13 +12,15 @@ from fjax.compiler.dtypes import DType
 
 
 def vector_steps(function: Function, count: Value | int, lanes: int) -> Iterator[tuple[Value, Value | None]]:
-    """Covers `count` elements. Yields where a vector starts, and its mask, once in a loop and once for the tail."""
+    """Covers `count` elements. Yields where a vector starts, and its mask, in a loop and then for any tail."""
     whole = count & -lanes
     if not isinstance(whole, int) or whole:
         with function.loop(0, whole, lanes) as start:
             yield start, None
     if not isinstance(count, int) or count % lanes:
-        yield function.coerce(whole, I64), first_lanes(function.coerce(count & (lanes - 1), I64), lanes)
+        left = function.coerce(count & (lanes - 1), I64)
+        with nullcontext() if isinstance(count, int) else function.when(left.ne(0)):  # Scratch is used unmasked.
+            yield function.coerce(whole, I64), first_lanes(left, lanes)
 
 
 def bits_type(dtype: DType) -> Type:
