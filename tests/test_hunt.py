@@ -23,17 +23,24 @@ def test_a_program_with_messages_does_so_on_two_ranks(seed):
     assert status == 0 and output.count("way:eager") == 2 and " rank_" in output and "differs" not in output, output
 
 
-@pytest.mark.parametrize(("way", "count"), [("avx512", 9), ("avx2", 67), ("avx2", 139)])
-def test_two_strided_reads_of_several_registers_stop_at_the_end_of_their_array(way, count):
-    both = lambda m, x: m.numpy.stack([(x[::2] * 2).sum(), x[1::2].max()])
-    steps = Step("argument", None, value=np.ones(2 * count, "float32")), Step("both", both, (0,))
-    assert difference(Program(1, steps, (1,), x64=False, is_dynamic=False), way) is None
+def pooled(m, x):
+    return m.lax.reduce_window(x, -np.inf, m.lax.max, (1, 2), (1, 2), "SAME")
+
+
+NEAR_THE_EDGE = {
+    "two strided reads": (lambda m, x: m.numpy.stack([(x[::2] * 2).sum(), x[1::2].max()]), (134,)),
+    "short strided reads": (lambda m, x: (x[::2] * x[1::2]).sum(), (18,)),
+    "a padded reduction": (lambda m, x: m.numpy.pad(x, ((0, 0), (2, 0)))[:, :66].max(0), (64, 65)),
+    "a padded and strided read": (pooled, (3, 3)),
+    "running totals of several blocks of columns": (lambda m, x: x.cumsum(0), (3, 1030)),
+}
 
 
 @pytest.mark.parametrize("way", ["avx512", "avx2"])
-def test_running_totals_of_several_blocks_of_columns_stay_within_their_scratch(way):
-    down = Step("down", lambda m, x: x.cumsum(0), (0,))
-    steps = Step("argument", None, value=np.ones((3, 1030), "float32")), down
+@pytest.mark.parametrize("name", NEAR_THE_EDGE)
+def test_unused_lanes_touch_nothing_past_their_buffer(name, way):
+    function, shape = NEAR_THE_EDGE[name]
+    steps = Step("argument", None, value=np.ones(shape, "float32")), Step(name, function, (0,))
     assert difference(Program(1, steps, (1,), x64=False, is_dynamic=False), way) is None
 
 

@@ -11,6 +11,8 @@ def lane_numbers(like: Value, lanes: int) -> Value:
 
 def first_lanes(count: Value, lanes: int) -> Value:
     """A mask of the lanes below `count`, which may be negative but must fit in 32 bits."""
+    if count.literals:
+        return count.function.integers(BOOL, [lane < int(count.literals[0]) for lane in range(lanes)])
     narrow = count.to(I32)
     return lane_numbers(narrow, lanes) < narrow
 
@@ -28,12 +30,23 @@ def _masked_read(name: str, pointer: Value, type: Type, mask: Value) -> Value:
 def load_contiguous(pointer: Value, type: Type, mask: Value | None) -> Value:
     if mask is None:
         return pointer.load(type)
-    # Where LLVM cuts a load into AVX registers, and finds that a part is all masked off, it may read that part whole.
-    step = min(pointer.function.module.register_bits // type.bits, type.lanes)
-    if step == type.lanes:
-        return _masked_read("load", pointer, type, mask)
-    part = lambda at: load_contiguous(pointer.offset(at, type.of(1)), type.of(step), mask.shuffle(range(at, at + step)))
-    return _joined([part(at) for at in range(0, type.lanes, step)])
+    if pointer.function.module.has_avx_masks and type.bits >= 32 and mask.literals is None:
+        return _load_by_avx(pointer, type, mask)
+    return _masked_read("load", pointer, type, mask)
+
+
+def _load_by_avx(pointer: Value, type: Type, mask: Value) -> Value:
+    """Names the instruction. Where LLVM finds out late that a mask is constant, its own load may read masked lanes."""
+    function, lanes = pointer.function, min(max(type.lanes, 128 // type.bits), 256 // type.bits)
+    name = f"llvm.x86.avx.maskload.{'ps' if type.bits == 32 else 'pd'}{'.256' * (lanes * type.bits == 256)}"
+    signs = mask.select(function.constant(type.as_kind("i"), -1), 0)
+    parts = []
+    for start in range(0, type.lanes, lanes):
+        wanted = signs.shuffle(
+            [min(at, type.lanes) for at in range(start, start + lanes)], function.constant(signs.type, 0)
+        )
+        parts.append(function.call(name, Type("f", type.bits, lanes), pointer.offset(start, type.of(1)), wanted))
+    return _joined(parts).shuffle(range(type.lanes)).bitcast(type)
 
 
 def can_load_strided(stride: object) -> bool:

@@ -56,7 +56,7 @@ def emit_tile(emitter: Expressions, tile: Tile) -> None:
     columns = routine.size(tile.column.count)
     is_whole = lambda start: at_most(start + lanes, tile.column.count.low)
     masks = [
-        None if is_whole(start) else access.first_lanes(function.coerce(columns, I64) - start, lanes)
+        None if is_whole(start) else access.first_lanes(function.coerce(columns - start, I64), lanes)
         for start in starts
     ]
     places = [[into.offset(sum_stride * row + start, element) for start in starts] for row in range(tile.row.extent)]

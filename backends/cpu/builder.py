@@ -82,6 +82,14 @@ class Value:
     def __str__(self) -> str:
         return f"{_spell(self.type)} {self.ref}"
 
+    @property
+    def literals(self) -> list[str] | None:
+        """The text of each lane, if this is a constant."""
+        if self.ref[0] in "%@":
+            return None
+        words = [each.split()[-1] for each in self.ref.strip("<>)").split(",")]
+        return words * (self.type.lanes // len(words))
+
     def __add__(self, other: Operand) -> Value:
         return self.function.binary("+", self, other)
 
@@ -163,6 +171,9 @@ class Value:
 
     def shuffle(self, picks: Sequence[int], other: Value | None = None) -> Value:
         """The lanes `picks` of this vector followed by `other`."""
+        if self.type.kind == "b" and self.literals and (other is None or other.literals):  # So a mask stays a constant.
+            lanes = self.literals + (other.literals or [] if other is not None else [])
+            return self.function.integers(BOOL, [lanes[pick] == "true" for pick in picks])
         second = other if other is not None else f"{self.type} poison"
         mask = "<" + ", ".join(f"i32 {pick}" for pick in picks) + ">" if any(picks) else "zeroinitializer"
         text = f"shufflevector {self}, {second}, <{len(picks)} x i32> {mask}"
@@ -391,8 +402,8 @@ class Function:
 class Module:
     """A set of functions and globals."""
 
-    def __init__(self, register_bits: int = 512) -> None:
-        self.register_bits = register_bits  # The widest load that is left to LLVM to mask.
+    def __init__(self, has_avx_masks: bool = False) -> None:
+        self.has_avx_masks = has_avx_masks  # Whether masks lie in vector registers: see `access.load_contiguous`.
         self.declarations: dict[str, str] = {}
         self.globals: dict[str, str] = {}  # Name to definition, such as "internal constant [2 x i32] [i32 1, i32 2]".
         self.imports: dict[str, int] = {}  # The addresses of symbols that the process does not export.

@@ -72,7 +72,7 @@ def _grain(kernel: Kernel) -> int:
 
 class _Main:
     def __init__(self, plan: Plan, target: Target, is_timed: bool) -> None:
-        self.plan, self.target, self.module = plan, target, Module(512 if target.has("avx512f") else 256)
+        self.plan, self.target, self.module = plan, target, Module(target.has("avx") and not target.has("avx512f"))
         self.function = Function(self.module, [POINTER, POINTER, POINTER, I64], I32)
         _, self.arena, self.sizes, self.threads = self.function.parameters
         self.symbols = load_symbols(self.sizes, plan)

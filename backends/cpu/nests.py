@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from fjax.backends.cpu import access, elementwise
-from fjax.backends.cpu.builder import I64, Type, Value, Variable
+from fjax.backends.cpu.builder import I64, Value, Variable
 from fjax.backends.cpu.expressions import Expressions, Vector, is_long
 from fjax.compiler import expr
 from fjax.compiler.dims import at_most, estimate
@@ -65,17 +65,11 @@ class Emitter(Expressions):
         if has_tail:
             first = self.function.coerce(full, I64)
             with self.function.when(first < self.value(count)):
-                mask = (
-                    access.first_lanes(self.value(count) - first, lanes)
-                    if known is None
-                    else self._mask(known % lanes, lanes)
-                )
+                left = self.value(count) - first if known is None else self.dim(known % lanes)
+                mask = access.first_lanes(left, lanes)
                 with self.scope(axis, vector=Vector(axis, lanes, first, mask, known and known % lanes)):
                     inner()
         return None
-
-    def _mask(self, count: int, lanes: int) -> Value:
-        return self.function.integers(Type("b", 1), [lane < count for lane in range(lanes)])
 
     @contextmanager
     def _counting(self, stop: Value | int, step: int) -> Iterator[Value]:
