@@ -6,12 +6,13 @@ import os
 import re
 import warnings
 from collections.abc import Sequence
-from functools import cache, cached_property
+from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fjax.backends.seat import seat
 from fjax.compiler.config import settings
 from fjax.compiler.errors import BackendError
+from fjax.compiler.lazy import cached_property
 
 if TYPE_CHECKING:
     from fjax.backends.cuda.runtime import Gpu

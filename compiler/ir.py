@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from functools import cached_property, wraps
+from functools import wraps
 from typing import TYPE_CHECKING, Any, ClassVar, Concatenate, NamedTuple, ParamSpec, Protocol, TypeVar
 from weakref import WeakValueDictionary
 
@@ -14,6 +14,7 @@ from fjax.compiler import dtypes
 from fjax.compiler.dims import Dim, Shape, product
 from fjax.compiler.dtypes import DType
 from fjax.compiler.errors import Source
+from fjax.compiler.lazy import cached_property
 
 if TYPE_CHECKING:
     from fjax.compiler.primitive import Primitive

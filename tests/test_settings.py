@@ -132,6 +132,33 @@ def test_blocks_may_end_out_of_order():
     assert not (fjax.config.x64_enabled or fjax.config.jax_disable_jit)
 
 
+def paused_in(block):
+    def steps():
+        with block:
+            yield
+
+    next(generator := steps())
+    return generator
+
+
+def test_a_block_ends_though_a_generator_is_still_in_a_later_one():
+    with fjax.enable_x64(), fjax.debug_nans():
+        generators = [paused_in(fjax.disable_jit()), paused_in(fjax.transfer_guard("log"))]
+    assert jnp.log(-jnp.ones(1)).dtype == np.float32
+    assert fjax.config.jax_disable_jit and fjax.config.jax_transfer_guard == "log"
+    generators[0].close()
+    assert not fjax.config.jax_disable_jit and fjax.config.jax_transfer_guard == "log"
+    generators[1].close()
+    assert fjax.config.jax_transfer_guard is None
+
+
+def test_a_block_that_another_thread_ends_does_not_come_back():
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(paused_in(fjax.enable_x64()).close).result()
+    with fjax.disable_jit():
+        assert jnp.zeros(1).dtype == np.float32
+
+
 def test_an_update_outlasts_the_block_that_it_is_made_in():
     try:
         with fjax.disable_jit():

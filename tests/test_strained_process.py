@@ -99,6 +99,27 @@ def test_forks_and_pools_work_after_use():
     """)
 
 
+def test_a_fork_works_while_another_thread_looks_for_its_device():
+    run("""
+        import warnings
+        from fjax.backends import devices
+        warnings.simplefilter("ignore", DeprecationWarning)
+        find, looking, forked = devices.first_device, threading.Event(), threading.Event()
+        def slowly(platforms):
+            devices.first_device = find
+            looking.set(), forked.wait()
+            return find(platforms)
+        devices.first_device = slowly
+        threading.Thread(target=jnp.zeros, args=(1,)).start()
+        assert looking.wait(60)
+        if not (child := os.fork()):
+            signal.alarm(60)
+            os._exit(int(jnp.ones(3).sum()))
+        forked.set()
+        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 3
+    """)
+
+
 def test_the_interpreter_exits_cleanly_with_work_still_running():
     run("""
         endless = fjax.jit(lambda m: lax.while_loop(lambda m: m[0, 0] < 2, lambda m: jnp.tanh(m @ m), m))

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from functools import cached_property
-
 from fjax.backends import cache
 from fjax.backends.cpu import codegen, toolchain
 from fjax.backends.cpu.executable import Image
 from fjax.backends.cpu.target import Target
 from fjax.compiler.ir import Program
+from fjax.compiler.lazy import cached_property
 from fjax.compiler.primitive import Flags
 from fjax.compiler.schedule.cpu.machine import Cpu
 from fjax.compiler.schedule.loops import Kernel, Plan

@@ -6,12 +6,13 @@ import ctypes
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from fjax.backends.cuda.libraries import library
 from fjax.compiler.config import settings
 from fjax.compiler.dtypes import DType
+from fjax.compiler.lazy import cached_property
 
 if TYPE_CHECKING:
     from fjax.backends.cuda.runtime import Gpu

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
 from typing import Any
 
 from fjax.backends.cache import Recent
@@ -13,6 +12,7 @@ from fjax.backends.cuda.replay import Loaded
 from fjax.backends.cuda.runtime import Gpu
 from fjax.compiler import dims
 from fjax.compiler.ir import Program
+from fjax.compiler.lazy import cached_property
 from fjax.compiler.passes import optimize
 from fjax.compiler.primitive import Flags
 from fjax.compiler.schedule.gpu import machine

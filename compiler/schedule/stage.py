@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cache
 from typing import Any
 
 from fjax.compiler.dims import Dim, divide_exactly, estimate, product
@@ -12,6 +12,7 @@ from fjax.compiler.errors import Source
 from fjax.compiler.expr import Buffer, Load, Reduce, Span, Substitution, walk, whole
 from fjax.compiler.index import ZERO, Axis, Expr, Index, Quotient, Remainder, flatten
 from fjax.compiler.ir import memoized
+from fjax.compiler.lazy import cached_property
 from fjax.compiler.primitive import PRIMITIVES
 from fjax.compiler.schedule.loops import Kernel, Statement, Store
 

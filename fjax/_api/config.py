@@ -1,8 +1,8 @@
 """The switches that users set, under JAX's names."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -166,7 +166,7 @@ class Config:
 
     def update(self, name: str, val: Any) -> None:
         """Changes a setting for every thread. A `with` block, such as `enable_x64`, changes it for its own only."""
-        snapshots.change(lambda: _option(name).write(val), everywhere=True)
+        snapshots.change(lambda: _option(name).write(val))
 
     def parse_flags_with_absl(self) -> None:
         """Does nothing: fjax defines no command-line flags."""
@@ -185,11 +185,8 @@ config.update("jax_numpy_rank_promotion", os.environ.get("JAX_NUMPY_RANK_PROMOTI
 config.update("jax_numpy_dtype_promotion", os.environ.get("JAX_NUMPY_DTYPE_PROMOTION", "standard"))
 
 
-@contextmanager
-def _changed(name: str, value: Any) -> Iterator[None]:
-    with snapshots.using(snapshots.take()):
-        snapshots.change(lambda: _option(name).write(value), everywhere=False)
-        yield
+def _changed(name: str, value: Any) -> AbstractContextManager[None]:
+    return snapshots.changed(lambda: _option(name).write(value))
 
 
 def enable_x64(new_val: bool = True) -> AbstractContextManager[None]:

@@ -6,9 +6,10 @@ two objects that hold them change to classes that look at which thread is asking
 
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy
+from itertools import pairwise
 from operator import attrgetter
 from typing import Any
 
@@ -19,6 +20,8 @@ from fjax.compiler.tracing import install_evaluator
 
 
 class Snapshot:
+    write: Callable[[], None] | None = None  # For a `with` block: what makes it differ from the settings around it.
+
     def __init__(self, settings: Any, defaults: Any) -> None:
         self.settings, self.defaults = settings, defaults
 
@@ -34,8 +37,8 @@ _SHARED = Snapshot(_twin(settings), _twin(defaults))
 
 
 class _Thread(threading.local):
-    snapshot = _SHARED
-    stack: tuple[Snapshot, ...] = (_SHARED,)  # Outermost first.
+    def __init__(self) -> None:
+        self.snapshot, self.stack = _SHARED, [_SHARED]  # Outermost first.
 
 
 _thread = _Thread()
@@ -80,30 +83,50 @@ def own() -> Snapshot | None:
 
 @contextmanager
 def using(snapshot: Snapshot) -> Iterator[None]:
-    """Inside, this thread reads the snapshot. Blocks may end out of order, as those in coroutines do."""
+    """Inside, this thread reads the snapshot. A generator's block may end out of order, and on another thread."""
+    thread, stack = vars(_thread), _thread.stack
     with _lock:
         _in_use.append(snapshot)
-        _thread.stack, _thread.snapshot = (*_thread.stack, snapshot), snapshot
+        stack.append(snapshot)
+        thread["snapshot"] = snapshot
         _refresh()
     try:
         yield
     finally:
         with _lock:
-            _in_use.remove(snapshot)
-            _thread.stack = tuple(each for each in _thread.stack if each is not snapshot)
-            _thread.snapshot = _thread.stack[-1]
+            del stack[position := stack.index(snapshot)]
+            thread["snapshot"] = stack[-1]
+            if snapshot in _in_use:  # Unless a fork left its thread behind.
+                _in_use.remove(snapshot)
             _refresh()
+            for outer, inner in pairwise(stack[position - 1 :]):  # They began as copies of the one that has ended.
+                if inner.write and inner in _in_use:
+                    _write_to([fresh := Snapshot(copy(outer.settings), copy(outer.defaults))], inner.write)
+                    inner.settings, inner.defaults = fresh.settings, fresh.defaults
 
 
-def change(write: Callable[[], None], everywhere: bool) -> None:
-    """Applies a change to this thread's settings, and perhaps to the process's and those of enclosing blocks too."""
+def _write_to(snapshots: Sequence[Snapshot], write: Callable[[], None]) -> None:
     try:
-        for snapshot in _thread.stack if everywhere else _thread.stack[-1:]:
+        for snapshot in snapshots:
             _thread.snapshot = snapshot
             write()
     finally:
         _thread.snapshot = _thread.stack[-1]
         _refresh()
+
+
+@contextmanager
+def changed(write: Callable[[], None]) -> Iterator[None]:
+    """A block with a change of settings that only this thread sees."""
+    with using(snapshot := take()):
+        _write_to([snapshot], write)
+        snapshot.write = write
+        yield
+
+
+def change(write: Callable[[], None]) -> None:
+    """Applies a change to the process's settings, and to those of the blocks that this thread is in."""
+    _write_to([*_thread.stack], write)
 
 
 def _after_fork() -> None:

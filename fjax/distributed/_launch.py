@@ -127,7 +127,7 @@ def _take(new: Seat) -> None:
         vars(seat).update(vars(new))
         runtime.thread_count.cache_clear()
         executable.forget_programs()
-        snapshots.change(lambda: defaults.forget("home"), everywhere=True)
+        snapshots.change(lambda: defaults.forget("home"))
         clear_caches()
 
 

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +19,7 @@ from fjax.compiler.config import settings
 from fjax.compiler.dims import Dim, Shape
 from fjax.compiler.errors import DTypeError, ShapeError
 from fjax.compiler.ir import ArrayType, Program
+from fjax.compiler.lazy import cached_property
 from fjax.compiler.lists import chosen, present, spread
 from fjax.compiler.primitive import Tangents
 from fjax.compiler.primitives import views
