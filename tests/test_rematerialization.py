@@ -49,6 +49,11 @@ def test_peak_memory_falls(network):
     assert arena_bytes(network(fjax.checkpoint(layer))) < (LAYERS + 12) * activation
 
 
+def test_a_checkpoints_operand_still_fuses_with_its_readers():
+    step = lambda x, w: jnp.tanh(x * w[0]) + x
+    assert arena_bytes(unrolled(fjax.checkpoint(step))) <= arena_bytes(unrolled(step))
+
+
 def test_elementwise_work_is_not_merged_back_into_the_forward_pass():
     def step(x, w):
         for _ in range(4):

@@ -10,7 +10,7 @@ from fjax.compiler.expr import Buffer
 from fjax.compiler.schedule.loops import Step
 from fjax.compiler.schedule.stage import Stage
 
-_FEW_WRITERS = 8
+_FEW_WRITERS = 8  # More are awaited through one empty node, which no reader can fuse across.
 _SEARCH_LIMIT = 2000  # A reordering that would look at more nodes is given up, which keeps compile time linear.
 
 
@@ -41,7 +41,7 @@ class Graph:
         self.nodes: dict[Node, None] = {}
         self.writers: dict[Buffer, dict[Node, None]] = defaultdict(dict)
         self.readers: dict[Buffer, dict[Node, None]] = defaultdict(dict)
-        self._gates: dict[Buffer, Node] = {}  # See `tie`.
+        self._gates: dict[Buffer, list[Node]] = {}  # See `tie`.
         self._count = 0
 
     def in_order(self) -> list[Node]:
@@ -50,24 +50,32 @@ class Graph:
     def append(self, node: Node) -> Node:
         self._count += 1
         self.nodes[node], node.position = None, self._count
-        self._wait(node, [*node.reads, *node.overwrites])
+        for earlier in self._awaited([*node.reads, *node.overwrites]):
+            self._link(earlier, node)
         self._register(node)
         return node
 
-    def _wait(self, node: Node, buffers: Iterable[Buffer]) -> None:
+    def _awaited(self, buffers: Iterable[Buffer]) -> list[Node]:
+        """The nodes that a new reader of the buffers comes after."""
+        found: list[Node] = []
         for buffer in buffers:
-            for earlier in [self._gates[buffer]] if buffer in self._gates else self.writers[buffer]:
-                self._link(earlier, node)
+            writers, gates = self.writers[buffer], self._gates.get(buffer, [])
+            found += gates if gates and len(writers) > _FEW_WRITERS else [*writers, *gates]
+        return [node for node in dict.fromkeys(found) if node in self.nodes]
 
     def tie(self, buffers: Sequence[Buffer]) -> None:
-        """Makes every later reader of one of the buffers wait for all of them, by one edge from an empty node."""
-        if len(buffers) > 1 or any(len(self.writers[buffer]) > _FEW_WRITERS for buffer in buffers):
-            self._wait(gate := self.append(Node()), buffers)
-            self._gates.update(dict.fromkeys(buffers, gate))
+        """Makes every later reader of one of the buffers wait for all of them."""
+        if len(gates := self._awaited(buffers)) > _FEW_WRITERS:
+            gate = self.append(Node())
+            for earlier in gates:
+                self._link(earlier, gate)
+            gates = [gate]
+        self._gates.update(dict.fromkeys(buffers, gates))
 
     def last_writers(self, node: Node) -> list[Node]:
-        """The nodes that write what this one reads, latest first, but for buffers that are tied."""
-        found = {each: None for buffer in node.reads if buffer not in self._gates for each in self.writers[buffer]}
+        """The nodes that write what this one reads, latest first, but for buffers that have many writers."""
+        groups = [self.writers[buffer] for buffer in node.reads]
+        found = {each: None for writers in groups if len(writers) <= _FEW_WRITERS for each in writers}
         return sorted(found, key=lambda writer: -writer.position)
 
     def restage(self, node: Node, stages: Sequence[Stage]) -> None:
