@@ -263,6 +263,12 @@ def test_under_disable_jit_python_sees_the_arrays_that_compiled_code_would():
         assert fjax.jit(program, static_argnames="label")(np.array([1.0, -2.0]), -3.0, (1,)) == 24
 
 
+def test_under_disable_jit_what_is_no_number_is_passed_as_it_is():
+    with fjax.disable_jit():
+        assert lax.cond(True, str.upper, str.lower, "a") == fjax.jit(str.upper)("a") == "A"
+        assert lax.scan(lambda text, _: (text + "a", None), "", length=2)[0] == "aa"
+
+
 def test_every_compile_is_logged_once_with_its_cause(caplog):
     def scale(x, times=1):
         return (x * times).sum()

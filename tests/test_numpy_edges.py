@@ -58,7 +58,7 @@ def test_integers_are_looked_up_by_value(way):
     expect(got, look_up(np, *(x.astype(np.int64) for x in arrays)))
 
 
-@pytest.mark.parametrize("shift", [np.int8(-3), np.uint8(200), np.uint32(2**32 - 1)])
+@pytest.mark.parametrize("shift", [np.True_, np.int8(-3), np.uint8(200), np.uint32(2**32 - 1)])
 def test_a_narrow_shift_rolls_a_long_axis(shift):
     expect(fjax.jit(jnp.roll)(np.arange(300), shift), np.roll(np.arange(300), int(shift)))
 
@@ -87,6 +87,22 @@ def test_positions_past_two_to_the_31_do_not_wrap():
 def test_a_whole_percentile_of_101_elements_is_one_of_them(way, method):
     x = np.arange(101, dtype=np.float32)
     expect(way(lambda x, q: jnp.percentile(x, q, method=method))(x, x.astype(np.float16)), x)
+
+
+@pytest.mark.parametrize("count", [700_002, 700_011])
+def test_a_whole_percentile_of_many_elements_is_the_right_one(count):
+    x, levels = np.arange(count, dtype=np.float32), np.float32([50, 100])
+    for method in ("lower", "higher"):
+        expect(jnp.percentile(x, levels, method=method), np.percentile(x, np.float64(levels), method=method))
+
+
+@either_way
+def test_a_reduction_may_start_from_the_identity_of_a_wider_dtype(way):
+    def reduce(words, small):
+        pooled = lax.reduce_window(small, -(2**31), lax.max, (2,), (2,), "VALID")
+        return lax.reduce(words, -1, lax.bitwise_and, (0,)), lax.reduce(small, 2**31 - 1, lax.min, (0,)), pooled
+
+    expect(way(reduce)(WORDS[2:], SMALL), [2**31, -128, np.array([-5, 127])])
 
 
 def test_a_quantile_skips_weights_of_zero_and_is_nan_for_negative_ones():

@@ -12,7 +12,7 @@ from fjax.compiler.array import Array, Concrete
 from fjax.compiler.errors import ArgumentError, DeletedArrayError, DTypeError
 from fjax.compiler.ir import ArrayType
 from fjax.compiler.promotion import to_array
-from fjax.tree_util import PyTreeDef, keystr, tree_flatten, tree_leaves_with_path
+from fjax.tree_util import PyTreeDef, keystr, tree_flatten, tree_leaves_with_path, tree_map
 
 Function = Callable[..., Any]
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]  # (args, kwargs)
@@ -74,6 +74,11 @@ def is_numeric(leaf: Any) -> bool:
     if isinstance(leaf, np.ndarray | np.generic):
         return leaf.dtype.kind not in "OSUMm"
     return isinstance(leaf, Array | int | float | complex)
+
+
+def as_traced(tree: Any) -> Any:
+    """For `disable_jit`: numbers and NumPy arrays as fjax's, so that a function computes what it does when compiled."""
+    return tree_map(lambda leaf: to_array(leaf) if is_numeric(leaf) else leaf, tree)
 
 
 def to_arrays(

@@ -14,8 +14,8 @@ from fjax._api.arguments import (
     Function,
     Names,
     argument_names,
+    as_traced,
     check_not_deleted,
-    is_numeric,
     name_of,
     parameter_name,
     to_arrays,
@@ -31,12 +31,11 @@ from fjax.compiler.errors import ArgumentError
 from fjax.compiler.ir import ArrayType
 from fjax.compiler.primitive import Flags
 from fjax.compiler.primitives.calls import Call
-from fjax.compiler.promotion import to_array
 from fjax.compiler.sizing import Sizes, check_one_scope
 from fjax.compiler.timing import timed
 from fjax.compiler.tracebacks import boundary
 from fjax.compiler.tracing import EAGER, Tracer, has_live_symbols, stage, state
-from fjax.tree_util import PyTreeDef, tree_flatten, tree_leaves, tree_map, tree_structure
+from fjax.tree_util import PyTreeDef, tree_flatten, tree_leaves, tree_structure
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
@@ -183,11 +182,9 @@ class Dispatcher(CallCache):
         return self.run(self.entry(arguments, structure, arrays, tuple(map(type, leaves))), arrays, names, on_compiled)
 
     def call_in_python(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Numbers and NumPy arrays become fjax's, so that the function computes what it does when it is compiled."""
-        convert = functools.partial(tree_map, lambda leaf: to_array(leaf) if is_numeric(leaf) else leaf)
         return _as_declared(self.function)(
-            *[x if self.static.has_position(i, len(args)) else convert(x) for i, x in enumerate(args)],
-            **{name: x if name in self.static.names else convert(x) for name, x in kwargs.items()},
+            *[x if self.static.has_position(i, len(args)) else as_traced(x) for i, x in enumerate(args)],
+            **{name: x if name in self.static.names else as_traced(x) for name, x in kwargs.items()},
         )
 
     def entry(

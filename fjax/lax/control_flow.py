@@ -6,7 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from fjax._api.arguments import Function, check_callable, flatten_arrays, leaf_names, parameter_name, to_arrays
+from fjax._api.arguments import (
+    Function,
+    as_traced,
+    check_callable,
+    flatten_arrays,
+    leaf_names,
+    parameter_name,
+    to_arrays,
+)
 from fjax._api.bodies import share_captured, stage_body, stage_branches
 from fjax._api.vmap import vmap
 from fjax.backends.devices import defaults
@@ -101,7 +109,7 @@ def scan(
 def _scan_in_python(f: Function, carry: Any, xs: Any, steps: range, reverse: bool) -> tuple[Any, Any]:
     ys = {}
     for step in reversed(steps) if reverse else steps:
-        carry, ys[step] = f(tree_map(to_array, carry), tree_map(operator.itemgetter(step), xs))
+        carry, ys[step] = f(as_traced(carry), tree_map(operator.itemgetter(step), xs))
     stack = lambda *rows: views.Concatenate(0)(*(row[None] for row in promote_dtypes(*rows)))
     return carry, tree_map(stack, *(ys[step] for step in steps))
 
@@ -180,7 +188,7 @@ def _choose(
     for branch in branches.values():
         check_callable(branch, operation)
     if _is_stepped_through(index):
-        return list(branches.values())[min(max(int(index), 0), len(branches) - 1)](*tree_map(to_array, operands))
+        return list(branches.values())[min(max(int(index), 0), len(branches) - 1)](*as_traced(operands))
     closures, arrays, structure = stage_branches(branches, operands, operation)
     programs, captured = share_captured(closures)
     choice, inputs = Cond(tuple(programs)), [cast(index, dtypes.INT32), *captured, *arrays]

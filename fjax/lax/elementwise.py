@@ -1,5 +1,6 @@
 """Elementwise operations that do not promote: operands share one dtype, and one rank unless they are scalars."""
 
+import builtins
 import enum
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -34,6 +35,18 @@ def check_fits(name: str, number: Any, dtype: DType) -> None:
         low, high = dtypes.limits(dtype)
         if not low <= number <= high:
             raise DTypeError(f"{name} cannot take {number} as {dtype}.", f"Use {low} to {high}, or a wider dtype.")
+
+
+def as_bound(operation: str, number: Any, other: Any) -> Any:
+    """An operand of "max" or "min". A Python integer that `other` can never reach has no effect, and does not wrap."""
+    if type(number) is not int or 0 <= number <= 127 or type(other) in dtypes.PYTHON_KINDS:
+        return number
+    dtype, _ = promotion.dtype_and_weakness(other)
+    if dtypes.kind(dtype) in "iu":
+        low, high = dtypes.limits(dtype)
+        number = builtins.max(number, low) if operation == "max" else builtins.min(number, high)
+        check_fits(f"{operation}imum", number, dtype)
+    return number
 
 
 def same_dtype(name: str, *values: ArrayLike) -> list[Array]:

@@ -74,6 +74,15 @@ def argmin(operand: ArrayLike, axis: int, index_dtype: DTypeLike) -> Array:
     return _position("min", operand, axis, index_dtype)
 
 
+def _initial(name: str, computation: Computation, start: Any, x: Array) -> Array:
+    """An initial value in the operand's dtype. A Python integer wraps round only as a pattern of bits."""
+    if computation in (elementwise.max, elementwise.min):
+        start = elementwise.as_bound(_OPERATIONS[computation], start, x)
+    elif computation not in (elementwise.bitwise_and, elementwise.bitwise_or, elementwise.bitwise_xor):
+        elementwise.check_fits(name, start, x.dtype)
+    return promotion.cast(start, x.dtype, x.weak_type)
+
+
 class _Fold:
     """A computation with its pytree of operands and of initial values, all as lists."""
 
@@ -84,9 +93,7 @@ class _Fold:
                 f"{name} cannot reduce {self.structure} from {structure}.", "Give an initial value for each operand."
             )
         self.name, self.computation, self.arrays = name, computation, [to_array(leaf) for leaf in leaves]
-        for start, x in zip(starts, self.arrays):
-            elementwise.check_fits(name, start, x.dtype)
-        self.starts = [promotion.cast(start, x.dtype, x.weak_type) for start, x in zip(starts, self.arrays)]
+        self.starts = [_initial(name, computation, start, x) for start, x in zip(starts, self.arrays)]
         if any(start.ndim for start in self.starts) or len({x.shape for x in self.arrays}) > 1:
             found = (", ".join(str(x.type) for x in xs) for xs in (self.arrays, self.starts))
             raise ShapeError(
@@ -142,7 +149,7 @@ def _bitwise(name: str, computation: Computation, start: int, doc: str) -> Calla
         x = to_array(operand)
         if dtypes.kind(x.dtype) not in "biu":
             raise DTypeError(f"{name} does not accept {x.type}.", "Pass booleans or integers.")
-        return reduce(x, promotion.cast(start, x.dtype, x.weak_type), computation, axes)
+        return reduce(x, start, computation, axes)
 
     return named(function, name, doc)
 

@@ -11,8 +11,8 @@ from fjax.compiler.errors import DTypeError, UnsupportedError
 from fjax.compiler.primitives import complex_parts, elementwise, maths
 from fjax.compiler.primitives.checks import check_divisor
 from fjax.compiler.primitives.elementwise import select
-from fjax.compiler.promotion import dtype_and_weakness, promote, to_array
-from fjax.lax.elementwise import check_fits
+from fjax.compiler.promotion import promote, to_array
+from fjax.lax.elementwise import as_bound
 
 __all__ = [
     "abs", "absolute", "around", "bitwise_invert", "bitwise_left_shift", "bitwise_not", "bitwise_right_shift", "ceil",
@@ -114,18 +114,6 @@ def heaviside(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     """0 where x1 is negative, 1 where it is positive, and x2 where it is 0."""
     x, at_zero = promote(x1, x2, inexact=True)
     return select(x == 0, at_zero, maximum(sign(x), 0))
-
-
-def as_bound(operation: str, number: Any, other: Any) -> Any:
-    """An operand of "max" or "min". A Python integer that `other` can never reach has no effect, and does not wrap."""
-    if type(number) is not int or 0 <= number <= 127 or type(other) in dtypes.PYTHON_KINDS:
-        return number
-    dtype, _ = dtype_and_weakness(other)
-    if dtypes.kind(dtype) in "iu":
-        low, high = dtypes.limits(dtype)
-        number = max(number, low) if operation == "max" else min(number, high)
-        check_fits(f"{operation}imum", number, dtype)
-    return number
 
 
 def maximum(x: ArrayLike, y: ArrayLike, /) -> Array:

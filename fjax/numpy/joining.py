@@ -26,6 +26,7 @@ from fjax.compiler.primitive import replaced
 from fjax.compiler.primitives import views
 from fjax.compiler.promotion import to_array
 from fjax.lax import shapes, slicing
+from fjax.numpy.selection import as_integers
 from fjax.numpy.shapes import atleast_1d, atleast_2d, atleast_3d, ravel
 
 __all__ = [
@@ -167,7 +168,7 @@ def _rotated(x: Array, shift: Any, axis: int) -> Array:
     if extent == 0:
         return x
     if known is None or not (isinstance(extent, int) or at_most(abs(to_int(known, "a shift")), extent)):
-        start = extent - slicing.to_index(shift, extent, wrap=False) % extent
+        start = extent - slicing.to_index(as_integers(shift), extent, wrap=False) % extent
         return slicing.dynamic_slice_in_dim(views.Concatenate(axis)(x, x), start, extent, axis)
     places = to_int(known, "a shift")
     moved = places % extent if isinstance(extent, int) else places + extent * int(places < 0)

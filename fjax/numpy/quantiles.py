@@ -32,8 +32,10 @@ def _of_rows(rows: Array, q: Array, whole: int, method: str, weights: Array | No
         return convert(take_along(rows, take_along(order, ranks, 1, unique=False), 1, unique=False), q.dtype)
 
     def part(total: Array) -> Array:
-        """Dividing last keeps a whole rank whole, where 53 / 100 * 100 falls short of it."""
-        return q * total if whole == 1 else q * total / whole
+        """Dividing an exact product keeps a whole rank whole, where 53 / 100 * 100 falls short of it."""
+        if whole == 1:
+            return q * total
+        return convert(convert(q, dtypes.FLOAT64) * convert(total, dtypes.FLOAT64) / whole, q.dtype)
 
     place = part(last)
     low, high = elementwise.Floor()(place), elementwise.Ceil()(place)

@@ -19,9 +19,9 @@ from fjax.compiler.primitives import elementwise, maths, reductions, views
 from fjax.compiler.primitives.complex_parts import is_complex, real, squared_magnitude
 from fjax.compiler.primitives.elementwise import convert
 from fjax.compiler.promotion import to_array
+from fjax.lax.elementwise import as_bound
 from fjax.lax.shapes import broadcast_in_dim
 from fjax.numpy import logic
-from fjax.numpy.arithmetic import as_bound
 
 __all__ = [
     "all", "amax", "amin", "any", "argmax", "argmin", "average", "count_nonzero", "max", "mean", "min", "prod", "ptp",

@@ -33,7 +33,7 @@ def along(a: ArrayLike, axis: int | None) -> tuple[Array, int]:
     return (ravel(x), 0) if axis is None else (x, to_axis(axis, x.ndim))
 
 
-def _as_integers(values: ArrayLike) -> ArrayLike:
+def as_integers(values: ArrayLike) -> ArrayLike:
     """Booleans as 0 and 1."""
     return promotion.cast(values, dtypes.INT32) if getattr(values, "dtype", None) == dtypes.BOOL else values
 
@@ -52,7 +52,7 @@ def take(
     reject("take", out=out)
     check_choice("take's mode", mode, (None, "fill", "clip", "wrap"))
     x, axis = along(a, axis)
-    positions = to_index(_as_integers(indices), x.shape[axis], wrap=False)
+    positions = to_index(as_integers(indices), x.shape[axis], wrap=False)
     index = (*[slice(None)] * axis, positions % x.shape[axis] if mode == "wrap" else positions)
     bounds = GatherScatterMode.CLIP if mode in ("clip", "wrap") else GatherScatterMode.FILL_OR_DROP
     selection = Selection(x.shape, index, bounds is not GatherScatterMode.CLIP, mode is None and fill_value is None)
@@ -119,7 +119,7 @@ def repeat(
         before, after = x.shape[: axis + 1], x.shape[axis + 1 :]
         copies = views.broadcast_to(views.reshape(x, (*before, 1, *after)), (*before, count, *after))
         return views.reshape(copies, replaced(x.shape, [axis], [extent * count]))
-    counts = to_index(_as_integers(repeats), extent, wrap=False)
+    counts = to_index(as_integers(repeats), extent, wrap=False)
     if total_repeat_length is None:
         given = to_array(repeats).known_value("index").astype(np.int64)  # Under `jit`, widening has traced `counts`.
         known = np.broadcast_to(given, static(views.broadcast_to(counts, (extent,)).shape))

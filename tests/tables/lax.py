@@ -153,7 +153,7 @@ MISTAKES = {
     errors.DTypeError: """
         lax.add(m, ints); lax.add(m, half); lax.exp(ints); lax.select(ints, m, m); lax.argmax(v, 0, float)
         lax.sinh(ints); lax.clz(v); lax.mulhi(v, w); lax.reduce_or(v, (0,)); lax.reciprocal(ints)
-        lax.div(octets, 256); lax.reduce(octets, -1, lax.max, (0,)); lax.select_n(mask, m, m, m)
+        lax.div(octets, 256); lax.reduce(octets, -1, lax.add, (0,)); lax.select_n(mask, m, m, m)
     """,
     errors.ShapeError: """
         lax.add(m, v); lax.slice(v, (1,), (5,)); lax.dynamic_slice(m, (0,), (1, 1)); lax.dynamic_slice(v, (i,), (5,))
