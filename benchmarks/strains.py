@@ -81,6 +81,7 @@ def updates():
 
 
 def interrupts():
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs ignore it.
     endless = fjax.jit(lambda m: lax.while_loop(lambda m: m[0, 0] < 2, lambda m: jnp.tanh(m @ m), m))
     product = fjax.jit(lambda m: m @ m)
     for name, function, x in [

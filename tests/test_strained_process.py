@@ -43,6 +43,7 @@ LONG = {  # Each would take minutes, or for ever.
 @pytest.mark.parametrize("name", LONG)
 def test_ctrl_c_stops_compiled_code_and_fjax_works_afterwards(name):
     run(f"""
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs ignore it.
         long = fjax.jit({LONG[name]}).lower(1.0).compile()
         threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
         try:

@@ -67,7 +67,7 @@ def _for_floats(axis):
         lambda m, x, y: wide(x).sum(axis),
         lambda m, x, y: wide(x).cumsum(axis),
         lambda m, x, y: (wide(x) * wide(y)).sum(axis),
-        lambda m, x, y: wide(x) @ m.numpy.eye(x.shape[-1], 3, dtype="float32"),
+        lambda m, x, y: wide(x) @ (m.numpy.eye(x.shape[-1], 3, dtype="float32") - 1),  # JAX selects by a plain `eye`.
         lambda m, x, y: m.numpy.nan_to_num(x * y + x, 1, 2, 3),
         lambda m, x, y: m.numpy.nanmax(x, axis),
         lambda m, x, y: m.nn.relu(x),

@@ -5,6 +5,8 @@ from contextlib import nullcontext
 
 import numpy as np
 
+import fjax
+
 STEPS = []
 
 
@@ -84,13 +86,19 @@ def compare(b, x, axis):
     return b.pick([lambda m, x, y: x == y, lambda m, x, y: m.numpy.where(x != y, y, x)]), b.partner(x)
 
 
+def _bit_length(m, x):
+    """JAX's own `clz` can be wrong for a narrow integer that it has just converted."""
+    return sum((m.lax.shift_right_logical(x, x.dtype.type(n)) != 0).astype(x.dtype) for n in range(8 * x.itemsize))
+
+
 @step("biu", weight=2, takes_empty=True)
 def bits(b, x, axis):
     options = [lambda m, x, y: x & ~y, lambda m, x, y: x | y, lambda m, x, y: x ^ y]
     if kind(x.dtype) != "b":
         shift = lambda name: lambda m, x, y: getattr(m.lax, name)(x, m.numpy.broadcast_to(y * 5, x.shape))
         options += map(shift, ["shift_left", "shift_right_logical", "shift_right_arithmetic"])
-        options += [lambda m, x, y: m.lax.population_count(x) + m.lax.clz(y)] * 2
+        zeros = lambda m, y: m.lax.clz(y) if m is fjax else m.numpy.iinfo(y.dtype).bits - _bit_length(m, y)
+        options += [lambda m, x, y: m.lax.population_count(x) + zeros(m, y)] * 2
     f = b.pick(options)
     return lambda m, x, y: tame(m, f(m, x, y)), b.partner(x)
 
