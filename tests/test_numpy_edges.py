@@ -161,3 +161,8 @@ def test_nans_in_sets_are_as_in_numpy():
 def test_a_traced_loop_refuses_an_end_that_its_counter_cannot_reach():
     with pytest.raises(errors.DTypeError, match="300 as uint8"):
         fjax.jit(lambda start: lax.fori_loop(start, 300, lambda _, total: total + 1, 0))(np.uint8(0))
+
+
+def test_the_slope_of_half_precision_frequencies_is_not_rounded_to_half_precision():
+    slope = fjax.grad(lambda d: jnp.fft.rfftfreq(4, d, dtype=jnp.float16).astype(jnp.float32).sum())(0.7)
+    np.testing.assert_allclose(slope, -0.75 / 0.7**2, rtol=1e-6)

@@ -50,7 +50,7 @@ jnp.fft.irfftn(z), jnp.fft.fftn(z, axes=())
 lax.fft(z, "fft", z.shape), lax.fft(m, lax.FftType.IFFT, m.shape[1:])
 lax.fft(m, "rfft", m.shape), lax.fft(z, "irfft", (7,))
 jnp.fft.fftshift(t), jnp.fft.ifftshift(z), jnp.fft.fftshift(ints, 0), jnp.fft.ifftshift(t, (0, -2))
-jnp.fft.fftfreq(5), jnp.fft.fftfreq(6, s), jnp.fft.rfftfreq(5, 0.1), jnp.fft.rfftfreq(4, s, dtype=jnp.float16)
+jnp.fft.fftfreq(5), jnp.fft.fftfreq(6, s), jnp.fft.rfftfreq(5, 0.1), jnp.fft.rfftfreq(4, s), jnp.fft.rfftfreq(4, 0.5, dtype=jnp.float16)
 jax.scipy.fft.dct(m), jax.scipy.fft.dct(n, n=3, axis=0, norm="ortho"), jax.scipy.fft.idct(m), jax.scipy.fft.idct(n, n=6)
 jax.scipy.fft.dctn(t, axes=(0, 2)), jax.scipy.fft.idctn(m, norm="ortho"), jax.scipy.fft.dctn(m, s=(2, 5))
 """
