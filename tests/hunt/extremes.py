@@ -22,6 +22,11 @@ def _with_nans(m, extreme, has_nan):
     return extreme if m is fjax or kind(extreme.dtype) != "f" else m.numpy.where(has_nan, np.nan, extreme)
 
 
+def _as_index(m, x):
+    """JAX wraps an index of 64 bits round to 32 before it clamps it."""
+    return x if m is fjax or x.itemsize < 8 else x.clip(-(2**30) * (kind(x.dtype) == "i"), 2**30)
+
+
 def _for_any(b, x, axis):
     other = b.pick([each for each in b.dtypes if kind(each) in "biu" or kind(x.dtype) == "f" == kind(each)])
     window = [2 if i == axis and n > 1 else 1 for i, n in enumerate(x.shape)]
@@ -57,7 +62,7 @@ def _for_integers(axis):
         lambda m, x, y: x.sum(axis, x.dtype),
         lambda m, x, y: m.lax.cumprod(x | 1, axis),
         lambda m, x, y: m.numpy.tensordot(x, x[..., :2], (axis, axis)) if axis < x.ndim - 1 < 2 else x * x,
-        lambda m, x, y: x.ravel()[y],
+        lambda m, x, y: x.ravel()[_as_index(m, y)],
     ]
 
 
