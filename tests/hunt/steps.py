@@ -386,3 +386,14 @@ def checked(b, x, axis):
             return m.numpy.take(x, i, axis) // (abs(x).max() + 1)
 
     return function, b.argument([b.size(17)], "int32", 0, x.shape[axis] - 1)
+
+
+@step(weight=2, takes_empty=True)
+def placed(b, x, axis):
+    return [lambda m, x: m.device_put(x, m.devices("cpu")[0])]
+
+
+@step("iuf", rank=1, weight=2)
+def pivots(b, x, axis):
+    size = x.shape[-1] + b.between(0, 3)
+    return [lambda m, x: m.lax.linalg.lu_pivots_to_permutation(abs(x).astype("int32") % size, size) & 15]
