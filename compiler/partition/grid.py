@@ -1,0 +1,78 @@
+"""Ranks arranged along named axes, and how an array is split over them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from fjax.compiler import dtypes
+from fjax.compiler.array import Array, Concrete, scalar
+from fjax.compiler.ir import ArrayType
+from fjax.compiler.primitives import views
+from fjax.compiler.primitives.indexing import Gather
+from fjax.compiler.primitives.ranks import RankIndex
+from fjax.compiler.symbolic.dims import Shape
+
+Axes = tuple[Hashable, ...]  # Of a grid. Where they split one axis of an array, the first changes slowest.
+Split = tuple[Axes, ...]  # For each axis of an array, those of the grid that it is cut along, into equal parts.
+Wish = tuple[Axes | None, ...]  # A split, in which None leaves an axis to the partitioner.
+
+
+def whole(ndim: int) -> Split:
+    return ((),) * ndim
+
+
+class Grid(NamedTuple):
+    """Named axes with sizes, and the rank at each position, in row-major order."""
+
+    names: Axes
+    sizes: tuple[int, ...]
+    ranks: tuple[int, ...]
+
+    @property
+    def rank_count(self) -> int:
+        return len(self.ranks)
+
+    def size(self, axes: Sequence[Hashable]) -> int:
+        return math.prod(self.sizes[self.names.index(name)] for name in axes)
+
+    def groups(self, axes: Axes) -> tuple[tuple[int, ...], ...]:
+        """The sets of ranks that differ only along the axes, each in order of position."""
+        return _groups(self, axes)
+
+    def position(self, rank: int, axes: Axes) -> int:
+        """Which part a rank holds, of an array's axis that is cut along these."""
+        return next(group.index(rank) for group in self.groups(axes) if rank in group)
+
+    def own_position(self, axes: Axes) -> Array:
+        """`position`, for the rank that runs the program, as an int32 scalar."""
+        if self.size(axes) == 1:
+            return scalar(0, dtypes.INT32)
+        rank = RankIndex(self.rank_count)()
+        table = np.empty(self.rank_count, np.int32)
+        table[np.array(self.groups(axes))] = np.arange(self.size(axes))
+        stride = int(np.argmax(table == 1))
+        if stride and (table == np.arange(self.rank_count) // stride % self.size(axes)).all():
+            return rank // stride % self.size(axes)
+        return views.reshape(Gather((0,), (1,))(Concrete(table, ArrayType(table.shape, dtypes.INT32)), rank), ())
+
+    def piece_shape(self, shape: Shape, split: Split) -> Shape:
+        return tuple(n // self.size(axes) if axes else n for n, axes in zip(shape, split, strict=True))
+
+    def piece_type(self, type: ArrayType, split: Split) -> ArrayType:
+        return type.with_shape(self.piece_shape(type.shape, split))
+
+    def box(self, rank: int, shape: Sequence[int], split: Split) -> tuple[slice, ...]:
+        """Where a rank's piece lies in the whole array."""
+        parts = [(self.position(rank, axes), n // self.size(axes)) for n, axes in zip(shape, split, strict=True)]
+        return tuple(slice(position * size, (position + 1) * size) for position, size in parts)
+
+
+@lru_cache(maxsize=256)
+def _groups(grid: Grid, axes: Axes) -> tuple[tuple[int, ...], ...]:
+    table = np.moveaxis(np.reshape(grid.ranks, grid.sizes), list(map(grid.names.index, axes)), range(-len(axes), 0))
+    return tuple(map(tuple, table.reshape(-1, grid.size(axes)).tolist()))
