@@ -1,26 +1,27 @@
 """Messages between ranks: copies of one program that run side by side, in processes or on GPUs.
 
-They are effects, since every rank must send and receive them in the same order.
+They are effects, since every rank must send and receive them in the same order. A message with `groups` is
+exchanged within each group, all at once.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import field
+from functools import partial
 from typing import ClassVar
 
 import numpy as np
 
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array
-from fjax.compiler.errors import UnsupportedError
 from fjax.compiler.ir import ArrayType
 from fjax.compiler.primitive import Communication, Flags, Interpreter, Routine, Tangents, primitive, shares_parameters
 from fjax.compiler.primitives import elementwise, reductions, views
 from fjax.compiler.primitives.checkpoint import Barrier
 from fjax.compiler.symbolic.dims import Dim, static
 
-MOST_BYTES = 2**31 - 1  # Of one message: MPI counts in 32 bits.
+Groups = tuple[tuple[int, ...], ...]  # Equally long, with each rank in one of them. None at all is one of all ranks.
 _FLOAT_DTYPES = {"float16": dtypes.FLOAT32, "bfloat16": dtypes.FLOAT32}  # MPI can add neither.
 
 
@@ -31,18 +32,31 @@ class Message(Communication, Routine):
     family = "ranks"
     has_effects = can_fail = True
     count: int  # Of the ranks.
+    groups: Groups = field(default=(), kw_only=True, repr=False)
     # Sends the message with NumPy arrays. The back ends install it when a job starts.
     transport: ClassVar[Callable[[Message, Sequence[np.ndarray]], list[np.ndarray]]]
 
+    def __post_init__(self) -> None:
+        if groups := tuple(sorted(map(tuple, self.groups))):
+            assert np.array_equal(np.sort(groups, axis=None), range(self.count)), (groups, self.count)
+        object.__setattr__(self, "groups", () if groups == (tuple(range(self.count)),) else groups)
+
+    @property
+    def members(self) -> int:
+        """How many ranks a group has."""
+        return _members(self.count, self.groups)
+
+    def group_of(self, rank: int) -> Sequence[int]:
+        return next((group for group in self.groups if rank in group), range(self.count))
+
     def result_types(self, types: Sequence[ArrayType]) -> Sequence[ArrayType]:
-        (type,) = types
-        if static([type.size])[0] * type.dtype.itemsize > MOST_BYTES:
-            raise UnsupportedError(f"{type} is too large for one message between ranks.", "Send pieces under 2 GB.")
+        static(types[0].shape)
         return types
 
     def describe(self, types: Sequence[ArrayType]) -> str:
         """Equal on the ranks that may exchange it."""
-        return f"{self.verb} {str(types[0]).lstrip('~')}"
+        within = f" within {[list(group) for group in self.groups]}" if self.groups else ""
+        return f"{self.verb} {str(types[0]).lstrip('~')}{within}"
 
     @property
     def verb(self) -> str:
@@ -82,9 +96,13 @@ class RankAgree(Message):
 
 @primitive
 class RankReduce(Message):
-    """All-reduce: the "add" or the "max" over all ranks. See `reduce` for the operands that it takes."""
+    """All-reduce: the "add" or the "max" over the group. See `reduce` for the operands that it takes."""
 
     operation: str
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "groups", tuple(tuple(sorted(group)) for group in self.groups))
+        super().__post_init__()
 
     @property
     def verb(self) -> str:
@@ -97,29 +115,46 @@ class RankReduce(Message):
 
 @primitive
 class RankGather(Message):
-    """All-gather: the values of all ranks along a new first axis."""
+    """All-gather: the values of the group along a new first axis."""
 
     verb = "gathers"
 
     def result_types(self, types: Sequence[ArrayType]) -> Sequence[ArrayType]:
-        return [type.with_shape((self.count, *type.shape)) for type in super().result_types(types)]
+        return [type.with_shape((self.members, *type.shape)) for type in super().result_types(types)]
 
     def transpose(self, cotangent: Array) -> Array:
-        return sum_scatter(cotangent, self.count)
+        return sum_scatter(cotangent, self.count, self.groups)
 
     def vectorize(self, operands: Sequence[Array], mapped: Flags, size: Dim) -> tuple[Sequence[Array], Flags]:
         return [views.move_axis(self(*operands), 1, 0)], mapped
 
 
 @primitive
+class RankScatter(Message):
+    """Reduce-scatter: member `i` of the group gets the sum of everyone's row `i`. It takes what `RankReduce` takes."""
+
+    verb = "sums and scatters"
+
+    def result_types(self, types: Sequence[ArrayType]) -> Sequence[ArrayType]:
+        assert types[0].shape[0] == self.members, (types, self.members)
+        return [type.with_shape(type.shape[1:]) for type in super().result_types(types)]
+
+    def transpose(self, cotangent: Array) -> Array:
+        return gather(cotangent, self.count, self.groups)
+
+    def vectorize(self, operands: Sequence[Array], mapped: Flags, size: Dim) -> tuple[Sequence[Array], Flags]:
+        return [self(views.move_axis(operands[0], 0, 1))], mapped
+
+
+@primitive
 class RankExchange(Message):
-    """All-to-all: row `i` of the operand goes to rank `i`, and row `i` of the result comes from it."""
+    """All-to-all: row `i` of the operand goes to member `i` of the group, and row `i` of the result comes from it."""
 
     verb = "exchanges"
 
     def result_types(self, types: Sequence[ArrayType]) -> Sequence[ArrayType]:
-        super().result_types([type.with_shape(type.shape[1:]) for type in types])
-        return types
+        assert types[0].shape[0] == self.members, (types, self.members)
+        return super().result_types(types)
 
     def vectorize(self, operands: Sequence[Array], mapped: Flags, size: Dim) -> tuple[Sequence[Array], Flags]:
         return [views.move_axis(self(views.move_axis(operands[0], 0, 1)), 1, 0)], mapped
@@ -143,28 +178,55 @@ class RankSend(Message):
         return RankSend(self.count, tuple(sorted((to, source) for source, to in self.pairs)))(cotangent)
 
 
-def sum_scatter(x: Array, count: int) -> Array:
-    """Reduce-scatter: the sum over all ranks of this rank's row. It is stored at once: fused into a late reader, such
-    as an optimiser, it would keep all that was exchanged, which under ZeRO is the whole model's gradient."""
-    return Barrier().bind(reductions.reduce("add", RankExchange(count)(x), [0]))[0]
+def _members(count: int, groups: Groups) -> int:
+    return len(groups[0]) if groups else count
 
 
-def reduce(operation: str, x: Array, count: int) -> Array:
-    """The "add", "max" or "min" over all ranks, for any dtype. What MPI and NCCL do with a NaN is not defined."""
-    kind = dtypes.kind(x.dtype)
-    if kind == "c" and operation != "add":
-        return reductions.reduce(operation, RankGather(count)(x), [0])
+def _widened(message: Callable[[Array], Array], x: Array) -> Array:
+    """Applies it in a dtype that MPI and NCCL both compute with."""
     if x.dtype in dtypes.EMULATED:
-        return elementwise.convert(reduce(operation, elementwise.widen(x), count), x.dtype, x.type.weak)
-    if operation == "min":
-        flipped: Callable[[Array], Array] = (lambda y: -y) if kind == "f" else (lambda y: ~y)
-        return flipped(reduce("max", flipped(x), count))
+        return elementwise.convert(_widened(message, elementwise.widen(x)), x.dtype, x.type.weak)
     wide = _FLOAT_DTYPES.get(x.dtype.name, dtypes.INT32 if x.dtype.itemsize < 4 else x.dtype)
-    if wide != x.dtype:
-        return elementwise.convert(reduce(operation, elementwise.convert(x, wide), count), x.dtype, x.type.weak)
-    if operation == "add" or kind != "f":
-        return RankReduce(count, operation)(x)
+    if wide == x.dtype:
+        return message(x)
+    return elementwise.convert(message(elementwise.convert(x, wide)), x.dtype, x.type.weak)
+
+
+def gather(x: Array, count: int, groups: Groups = ()) -> Array:
+    """All-gather: the group's values along a new first axis."""
+    return views.reshape(x, (1, *x.shape)) if _members(count, groups) == 1 else RankGather(count, groups=groups)(x)
+
+
+def exchange(x: Array, count: int, groups: Groups = ()) -> Array:
+    """All-to-all along the first axis, which has a row for each member of the group."""
+    return x if _members(count, groups) == 1 else RankExchange(count, groups=groups)(x)
+
+
+def sum_scatter(x: Array, count: int, groups: Groups = ()) -> Array:
+    """Reduce-scatter: the sum over the group of this rank's row, for any dtype."""
+    if _members(count, groups) == 1:
+        return views.reshape(x, x.shape[1:])
+    return Barrier().bind(reductions.reduce("add", exchange(x, count, groups), [0]))[0]
+
+
+def reduce(operation: str, x: Array, count: int, groups: Groups = ()) -> Array:
+    """The "add", "max" or "min" over the group, for any dtype."""
+    if _members(count, groups) == 1:
+        return x
+    if operation == "add":
+        return _widened(RankReduce(count, "add", groups=groups), x)
+    if dtypes.kind(x.dtype) == "c":
+        return reductions.reduce(operation, gather(x, count, groups), [0])
+    return _widened(partial(_extreme, operation, RankReduce(count, "max", groups=groups)), x)
+
+
+def _extreme(operation: str, maximum: RankReduce, x: Array) -> Array:
+    """What MPI and NCCL do with a NaN is not defined, so they see none."""
+    is_float = dtypes.kind(x.dtype) == "f"
+    if operation == "min":
+        return -_extreme("max", maximum, -x) if is_float else ~maximum(~x)
+    if not is_float:
+        return maximum(x)
     is_nan, constant = x != x, lambda value: views.full(x.shape, value, x.dtype, x.type.weak)
-    largest = RankReduce(count, "max")(elementwise.select(is_nan, constant(-np.inf), x))
-    has_nan = RankReduce(count, "max")(elementwise.convert(is_nan, x.dtype)) > 0
-    return elementwise.select(has_nan, constant(np.nan), largest)
+    largest = maximum(elementwise.select(is_nan, constant(-np.inf), x))
+    return elementwise.select(maximum(elementwise.convert(is_nan, x.dtype)) > 0, constant(np.nan), largest)
