@@ -225,7 +225,8 @@ def _print(program: Program, title: str, names: dict[Atom, str]) -> list[str]:
 
     lines = [f"{title}({define(program.inputs)}):"]
     for primitive, inputs, outputs, source in program.equations:
-        lines.append(f"  {define(outputs)} = {primitive}({use(inputs)})" + (f"  # {source}" if source else ""))
+        comment = ", ".join(str(x) for x in (primitive.remark([atom.type for atom in inputs]), source) if x)
+        lines.append(f"  {define(outputs)} = {primitive}({use(inputs)})" + (f"  # {comment}" if comment else ""))
         for name, inner in primitive.programs():
             lines += ["    " + line for line in _print(inner, name, names)]
     return [*lines, f"  return {use(program.outputs)}"]

@@ -83,6 +83,10 @@ class Primitive:
         """The named axes that it communicates over, apart from those of its sub-programs."""
         return frozenset()
 
+    def remark(self, types: Sequence[ArrayType]) -> str:
+        """What a printed program says of it, before the user's line."""
+        return ""
+
     def parameters(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self._parameter_names}
 

@@ -22,18 +22,22 @@ from fjax.compiler.digest import short_hash
 from fjax.compiler.errors import DistributedError, user_source
 from fjax.compiler.ir import ArrayType
 from fjax.compiler.primitives.ranks import (
+    Groups,
     Message,
     RankAgree,
     RankExchange,
     RankGather,
     RankIndex,
     RankReduce,
+    RankScatter,
     RankSend,
 )
 from fjax.compiler.symbolic.dims import static
 
 # A waiting rank spins for about two latencies, then lets others have its core, and at last sleeps between looks.
 SPIN_NANOSECONDS, YIELD_NANOSECONDS, SLEEP_MICROSECONDS = 20_000, 10_000_000, 200
+MOST_BYTES = 2**31 - 1  # Of one call's operand or result: MPI counts in 32 bits.
+PIECE_BYTES = 64 << 20  # Of what `transfer` copies and sends at a time.
 EXITED = "has finished"
 REDUCED_TYPES = {
     "float32": MPI.FLOAT, "float64": MPI.DOUBLE,
@@ -48,6 +52,10 @@ rank, count = world.Get_rank(), world.Get_size()
 # Compiled code shares these words. They outlive a comparison that Ctrl-C cut short, which MPI may still complete.
 RANK, IS_WAITING, OFFERED, AGREED = 0, 1, 2, 6
 words = np.array([rank, *[0] * 9], np.int64)
+
+_communicators: dict[Groups, Any] = {(): world}
+# For compiled code: a word that is 0 until the communicator is made, and then a word with its handle.
+handles = defaultdict[Groups, np.ndarray](lambda: np.zeros(2, np.int64))
 
 
 def address(function: str) -> int:
@@ -139,6 +147,16 @@ def check_count(message: Message) -> None:
         )
 
 
+def communicator(message: Message) -> Any:
+    """That of this rank's group. All ranks make it together, so they must just have agreed on the message."""
+    if (groups := message.groups) not in _communicators:
+        group = message.group_of(rank)
+        made = _communicators[groups] = world.Split(group[0], group.index(rank))
+        handles[groups][0] = True
+        ctypes.memmove(handles[groups][1:].ctypes.data, MPI._addressof(made), MPI._sizeof(made))
+    return _communicators[groups]
+
+
 def send(message: Message, operands: Sequence[np.ndarray]) -> list[np.ndarray]:
     """What compiled code does for a message, for the reference back end."""
     check_count(message)
@@ -149,20 +167,38 @@ def send(message: Message, operands: Sequence[np.ndarray]) -> list[np.ndarray]:
     if isinstance(message, RankAgree):
         return []
     (type,) = message.result_types(types)
-    x, result = np.array(operands[0], order="C"), np.zeros(static(type.shape), type.dtype)
-    element = dtypes.to_real(x.dtype) if isinstance(message, RankReduce) else np.dtype(np.uint8)
-    sent, received = (each.reshape(-1).view(element) for each in (x, result))
+    transfer(message, np.ascontiguousarray(operands[0]), result := np.empty(static(type.shape), type.dtype))
+    return [result]
+
+
+def transfer(message: Message, operand: np.ndarray, result: np.ndarray) -> None:
+    """Sends a message of any size, on which the ranks have agreed. Both arrays are in row-major order."""
+    element = dtypes.to_real(operand.dtype) if isinstance(message, RankReduce | RankScatter) else np.dtype(np.uint8)
+    rows = lambda x, is_stacked: x.reshape(-1).view(element).reshape(message.members if is_stacked else 1, -1)
+    sent = rows(operand, isinstance(message, RankScatter | RankExchange))
+    received = rows(result, isinstance(message, RankGather | RankExchange))
+    width = max(PIECE_BYTES // (element.itemsize * max(len(sent), len(received))), 1)
+    for start in range(0, sent.shape[1], width):
+        # MPI gets copies, since after Ctrl-C it may outlive the caller's memory.
+        piece, landed = sent[:, start : start + width].copy(), np.zeros_like(received[:, start : start + width])
+        _completed(*_started(message, piece, landed))
+        received[:, start : start + width] = landed
+
+
+def _started(message: Message, sent: np.ndarray, received: np.ndarray) -> list[MPI.Request]:
+    group = communicator(message)
     match message:
         case RankReduce():
-            _completed(world.Iallreduce(sent, received, OPERATIONS[message.operation]))
+            return [group.Iallreduce(sent, received, OPERATIONS[message.operation])]
+        case RankScatter():
+            return [group.Ireduce_scatter_block(sent, received, MPI.SUM)]
         case RankGather():
-            _completed(world.Iallgather(sent, received))
+            return [group.Iallgather(sent, received)]
         case RankExchange():
-            _completed(world.Ialltoall(sent, received))
-        case RankSend():
-            source, destination = (MPI.PROC_NULL if peer < 0 else peer for peer in message.peers(rank))
-            _completed(world.Irecv(received, source), world.Isend(sent, destination))
-    return [result]
+            return [group.Ialltoall(sent, received)]
+    assert isinstance(message, RankSend)
+    source, destination = (MPI.PROC_NULL if peer < 0 else peer for peer in message.peers(rank))
+    return [world.Irecv(received, source), world.Isend(sent, destination)]
 
 
 Message.transport = send

@@ -20,6 +20,7 @@ from fjax.backends.cluster.topology import topology
 from fjax.backends.cuda.libraries import NOT_READY, GpuError, nccl
 from fjax.backends.cuda.runtime import STREAM, Gpu
 from fjax.compiler.errors import BackendError, DistributedError
+from fjax.compiler.primitives.ranks import Groups
 
 Request = tuple[Any, ...]  # A function and its arguments.
 _SPIN_SECONDS, _SLEEP_SECONDS = 0.002, 0.0001  # Of a wait. Sleeping adds little to one that has lasted that long.
@@ -30,22 +31,35 @@ _lock = threading.Lock()  # All GPUs must get their messages in one order.
 
 
 class Clique:
-    """This process's communicators in a group of `count` ranks. All of their processes make it together."""
+    """This process's communicators among `count` ranks. All of their processes make it together."""
 
     def __init__(self, gpus: Sequence[Gpu], count: int) -> None:
-        self.gpus, self.nccl, self.failure = gpus, nccl(), ""
-        self.communicators: list[Any] = []
-        first = first_rank(gpus, count)
-        with gpus[0].current():
-            name = self.nccl.get_unique_id() if first == 0 else None
-        if count > len(gpus):
-            from fjax.backends.cluster import mpi
-
-            name = mpi.broadcast_object(name, "starts NCCL")
-        join = lambda rank: self.communicators.append(self.nccl.NcclCommunicator(count, name, rank))
-        self.queue([(join, first + place)] for place in range(len(gpus)))
+        self.gpus, self.count, self.nccl, self.failure = gpus, count, nccl(), ""
+        self._communicators: dict[Groups, list[Any]] = {}
+        self.communicators(())
         for gpu in gpus:
             gpu.watchers.append(self.watch)
+
+    def communicators(self, groups: Groups) -> list[Any]:
+        """Each GPU's, within its group. All processes must first ask for them together."""
+        if groups not in self._communicators:
+            first = first_rank(self.gpus, self.count)
+            own = range(first, first + len(self.gpus))
+            group_of = {rank: group for group in groups or [tuple(range(self.count))] for rank in group}
+            with self.gpus[0].current():
+                names = {rank: self.nccl.get_unique_id() for rank in own if group_of[rank][0] == rank}
+            if self.count > len(own):
+                from fjax.backends.cluster import mpi
+
+                for each in mpi.gather_objects(names, f"starts NCCL{f' within {groups}' if groups else ''}"):
+                    names |= each
+            made: list[Any] = []
+            join = lambda rank, group: made.append(
+                self.nccl.NcclCommunicator(len(group), names[group[0]], group.index(rank))
+            )
+            self.queue([(join, rank, group_of[rank])] for rank in own)
+            self._communicators[groups] = made
+        return self._communicators[groups]
 
     def queue(self, requests: Iterable[Iterable[Request]]) -> None:
         """Makes each GPU's requests, as one group."""
@@ -71,11 +85,12 @@ class Clique:
         self._check()
         while gpu.cuda.runtime.streamQuery(STREAM) == NOT_READY:
             try:
-                for other, communicator in zip(self.gpus, self.communicators):
+                for other, *communicators in zip(self.gpus, *self._communicators.values()):
                     with other.current():
                         if other.cuda.runtime.streamQuery(STREAM) not in (0, NOT_READY):
                             other.cuda.runtime.streamSynchronize(STREAM)  # Which raises its fault.
-                        communicator.check_async_error()
+                        for communicator in communicators:
+                            communicator.check_async_error()
             except BackendError as error:
                 self._abort(error.problem)
                 raise
@@ -83,7 +98,7 @@ class Clique:
 
     def _abort(self, reason: str) -> None:
         self.failure = reason
-        for communicator in self.communicators:
+        for communicator in itertools.chain(*self._communicators.values()):
             communicator.abort()
 
     def _check(self) -> None:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable
 
 from fjax.compiler.ir import Atom, Equation, EquationBuilder, Program
 from fjax.compiler.primitive import sends_messages
@@ -16,50 +16,68 @@ _ALONE_BYTES = 4 << 20  # Copying this much into a bucket takes longer than star
 _BUCKET_BYTES = 32 << 20
 
 
+class _Queue:
+    """Equations in their new order. Those that need the result of an open bucket are held back until it is sent."""
+
+    def __init__(self) -> None:
+        self.equations = list[Equation]()
+        self.buckets = defaultdict[Hashable, list[Equation]](list)
+        self._filled = Counter[Hashable]()
+        self._held = list[Equation]()
+        self._needs = dict[
+            Atom | None, set[Hashable]
+        ]()  # The buckets that each value waits for. None: the last effect.
+
+    def needs(self, values: Iterable[Atom | None]) -> set[Hashable]:
+        return {key for value in values for key in self._needs.get(value, ())}
+
+    def add(self, equation: Equation) -> None:
+        order = [None] * has_effects(equation.primitive)
+        if needs := self.needs([*equation.inputs, *order]):
+            self._needs.update(dict.fromkeys([*equation.outputs, *order], needs))
+        (self._held if needs else self.equations).append(equation)
+
+    def add_reduction(self, equation: Equation, size: int) -> None:
+        key = (equation.primitive, equation.inputs[0].type.dtype)
+        self.buckets[key].append(equation)
+        self._needs[equation.outputs[0]] = {key}
+        self._filled[key] += size
+        if self._filled[key] >= _BUCKET_BYTES:
+            self.send([key])
+
+    def send(self, keys: Iterable[Hashable]) -> None:
+        if not (chosen := set(keys)):
+            return
+        for key in [key for key in self.buckets if key in chosen]:  # In an order that is the same in every process.
+            self.equations += _joined(self.buckets.pop(key))
+            del self._filled[key]
+        self._needs = {each.outputs[0]: {key} for key, bucket in self.buckets.items() for each in bucket}
+        held, self._held = self._held, []
+        for equation in held:
+            self.add(equation)
+
+
 def join_messages(program: Program) -> Program:
-    """A reduction waits, with all that reads it, for the next other message, or a reduction that needs its result.
+    """A small reduction waits, with all that reads it, until a message needs the result of one in its bucket.
 
     Other effects keep their order, and send nothing early: a print that only one rank has must not change its buckets.
     """
     if not any(has_effects(x.primitive) and sends_messages(x.primitive) for x in program.equations):
         return program
-    equations, waiting, readers, late = list[Equation](), list[Equation](), list[Equation](), set[Atom]()
-
-    def send() -> None:
-        equations.extend([*(each for bucket in _buckets(waiting) for each in _joined(bucket)), *readers])
-        for collection in (waiting, readers, late):
-            collection.clear()
-
+    queue = _Queue()
     for equation in program.equations:
-        equation = equation._replace(primitive=equation.primitive.map_programs(join_messages))
-        is_reduction = isinstance(equation.primitive, RankReduce)
-        if not late.isdisjoint(equation.inputs) if is_reduction else sends_messages(equation.primitive):
-            send()
-        is_effect = not is_reduction and has_effects(equation.primitive)
-        is_queued = is_effect and any(has_effects(x.primitive) for x in readers)
-        if is_reduction or is_queued or not late.isdisjoint(equation.inputs):
-            (waiting if is_reduction else readers).append(equation)
-            late.update(equation.outputs)
-        else:
-            equations.append(equation)
-    send()
-    return Program(program.inputs, equations, program.outputs)
-
-
-def _buckets(reductions: Sequence[Equation]) -> Iterator[list[Equation]]:
-    open_buckets, filled = defaultdict[Hashable, list[Equation]](list), defaultdict[Hashable, int](int)
-    for equation in reductions:
-        type = equation.inputs[0].type
-        key, size = (equation.primitive, type.dtype), estimate(type.size) * type.dtype.itemsize
-        if size >= _ALONE_BYTES:
-            yield [equation]
+        equation = equation._replace(primitive=(primitive := equation.primitive.map_programs(join_messages)))
+        if not sends_messages(primitive):
+            queue.add(equation)
             continue
-        open_buckets[key].append(equation)
-        filled[key] += size
-        if filled[key] >= _BUCKET_BYTES:
-            del filled[key]
-            yield open_buckets.pop(key)
-    yield from open_buckets.values()
+        queue.send(queue.buckets if any(primitive.programs()) else queue.needs(equation.inputs))
+        size = sum(estimate(x.type.size) * x.type.dtype.itemsize for x in equation.inputs)
+        if isinstance(primitive, RankReduce) and size < _ALONE_BYTES:
+            queue.add_reduction(equation, size)
+        else:
+            queue.equations.append(equation)
+    queue.send(queue.buckets)
+    return Program(program.inputs, queue.equations, program.outputs)
 
 
 def _joined(bucket: list[Equation]) -> list[Equation]:

@@ -18,7 +18,6 @@ from fjax.compiler.array import Array
 from fjax.compiler.ir import ArrayType
 from fjax.compiler.primitive import Communication, Flags, Interpreter, Routine, Tangents, primitive, shares_parameters
 from fjax.compiler.primitives import elementwise, reductions, views
-from fjax.compiler.primitives.checkpoint import Barrier
 from fjax.compiler.symbolic.dims import Dim, static
 
 Groups = tuple[tuple[int, ...], ...]  # Equally long, with each rank in one of them. None at all is one of all ranks.
@@ -57,6 +56,13 @@ class Message(Communication, Routine):
         """Equal on the ranks that may exchange it."""
         within = f" within {[list(group) for group in self.groups]}" if self.groups else ""
         return f"{self.verb} {str(types[0]).lstrip('~')}{within}"
+
+    def remark(self, types: Sequence[ArrayType]) -> str:
+        """The size of the array that each rank puts in."""
+        return "".join(f"{static([type.size])[0] * type.dtype.itemsize:,} bytes" for type in types)
+
+    def __repr__(self) -> str:
+        return f"{super().__repr__()[:-1]}, groups={self.groups}]" if self.groups else super().__repr__()
 
     @property
     def verb(self) -> str:
@@ -133,7 +139,7 @@ class RankGather(Message):
 class RankScatter(Message):
     """Reduce-scatter: member `i` of the group gets the sum of everyone's row `i`. It takes what `RankReduce` takes."""
 
-    verb = "sums and scatters"
+    verb, operation = "sums and scatters", "add"
 
     def result_types(self, types: Sequence[ArrayType]) -> Sequence[ArrayType]:
         assert types[0].shape[0] == self.members, (types, self.members)
@@ -206,7 +212,7 @@ def sum_scatter(x: Array, count: int, groups: Groups = ()) -> Array:
     """Reduce-scatter: the sum over the group of this rank's row, for any dtype."""
     if _members(count, groups) == 1:
         return views.reshape(x, x.shape[1:])
-    return Barrier().bind(reductions.reduce("add", exchange(x, count, groups), [0]))[0]
+    return _widened(RankScatter(count, groups=groups), x)
 
 
 def reduce(operation: str, x: Array, count: int, groups: Groups = ()) -> Array:

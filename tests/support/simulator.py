@@ -51,7 +51,7 @@ def _send(message, operands):
         rows = rows[:, group.index(rank)]
     if isinstance(message, ranks.RankGather | ranks.RankExchange):
         return [rows]
-    combine = np.fmax if getattr(message, "operation", "add") == "max" else np.add  # MPI may lose a NaN.
+    combine = np.fmax if message.operation == "max" else np.add  # MPI may lose a NaN.
     return [np.asarray(combine.reduce(rows, dtype=x.dtype))]
 
 

@@ -16,7 +16,7 @@ from fjax.compiler.primitives.callbacks import Callback
 from fjax.compiler.symbolic.dims import Dim, static
 
 
-def _view(address: int, type: ArrayType) -> np.ndarray:
+def view_at(address: int, type: ArrayType) -> np.ndarray:
     shape, (size,) = static(type.shape), static([type.size * type.dtype.itemsize])
     if not size:
         return np.zeros(shape, type.dtype)
@@ -31,9 +31,9 @@ def _run(callback: Callback, types: Sequence[ArrayType], symbolic: Sequence[Dim]
         fixed = lambda type: type.with_shape(sizes.get(dim, dim) for dim in type.shape)
         callback, types = replace(callback, types=tuple(map(fixed, callback.types))), list(map(fixed, types))
     # No view of the program's memory is in a frame while the user's code runs, where a traceback would keep it.
-    results = callback.call([np.array(_view(address, type)) for address, type in zip(addresses, types)])
+    results = callback.call([np.array(view_at(address, type)) for address, type in zip(addresses, types)])
     for address, type, result in zip(addresses[len(types) :], callback.types, results, strict=True):
-        _view(address, type)[...] = result
+        view_at(address, type)[...] = result
 
 
 def emit(site: Site) -> None:

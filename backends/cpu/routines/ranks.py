@@ -1,7 +1,9 @@
 """Calls MPI from compiled code, on the thread that called the program. `cluster/mpi.py` has the protocol."""
 
+import ctypes
 import time
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from mpi4py import MPI
@@ -9,11 +11,23 @@ from mpi4py import MPI
 from fjax.backends.cluster import mpi
 from fjax.backends.cpu.builder import BOOL, I32, I64, POINTER, Function, Value
 from fjax.backends.cpu.routines import Site
-from fjax.backends.cpu.routines.callback import call_python
+from fjax.backends.cpu.routines.callback import call_python, view_at
 from fjax.backends.cpu.runtime import system
 from fjax.backends.cpu.runtime.objects import imported
 from fjax.compiler import dtypes
-from fjax.compiler.primitives.ranks import RankAgree, RankExchange, RankGather, RankIndex, RankReduce, RankSend
+from fjax.compiler.digest import short_hash
+from fjax.compiler.ir import ArrayType
+from fjax.compiler.primitives.ranks import (
+    Groups,
+    Message,
+    RankAgree,
+    RankExchange,
+    RankGather,
+    RankIndex,
+    RankReduce,
+    RankScatter,
+    RankSend,
+)
 from fjax.compiler.symbolic.dims import static
 
 _STATUS_WORDS = 8  # Room for an `MPI_Status` in any implementation.
@@ -25,6 +39,15 @@ def _handle(function: Function, name: str, handle: Any) -> Value:
     return imported(function, f"mpi_{name}", MPI._addressof(handle)).load(I32 if MPI._sizeof(handle) == 4 else I64)
 
 
+def _group_words(function: Function, groups: Groups) -> Value:
+    return imported(function, f"mpi_groups_{short_hash(str(groups))}", mpi.handles[groups].ctypes.data)
+
+
+def _communicator(function: Function, groups: Groups) -> Value:
+    world = _handle(function, "world", mpi.world)
+    return _group_words(function, groups).offset(1, I64).load(world.type) if groups else world
+
+
 def _word(function: Function, position: int) -> Value:
     return imported(function, "fjax_job", mpi.words.ctypes.data).offset(position, I64)
 
@@ -34,10 +57,10 @@ def _call(function: Function, name: str, *arguments: Value | int) -> None:
     function.call(imported(function, name, mpi.address(name)), I32, *values)
 
 
-def _start(function: Function, name: str, *arguments: Value | int) -> Value:
-    """Starts a nonblocking operation on the job's communicator, and gives its request."""
+def _start(function: Function, name: str, *arguments: Value | int, groups: Groups = ()) -> Value:
+    """Starts a nonblocking operation within this rank's group, and gives its request."""
     request = function.allocate(I64)
-    _call(function, name, *arguments, _handle(function, "world", mpi.world), request)
+    _call(function, name, *arguments, _communicator(function, groups), request)
     return request
 
 
@@ -65,7 +88,7 @@ def _wait(site: Site, request: Value, is_comparison: bool) -> Value:
 
 
 def _agree(site: Site, failed: str) -> None:
-    """As `mpi.agree`. Python is called only if there is something to report."""
+    """As `mpi.agree`. Python is called only if there is something to report, or a communicator to make."""
     function, message, status = site.function, site.routine, site.status
     assert status is not None
     description = message.describe(site.types)
@@ -84,8 +107,10 @@ def _agree(site: Site, failed: str) -> None:
     differs = is_waiting.load(I64).ne(0)
     for position, word in enumerate(words):
         differs |= agreed.item(position, I64).ne(word)
+    if message.groups:
+        differs |= _group_words(function, message.groups).load(I64).eq(0)
     with function.when(differs, rarely=True):
-        status.store(call_python(site, lambda _: mpi.check(description), agreed))
+        status.store(call_python(site, lambda _: (mpi.check(description), mpi.communicator(message)), agreed))
         function.leave_if(status.load(I32).ne(0), failed)
 
 
@@ -100,19 +125,23 @@ def _transfer(site: Site) -> list[Value]:
     function, message = site.function, site.routine
     (type,), (sent,), (received,) = site.types, site.operands, site.results
     (size,), byte = static([type.size * type.dtype.itemsize]), _handle(function, "byte", MPI.BYTE)
+    start, row = partial(_start, function, groups=message.groups), size // message.members
     match message:
         case _ if size == 0:
             return []
-        case RankReduce():
-            part = dtypes.to_real(type.dtype)
-            element = _handle(function, part.name, mpi.REDUCED_TYPES[part.name])
-            operation = _handle(function, message.operation, mpi.OPERATIONS[message.operation])
-            return [_start(function, "MPI_Iallreduce", sent, received, size // part.itemsize, element, operation)]
+        case RankReduce() | RankScatter():
+            part, name = dtypes.to_real(type.dtype), message.operation
+            handles = (
+                _handle(function, part.name, mpi.REDUCED_TYPES[part.name]),
+                _handle(function, name, mpi.OPERATIONS[name]),
+            )
+            if isinstance(message, RankScatter):
+                return [start("MPI_Ireduce_scatter_block", sent, received, row // part.itemsize, *handles)]
+            return [start("MPI_Iallreduce", sent, received, size // part.itemsize, *handles)]
         case RankGather():
-            return [_start(function, "MPI_Iallgather", sent, size, byte, received, size, byte)]
+            return [start("MPI_Iallgather", sent, size, byte, received, size, byte)]
         case RankExchange():
-            each = size // message.count
-            return [_start(function, "MPI_Ialltoall", sent, each, byte, received, each, byte)]
+            return [start("MPI_Ialltoall", sent, row, byte, received, row, byte)]
     assert isinstance(message, RankSend)
     source, destination = (_peer(function, peers) for peers in zip(*map(message.peers, range(message.count))))
     with function.when(source.eq(MPI.PROC_NULL)):
@@ -123,14 +152,26 @@ def _transfer(site: Site) -> list[Value]:
     ]
 
 
+def _in_pieces(message: Message, types: Sequence[ArrayType], table: int) -> None:
+    mpi.transfer(message, *map(view_at, (ctypes.c_int64 * 2).from_address(table)[:], types))
+
+
 def emit(site: Site) -> None:
-    function = site.function
-    mpi.check_count(site.routine)
-    if isinstance(site.routine, RankIndex):
+    function, message = site.function, site.routine
+    mpi.check_count(message)
+    if isinstance(message, RankIndex):
         site.results[0].store(_word(function, mpi.RANK).load(I64).to(I32))
         return
     _agree(site, failed := function.label())
-    for request in [] if isinstance(site.routine, RankAgree) else _transfer(site):
-        _wait(site, request, is_comparison=False)
+    types = [*site.types, *message.result_types(site.types)]
+    if any(size > mpi.MOST_BYTES for size in static([type.size * type.dtype.itemsize for type in types])):
+        table = function.allocate(POINTER, 2)
+        for position, buffer in enumerate([*site.operands, *site.results]):
+            table.offset(position, POINTER).store(buffer)
+        assert site.status is not None
+        site.status.store(call_python(site, partial(_in_pieces, message, types), table))
+    elif types:
+        for request in _transfer(site):
+            _wait(site, request, is_comparison=False)
     function.jump(failed)
     function.place(failed)

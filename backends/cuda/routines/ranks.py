@@ -11,7 +11,16 @@ from fjax.backends.cuda.routines import Site
 from fjax.backends.cuda.runtime import STREAM, Gpu
 from fjax.compiler import dtypes
 from fjax.compiler.ir import ArrayType
-from fjax.compiler.primitives.ranks import Message, RankAgree, RankExchange, RankGather, RankIndex, RankReduce, RankSend
+from fjax.compiler.primitives.ranks import (
+    Message,
+    RankAgree,
+    RankExchange,
+    RankGather,
+    RankIndex,
+    RankReduce,
+    RankScatter,
+    RankSend,
+)
 from fjax.compiler.symbolic.dims import static
 
 
@@ -41,6 +50,7 @@ class _Send(Joint):
         elif (clique := clique_of(gpus, message.count)) is None:
             self._through_host(gpus[0], *addresses[gpus[0]])
         else:
+            clique.communicators(message.groups)
             self._agree(gpus)  # After connecting, which a process might do that the others do not.
             clique.queue(self._requests(clique, first, place, *addresses[gpu]) for place, gpu in enumerate(gpus))
 
@@ -57,18 +67,19 @@ class _Send(Joint):
         gpu.write(received, result)
 
     def _requests(self, clique: Clique, first: int, place: int, sent: int, received: int) -> Iterator[Request]:
-        nccl, link, size, message = clique.nccl, clique.communicators[place], self.bytes, self.message
+        nccl, size, message = clique.nccl, self.bytes, self.message
+        link, each = clique.communicators(message.groups)[place], size // message.members
         match message:
-            case RankReduce():
+            case RankReduce() | RankScatter():
                 part = dtypes.to_real(self.types[0].dtype)
                 element = getattr(nccl, f"NCCL_{part.name.upper()}")
                 operation = nccl.NCCL_SUM if message.operation == "add" else nccl.NCCL_MAX
-                yield link.allReduce, sent, received, size // part.itemsize, element, operation, STREAM
+                call, length = (link.allReduce, size) if isinstance(message, RankReduce) else (link.reduceScatter, each)
+                yield call, sent, received, length // part.itemsize, element, operation, STREAM
             case RankGather():
                 yield link.allGather, sent, received, size, nccl.NCCL_UINT8, STREAM
             case RankExchange():
-                each = size // message.count
-                for peer in range(message.count):
+                for peer in range(message.members):
                     yield link.send, sent + peer * each, each, nccl.NCCL_UINT8, peer, STREAM
                     yield link.recv, received + peer * each, each, nccl.NCCL_UINT8, peer, STREAM
             case RankSend():

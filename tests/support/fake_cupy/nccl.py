@@ -6,6 +6,7 @@ on MPI, and runs at once.
 
 import os as _os
 import threading as _threading
+from collections import Counter as _Counter
 from collections import defaultdict as _defaultdict
 from collections import namedtuple as _namedtuple
 
@@ -18,7 +19,8 @@ NCCL_UINT8, NCCL_INT32, NCCL_UINT32, NCCL_INT64, NCCL_UINT64, NCCL_FLOAT32, NCCL
 _DTYPES = {1: "uint8", 2: "int32", 3: "uint32", 4: "int64", 5: "uint64", 7: "float32", 8: "float64"}
 _INVALID_ARGUMENT, _INVALID_USAGE = 4, 5
 
-_Posted = _namedtuple("_Posted", "rank kind form peer sent received")  # `form` must be equal on the ranks that meet.
+# `team` is the communicator's id and count. `form` must be equal on the ranks that meet.
+_Posted = _namedtuple("_Posted", "team rank kind form peer sent received")
 
 
 class _Group(_threading.local):
@@ -72,7 +74,7 @@ class NcclCommunicator:
         if not (type(commId) is bytes and len(commId) == 128 and 0 <= rank < ndev):
             raise NcclError(_INVALID_ARGUMENT)
         self._count, self._name, self._rank, self._device = ndev, commId, rank, _machine.current().device
-        self._local = None  # This process's communicators of the same name, from the group's end until an abort.
+        self._local = None  # This process's communicators that were made with it, from the group's end until an abort.
         groupStart()
         _group.joining.append(self)
         groupEnd()
@@ -90,6 +92,9 @@ class NcclCommunicator:
     def allGather(self, sendbuf, recvbuf, count, datatype, stream):
         self._post("allGather", count, datatype, stream, sendbuf, recvbuf)
 
+    def reduceScatter(self, sendbuf, recvbuf, recvcount, datatype, op, stream):
+        self._post("reduceScatter", recvcount, datatype, stream, sendbuf, recvbuf, op=op)
+
     def send(self, sendbuf, count, datatype, peer, stream):
         self._post("send", count, datatype, stream, sendbuf, None, peer)
 
@@ -104,37 +109,48 @@ class NcclCommunicator:
             raise _machine.Misuse(f"{kind} is not on the default stream of its communicator's device")
         machine.refuse_capture(kind)
         view = lambda address, count: None if address is None else machine.array(address, count, dtype, kind)
-        buffers = view(sent, count), view(received, count * (self._count if kind == "allGather" else 1))
+        length = lambda stacked: count * (self._count if kind == stacked else 1)
+        buffers = view(sent, length("reduceScatter")), view(received, length("allGather"))
         groupStart()
-        _group.posted.append((self, _Posted(self._rank, kind, (count, dtype, op), peer, *buffers)))
+        _group.posted.append(
+            (self, _Posted((self._name, self._count), self._rank, kind, (count, dtype, op), peer, *buffers))
+        )
         groupEnd()
 
 
 def _connect(local):
-    count, world = local[0]._count, None
+    """One process's groups of ranks lie within it only if all processes' do."""
+    world, joined = None, _Counter(each._name for each in local)
     seats = [(each._name, each._count, each._rank, each._device.number) for each in local]
-    if len(local) < count:
+    if any(joined[each._name] < each._count for each in local):
         from fjax.backends.cluster.topology import topology
 
         if topology.count == 1:
-            raise _machine.Misuse(f"{len(local)} of {count} ranks join, and would wait for the others forever")
+            raise _machine.Misuse("only some ranks join, and would wait for the others forever")
         from mpi4py import MPI
 
         world = MPI.COMM_WORLD.Dup()
         seats = [each for own in world.allgather(seats) for each in own]
-    if sorted(each[:3] for each in seats) != [(local[0]._name, count, rank) for rank in range(count)]:
+    teams = sorted({each[:2] for each in seats})
+    if sorted(each[:3] for each in seats) != [(name, count, rank) for name, count in teams for rank in range(count)]:
         raise _machine.Misuse("the ranks that join differ in their id or their count, or one is missing")
-    if len({each[3] for each in seats}) < count:  # Two are on one GPU.
+    if len({each[3] for each in seats}) < len(seats):  # Two are on one GPU.
         raise NcclError(_INVALID_USAGE)
     _machine.current().counts["communicators"] += len(local)
     for each in local:
         each._local, each._world = local, world
 
 
-def _routes(calls, count):
+def _routes(calls):
     """For each call that receives, the positions of those whose data it gets."""
-    collectives, sends, receipts = (_defaultdict(list) for _ in range(3))
+    return {at: met for team in {call.team for call in calls} for at, met in _team_routes(calls, team).items()}
+
+
+def _team_routes(calls, team):
+    (_, count), (collectives, sends, receipts) = team, (_defaultdict(list) for _ in range(3))
     for position, call in enumerate(calls):
+        if call.team != team:
+            continue
         if call.kind == "send":
             sends[call.rank, call.peer].append(position)
         elif call.kind == "recv":
@@ -157,7 +173,9 @@ def _deliver(calls, routes):
     sent = [None if call.sent is None else call.sent.copy() for call in calls]
     for position, sources in routes.items():
         call, parts = calls[position], [sent[source] for source in sources]
-        if call.received is not None and call.kind == "allReduce":
+        if call.received is not None and call.kind in ("allReduce", "reduceScatter"):
+            if call.kind == "reduceScatter":
+                parts = [part.reshape(len(parts), -1)[call.rank] for part in parts]
             with _np.errstate(all="ignore"):  # A NaN loses, which NCCL leaves open.
                 call.received[:] = {NCCL_SUM: _np.add, NCCL_MAX: _np.fmax}[call.form[2]].reduce(parts)
         elif call.received is not None:
@@ -175,8 +193,8 @@ def _launch(posted):
         everyone = first._world.allgather([call._replace(received=None) for call in calls])
         everyone[first._world.rank] = calls
         calls = [call for own in everyone for call in own]
-        return _deliver(calls, _routes(calls, first._count))
-    routes, arrived = _routes(calls, first._count), set()
+        return _deliver(calls, _routes(calls))
+    routes, arrived = _routes(calls), set()
 
     def arrive(device):
         """The first to come has the others catch up."""
