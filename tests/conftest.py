@@ -72,13 +72,18 @@ def _platform(request):
 
                 stack.enter_context(emulated_gpus())
             else:
-                os.environ["FJAX_PLATFORM"] = "cuda"
+                from hardware import VARIABLE
+
+                os.environ["FJAX_PLATFORM"] = os.environ[VARIABLE] = "cuda"
             try:
                 fjax.devices("gpu")
             except fjax.errors.BackendError as error:
                 pytest.skip(f"no GPU to run on: {error.problem}")
             fjax.config.update("jax_platforms", "cuda")
             assert fjax.default_backend() == "gpu"
+            from fjax.backends.cuda import verdicts
+
+            verdicts.assume_passed(fjax.devices()[0].gpu)  # A path that does not work must fail its tests.
         yield
 
 

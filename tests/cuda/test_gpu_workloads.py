@@ -7,7 +7,8 @@ from functools import cache
 import numpy as np
 import pytest
 import workloads
-from emulation import LIBRARY_PATHS, emulated_gpus
+from emulation import LIBRARY_PATHS
+from hardware import some_gpu
 from ptxas import ptxas_report
 
 import fjax
@@ -65,11 +66,12 @@ def small(name):
 @pytest.mark.parametrize(
     ("name", "target"), slow_unless(itertools.product(NAMES, SMALL_TARGETS), "conjugate_gradients")
 )
+@pytest.mark.gpu
 def test_a_small_workload_matches_the_reference_in_one_launch(name, target):
     function, options, arguments, want = small(name)
     # Two units in the last place of bfloat16, or of TF32 for the products of a float32 network.
     tolerance = 2**-6 if name.endswith("bf16") else 2**-9 if name.endswith("f32") else 1e-5
-    with emulated_gpus(**SMALL_TARGETS[target]) as machine:
+    with some_gpu(**SMALL_TARGETS[target]) as machine:
         step, device = fjax.jit(function, backend="cuda", **options), fjax.devices("gpu")[0]
         for _ in range(2):  # The second call patches the graph of the first.
             placed = fjax.block_until_ready(fjax.device_put(arguments, device))
@@ -79,6 +81,7 @@ def test_a_small_workload_matches_the_reference_in_one_launch(name, target):
             got = fjax.tree.leaves(fjax.device_get(results))
             assert all(distance <= tolerance for distance in distances(got, want))
         assert counts["graph launches"] + counts["launches"] <= 1 and counts["waits"] + counts["polls"] == 0
+        assert not machine.refusals
 
 
 @cache

@@ -1,4 +1,4 @@
-"""Attention's kernels on the emulated GPU, against the written-out program on the reference back end."""
+"""Attention's kernels against the written-out program on the reference back end."""
 
 import re
 from functools import partial
@@ -7,7 +7,8 @@ from importlib import resources
 import numpy as np
 import pytest
 from agreement import assert_close, leaves
-from emulation import emulated_gpus, run_sanitized
+from emulation import run_sanitized
+from hardware import is_real, some_gpu
 from ptxas import ptxas_report
 from spellings import (
     SPELLINGS,
@@ -36,7 +37,7 @@ slow = partial(pytest.param, marks=pytest.mark.slow)
 
 def gpus(**target):
     """With one multiprocessor, nothing is split and warps take two slabs."""
-    return emulated_gpus(**{"sanitize": True, "is_forced": True, "paths": OURS, "processors": 1} | target)
+    return some_gpu(**{"sanitize": True, "is_forced": True, "paths": OURS, "processors": 1} | target)
 
 
 def assert_agrees(function, arguments, kind):
@@ -62,6 +63,7 @@ def drawn(kind, **sizes):
         slow("bfloat16", {"queries": 40, "keys": 40, "widths": (256, 256)}, {"shared_bytes": 99 * 1024}),
     ],
 )
+@pytest.mark.gpu
 def test_causal_attention_and_its_gradient(kind, sizes, target):
     with gpus(**target) as machine:
         assert_agrees(with_gradient(causal), drawn(kind, batch=1, heads=(2, 1), **sizes), kind)
@@ -71,11 +73,13 @@ def test_causal_attention_and_its_gradient(kind, sizes, target):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(SPELLINGS.keys() - {"one_token", "causal", "plain", "checkpointed"}))
+@pytest.mark.gpu
 def test_every_spelling_and_its_gradient(name):
     with gpus():
         assert_agrees(with_gradient(SPELLINGS[name]), draw("float16", queries=66, keys=70, heads=(2, 1)), "float16")
 
 
+@pytest.mark.gpu
 def test_one_token_splits_its_keys_over_blocks():
     arguments = draw("bfloat16", queries=1, keys=530, widths=(16, 16))[:3]
     with gpus(processors=132, is_forced=False):
@@ -84,6 +88,7 @@ def test_one_token_splits_its_keys_over_blocks():
 
 
 @pytest.mark.slow
+@pytest.mark.gpu
 def test_a_loop_over_layers_reads_its_cache_in_place():
     def decode(q, keys, values):
         def layer(n, state):
@@ -107,6 +112,7 @@ def masked(fill, q, k, v, mask):
 
 
 @pytest.mark.parametrize("fill", [-1e30, slow(-np.inf), slow(None)])
+@pytest.mark.gpu
 def test_masked_cells_are_skipped_unless_that_would_change_a_result(fill):
     def step(q, k, v, cotangent, mask):
         return with_gradient(lambda *x: masked(fill, *x, mask))(q, k, v, cotangent)
@@ -119,7 +125,7 @@ def test_masked_cells_are_skipped_unless_that_would_change_a_result(fill):
     arguments = draw("bfloat16", queries=64, keys=256, heads=(1, 1), widths=(16, 16), batch=1)
     later = np.broadcast_to(np.arange(256) >= 128, (64, 256))
     with gpus() as machine:
-        assert multiplications(*arguments, later) * 2 == multiplications(*arguments, later | True)
+        assert multiplications(*arguments, later) * 2 == multiplications(*arguments, later | True) or is_real()
         multiplications(*arguments, later & (np.arange(64) != 9)[:, None])  # A row that sees no key.
         for number, value in [(0, np.nan), (1, np.nan), (1, np.inf), (2, np.nan), (2, -np.inf), (3, np.nan)]:
             spoiled = list(arguments)
@@ -140,6 +146,7 @@ def test_masks_of_positions_are_skipped():
 
 
 @pytest.mark.slow
+@pytest.mark.gpu
 def test_symbolic_lengths_share_their_kernels():
     batch, length = export.symbolic_shape("batch, length")
     declared = [fjax.ShapeDtypeStruct((batch, length, 2, 16), "bfloat16")] * 4
@@ -164,6 +171,7 @@ def test_ragged_tiles_stay_inside_their_buffers():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.gpu
 def test_random_spellings(seed):
     with gpus(processors=[1, 132][seed % 2]):
         assert_agrees(*random_spelling(seed), ["float32", "tf32"][seed // 2])

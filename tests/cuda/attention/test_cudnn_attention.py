@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from emulation import emulated_gpus
 from fake_nvidia import cudnn as double
+from hardware import some_gpu
 from spellings import SPELLINGS, causal, compilation, distance, draw, mixed, plain, products, with_gradient
 
 import fjax
@@ -35,7 +35,7 @@ def assert_agrees(function, arguments, compiled=None):
 
 
 def gpu():
-    return emulated_gpus(is_forced=True, paths=PATHS)
+    return some_gpu(is_forced=True, paths=PATHS)
 
 
 def with_rule(backward):
@@ -104,6 +104,7 @@ def test_the_rule(expected, shape, dtype, target):
         (causal, {"keys": 70}, []),  # No query sees the last keys, so no check would find a NaN there.
     ],
 )
+@pytest.mark.gpu
 def test_other_shapes(function, options, expected):
     with gpu() as machine:
         assert_agrees(with_gradient(function), operands(**options))
@@ -142,6 +143,7 @@ def test_either_pass_may_lack_a_plan(monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.gpu
 def test_symbolic_sizes_take_our_own_kernels():
     with gpu() as machine:
         compiled = fjax.jit(with_gradient(causal), backend="cuda", dynamic=["b, n, 2, 8"] * 4)

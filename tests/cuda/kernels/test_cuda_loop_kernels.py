@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 import workloads
 from agreement import assert_close, leaves
-from emulation import emulated_gpus, run_sanitized
+from emulation import run_sanitized
+from hardware import some_gpu
 from loop_cases import DEPENDENT, INDEPENDENT
 from real_nvrtc import assert_compiles
 from sampling import sampled
@@ -61,8 +62,9 @@ def test_a_loop_is_one_kernel_exactly_if_its_rows_are_independent(name):
 
 
 @pytest.mark.parametrize("name", sampled([*INDEPENDENT, *DEPENDENT], 4))
+@pytest.mark.gpu
 def test_loops_match_the_reference(name):
-    with emulated_gpus(is_forced=True, processors=4, reverse=len(name) % 2):
+    with some_gpu(is_forced=True, processors=4, reverse=len(name) % 2):
         assert_agrees(*case(name))
 
 
@@ -80,7 +82,7 @@ def test_a_loop_kernel_compiles(name):
 
 
 def run_some():
-    with emulated_gpus(is_forced=True, processors=4):
+    with some_gpu(is_forced=True, processors=4):
         for name in ("chains", "own indices", "while of vectors", "rows last"):
             assert_agrees(*case(name))
         assert_agrees(loop_cases.driven, 3, GRID)
@@ -91,9 +93,10 @@ def test_loops_touch_only_their_buffers():
     assert run_sanitized(run_some).returncode == 0
 
 
+@pytest.mark.gpu
 def test_one_loop_kernel_serves_any_number_of_rows():
     function, state, *weights = case("rollout")
-    with emulated_gpus(is_forced=True):
+    with some_gpu(is_forced=True):
         compiled = fjax.jit(function, backend="cuda", dynamic=["n, 4", None, None, None])
         assert "loop_" in compiled.lower(state, *weights).as_text("cuda")
         for rows in (1, 32, 67):
@@ -108,6 +111,7 @@ def test_a_network_that_each_block_would_wait_for_keeps_its_launches():
     assert turns_of(planned(cell, shaped(4096, 64), shaped(64, 64), paths=frozenset()))
 
 
+@pytest.mark.gpu
 def test_only_a_loop_that_may_be_long_looks_at_the_flag(monkeypatch):
     def polls(function, *arguments):
         return any(STOP in x.arguments for x in work_in(planned(function, *arguments).commands))
@@ -117,16 +121,17 @@ def test_only_a_loop_that_may_be_long_looks_at_the_flag(monkeypatch):
     assert polls(loop_cases.repeated(lambda y: y * 3 + 1, 10**9), x)
     assert polls(fjax.vmap(loop_cases.collatz), x)
     monkeypatch.setattr(merging, "_STRETCH", 10)
-    with emulated_gpus():
+    with some_gpu():
         assert_agrees(fjax.vmap(loop_cases.collatz), x % 9)
 
 
 @pytest.mark.parametrize(
     ("loop", "turns"), sampled([(x, n) for x in ("heat", "wave", "driven") for n in (1, 2, 5, None)], 2)
 )
+@pytest.mark.gpu
 def test_carries_alternate_for_any_number_of_turns(loop, turns):
     function = getattr(loop_cases, loop)
-    with emulated_gpus():
+    with some_gpu():
         if turns:
             assert_agrees(partial(function, turns), GRID)
         for traced in () if turns else range(4):
@@ -155,19 +160,21 @@ def test_no_kernel_of_a_turn_only_counts_or_finishes_a_sum():
 
 
 @pytest.mark.parametrize("tickets", [1, 1000])
+@pytest.mark.gpu
 def test_the_block_that_finishes_last_sees_what_all_wrote(tickets, monkeypatch):
     monkeypatch.setattr(grouping, "_MOST_TICKETS", tickets)
-    with emulated_gpus(reverse=tickets == 1, processors=2):
+    with some_gpu(reverse=tickets == 1, processors=2):
         assert_agrees(loop_cases.conjugate_gradients, GRID)
 
 
 @pytest.mark.parametrize("shift", [0, 1])
+@pytest.mark.gpu
 def test_a_loop_over_no_rows_still_counts(shift):
     def count(x):
         step = lambda c: (jnp.roll(c[0], shift) + c[1], c[1] + 1)
         return lax.while_loop(lambda c: c[1] < 3, step, (x, 0))
 
-    with emulated_gpus():
+    with some_gpu():
         for size in (0, 5):
             assert fjax.jit(count, backend="cuda", dynamic=["n"])(np.ones(size, np.float32))[1] == 3
 
@@ -186,8 +193,9 @@ def test_many_small_leaves_share_launches():
     assert len(planned(descend, leaves_[:16], leaves_[:16], 1.0).commands) <= 4
 
 
+@pytest.mark.gpu
 def test_steps_that_share_a_launch_keep_their_order():
     rng = np.random.default_rng(0)
     weights, gradients = ([rng.standard_normal(n, np.float32) for n in (5, 5000, 70, 9001)] for _ in "wg")
-    with emulated_gpus(reverse=True):
+    with some_gpu(reverse=True):
         assert_agrees(descend, weights, gradients, 4.0, donate_argnums=(0, 1))

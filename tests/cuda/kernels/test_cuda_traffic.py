@@ -6,7 +6,7 @@ import re
 import numpy as np
 import pytest
 from agreement import assert_close, leaves
-from emulation import emulated_gpus
+from hardware import some_gpu
 from sampling import sampled
 
 import fjax
@@ -53,9 +53,10 @@ def test_a_pair_is_computed_once_for_all_its_components():
 
 
 @pytest.mark.parametrize(("name", "count"), sampled([(name, count) for name in PAIRS for count in (77, 520)], 1))
+@pytest.mark.gpu
 def test_sums_over_pairs_match_the_reference(name, count):
     x = np.random.default_rng(0).standard_normal((count, 3), np.float32)
-    with emulated_gpus(is_forced=count < 100, processors=1):
+    with some_gpu(is_forced=count < 100, processors=1):
         got, want = (leaves(fjax.jit(PAIRS[name], backend=backend)(x)) for backend in ("cuda", "reference"))
     assert_close(got, want, 1e-4, name)
 
@@ -79,6 +80,7 @@ def test_a_mean_and_a_variance_take_one_pass(variance, axes):
     assert "double" not in planned(both, (64, 56, 56, 64), architecture=89).source.rpartition("struct Min")[2]
 
 
+@pytest.mark.gpu
 def test_a_variance_in_one_pass_is_accurate_wherever_the_data_lie():
     x = np.random.default_rng(0).standard_normal((9000, 10)).astype(np.float32)
     x[:, 1] += 1e6
@@ -86,7 +88,7 @@ def test_a_variance_in_one_pass_is_accurate_wherever_the_data_lie():
     x[0, 3] = 1e5  # The pivot is an outlier.
     x[:, 4] *= 1e18  # The sum of the squares overflows float32.
     x[0, 5], x[7, 6], x[7, 7] = np.inf, -np.inf, np.nan
-    with emulated_gpus():
+    with some_gpu():
         compiled = fjax.jit(lambda x: (x.mean(0), x.var(0)), backend="cuda")
         assert "double total" in compiled.lower(x).as_text("cuda")
         mean, variance = map(np.asarray, compiled(x))
@@ -96,11 +98,12 @@ def test_a_variance_in_one_pass_is_accurate_wherever_the_data_lie():
 
 
 @pytest.mark.slow
+@pytest.mark.gpu
 def test_the_gradient_of_batch_norm_matches_the_reference():
     rng = np.random.default_rng(0)
     x, y = (rng.standard_normal((8, 30, 30, 12), np.float32) + 3 for _ in "xy")
     loss = lambda x: (jnp.tanh((x - x.mean((0, 1, 2))) * fjax.lax.rsqrt(x.var((0, 1, 2)) + 1e-5)) * y).sum()
-    with emulated_gpus():
+    with some_gpu():
         got, want = (leaves(fjax.jit(fjax.grad(loss), backend=backend)(x)) for backend in ("cuda", "reference"))
     assert_close(got, want, 1e-4, "batch norm")
 
@@ -123,6 +126,7 @@ def test_the_gradient_of_a_cross_entropy_stores_no_scores_but_its_result():
 
 
 @pytest.mark.parametrize(("operation", "mode"), sampled(itertools.product(["set", "add", "max"], ["drop", "clip"]), 2))
+@pytest.mark.gpu
 def test_one_element_scattered_into_each_row(operation, mode):
     rng = np.random.default_rng(0)
     x, places = rng.standard_normal((7, 5, 9), np.float32), rng.integers(-12, 12, 9)
@@ -136,6 +140,6 @@ def test_one_element_scattered_into_each_row(operation, mode):
             change(-x, (jnp.arange(7)[:, None], places % 2), 0.5),  # Several elements of each.
         )
 
-    with emulated_gpus():
+    with some_gpu():
         got, want = (leaves(fjax.jit(scattered, backend=backend)(x, places)) for backend in ("cuda", "reference"))
     assert_close(got, want, 1e-6, operation)

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from agreement import leaves
 from emulation import emulated_gpus, run_sanitized
+from hardware import some_gpu
 from numpy.testing import assert_array_equal
 from ptxas import ptxas_report
 from real_nvrtc import assert_compiles
@@ -51,7 +52,7 @@ def assert_exact(function, arguments):
 
 def check(function, arguments, reverse=False, **target):
     """Returns the source, in which no product is left to plain tiles."""
-    with emulated_gpus(reverse=reverse, sanitize=True, **{"paths": OWN, "is_forced": True, **target}) as machine:
+    with some_gpu(reverse=reverse, sanitize=True, **{"paths": OWN, "is_forced": True, **target}) as machine:
         assert_exact(function, arguments)
     assert machine.counts["mmas"] and "multiply_panels" not in machine.sources[-1]
     return machine.sources[-1]
@@ -106,7 +107,6 @@ CASES = {
 FORWARD_ONLY = ["epilogue", "smaller than a fragment", "split-K", "slices", "padding that is not zeros"]
 
 
-@no_gpu
 @pytest.mark.parametrize(
     ("name", "dtype"), sampled([*itertools.product(CASES, (BF16, F32)), *itertools.product(FORWARD_ONLY, (F16, I8))], 6)
 )
@@ -129,14 +129,13 @@ def test_tiles_touch_only_their_buffers():
 TILES = [(shape, (BF16, F32, I8, BF16)[number % 4]) for number, shape in enumerate([*tensor_tiles._shapes()][::3])]
 
 
-@no_gpu
 @pytest.mark.parametrize(("shape", "dtype"), sampled(TILES, 5), ids=str)
 def test_every_tile_with_each_operand_along_the_depth_and_across_it(shape, dtype):
     depth = 5 * 32 // np.dtype(dtype).itemsize * shape.steps * shape.warps.slices + 16
     x, y = draw(dtype, (shape.height + 16, depth), (shape.width + 16, depth))
     with (
         mock.patch.multiple(tensor_tiles, _shapes=lambda: [shape], partial_terms=lambda *_: None),
-        emulated_gpus(sanitize=True, paths=OWN, is_forced=True) as machine,
+        some_gpu(sanitize=True, paths=OWN, is_forced=True) as machine,
     ):
         assert_exact(lambda x, y, xt, yt: (dot(x, y.T), dot(xt.T, yt)), [x, y, x.T.copy(), y.T.copy()])
     assert f", {shape.height}, " in machine.sources[-1] and machine.counts["mmas"]
@@ -186,7 +185,6 @@ def test_operands_of_different_dtypes_and_sums_that_wrap(gpu, left, right, resul
     assert_exact(partial(lax.dot, preferred_element_type=result), [x, w])
 
 
-@no_gpu
 @pytest.mark.parametrize("name", sampled(["rows", "depth", "images", "gathered"], 2))
 def test_one_source_serves_every_size(name):
     function, *shapes = {
@@ -196,8 +194,8 @@ def test_one_source_serves_every_size(name):
         "gathered": (einsum("aijb,jcid->acbd"), (N, 3, 5, 7), (5, 3, 3, N)),
     }[name]
     compiled = compilation(function, *((BF16, shape) for shape in shapes), paths=OWN)
-    with emulated_gpus(sanitize=True) as machine:
-        (device,) = runtime.gpus()
+    with some_gpu(sanitize=True) as machine:
+        device = runtime.gpus()[0]
         for size in (0, 1, 37):
             arguments = draw(BF16, *([dims.evaluate(n, {"n": size}) for n in shape] for shape in shapes))
             memories = compiled.load(device, {"n": size}).run([device.upload(x) for x in arguments])

@@ -9,8 +9,8 @@ from pathlib import Path as File
 import ml_dtypes
 import numpy as np
 import pytest
-from emulation import emulated_gpus
 from fake_nvidia import cublas as double
+from hardware import some_gpu
 from numpy.testing import assert_array_equal
 
 import fjax
@@ -73,13 +73,14 @@ FORMS = {
 
 @pytest.mark.one_in(2)
 @pytest.mark.parametrize("name", FORMS)
+@pytest.mark.gpu
 def test_each_form_of_product(name):
     expected, function, dtype, *shapes = FORMS[name]
     target = {"is_forced": True, "paths": frozenset([Path.CUBLAS])}
     assert re.sub("k+", "k", steps(function, shapes, dtype, **target)) == re.sub("k+", "k", expected)
     rng, most = np.random.default_rng(0), 128 if dtype == I8 else 8
     arguments = [rng.integers(-most, most, shape).astype(dtype) for shape in shapes]
-    with emulated_gpus(**target):
+    with some_gpu(**target):
         got = np.asarray(fjax.jit(function, backend="cuda")(*arguments))
     assert_array_equal(got, fjax.jit(function, backend="reference")(*arguments), strict=True)
 
@@ -113,10 +114,11 @@ def random_einsum(rng):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.gpu
 def test_random_einsums(seed):
     functions, arguments = zip(*(random_einsum(np.random.default_rng([seed, n])) for n in range(8)))
     together = lambda arguments: [function(*each) for function, each in zip(functions, arguments)]
-    with emulated_gpus(is_forced=True, paths=frozenset([Path.CUBLAS])) as machine:
+    with some_gpu(is_forced=True, paths=frozenset([Path.CUBLAS])) as machine:
         results = (fjax.tree.leaves(fjax.jit(together, backend=name)(arguments)) for name in ("cuda", "reference"))
         for got, wanted in zip(*results, strict=True):
             assert_array_equal(np.asarray(got), np.asarray(wanted), strict=True)
@@ -124,10 +126,11 @@ def test_random_einsums(seed):
 
 
 @pytest.mark.parametrize(("function", "dtype"), [(relu, F32), (lambda x, y: wide(x, y.T), I8)])
+@pytest.mark.gpu
 def test_a_product_of_any_number_of_rows(function, dtype):
     rng = np.random.default_rng(0)
     y = rng.integers(-9, 9, (32, 32)).astype(dtype)
-    with emulated_gpus(is_forced=True) as machine:
+    with some_gpu(is_forced=True) as machine:
         compiled = fjax.jit(function, backend="cuda", dynamic=["n, 32", "32, 32"])
         for rows in (5, 1, 70):
             x = rng.integers(-9, 9, (rows, 32)).astype(dtype)
@@ -135,6 +138,7 @@ def test_a_product_of_any_number_of_rows(function, dtype):
         assert machine.launched.count("gemm") == 3
 
 
+@pytest.mark.gpu
 def test_sums_that_are_kept_go_straight_to_their_place_unless_the_epilogue_still_reads_it():
     kept = lambda x, y, old: (z := x @ y, z + old)
     shapes = [fjax.ShapeDtypeStruct(shape, BF16) for shape in [(4096, 4096)] * 2 + [(4096,)]]
@@ -142,15 +146,16 @@ def test_sums_that_are_kept_go_straight_to_their_place_unless_the_epilogue_still
     x, y, old = (
         np.random.default_rng(n).integers(-3, 3, x).astype(F32) for n, x in enumerate([(33, 40), (40, 24), (33, 24)])
     )
-    with emulated_gpus(is_forced=True):
+    with some_gpu(is_forced=True):
         for function in (kept, lambda x, y, old: (z := x @ y, z > old)):
             got = fjax.jit(function, backend="cuda", donate_argnums=2)(x, y, old)
             assert_array_equal(np.array(got), np.array(function(x, y, old)))
 
 
+@pytest.mark.gpu
 def test_a_sum_that_leaves_int32_wraps():
     x = np.full((16, 2**17 + 16), -128, I8)
-    with emulated_gpus(is_forced=True):
+    with some_gpu(is_forced=True):
         assert_array_equal(fjax.jit(lambda x: wide(x, x.T), backend="cuda")(x), -(2**31) + 16 * 128**2)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from emulation import emulated_gpus
 from fake_nvidia import cudnn as double
+from hardware import some_gpu
 from numpy.testing import assert_array_equal
 from sampling import seeds
 
@@ -80,20 +81,23 @@ def drawn(seed):
 
 
 @pytest.mark.parametrize("seed", seeds(0, 2, 12))
+@pytest.mark.gpu
 def test_random_convolutions_and_their_gradients(seed):
-    with emulated_gpus(**FORCED) as machine:
+    with some_gpu(**FORCED) as machine:
         assert agrees(machine, *drawn(seed))
 
 
+@pytest.mark.gpu
 def test_a_strided_convolution_is_one_call_of_each_operation():
-    with emulated_gpus(**FORCED) as machine:
+    with some_gpu(**FORCED) as machine:
         assert agrees(machine, with_gradients((2, 2)), *whole_numbers(BF16, (2, 8, 9, 4), (3, 3, 4, 8))) == ALL
 
 
 @pytest.mark.parametrize(("precision", "kept"), [(None, 2**-20), ("highest", 2**-20), ("tensorfloat32", 0)])
+@pytest.mark.gpu
 def test_float32_is_rounded_only_on_request(precision, kept):
     x, w = np.full((1, 4, 4, 1), 1 + 2**-20, F32), np.ones((2, 2, 1, 1), F32)
-    with emulated_gpus(**FORCED) as machine:
+    with some_gpu(**FORCED) as machine:
         assert_array_equal(
             fjax.jit(lambda x, w: convolve(x, w, padding="VALID", precision=precision), backend="cuda")(x, w),
             4 + 4 * kept,
@@ -101,9 +105,10 @@ def test_float32_is_rounded_only_on_request(precision, kept):
         assert "conv_fprop" in machine.launched
 
 
+@pytest.mark.gpu
 def test_autocast_rounds_the_operands_and_not_the_result():
     x, w = np.full((1, 4, 4, 1), 257.5, F32), np.array([1, 2**-12, 0, 0], F32).reshape(2, 2, 1, 1)
-    with emulated_gpus(**FORCED) as machine:
+    with some_gpu(**FORCED) as machine:
         assert agrees(machine, fjax.amp.autocast(convolve), x, w) == ["conv_fprop"]
 
 
@@ -117,8 +122,9 @@ def test_autocast_rounds_the_operands_and_not_the_result():
     ],
 )
 @pytest.mark.one_in(2)
+@pytest.mark.gpu
 def test_other_convolutions_take_our_own_kernels(dtype, function, options):
-    with emulated_gpus(**FORCED) as machine:
+    with some_gpu(**FORCED) as machine:
         assert not agrees(machine, function, *whole_numbers(dtype, (2, 6, 6, 2), (3, 3, 2, 2)), **options)
 
 

@@ -57,7 +57,12 @@ def main():
     ways = "of avx512, avx2, donating, eager, jax, cuda and forced; or all. By default each seed takes its share"
     parser.add_argument("--ways", nargs="*", default=[], help=ways)
     parser.add_argument("--fork", action="store_true", help="with --jobs 0, shrinks a program that crashes")
+    parser.add_argument("--gpu", action="store_true", help="takes a real GPU for the ways cuda and forced")
     options = parser.parse_args()
+    if options.gpu:
+        from hardware import VARIABLE
+
+        os.environ[VARIABLE] = "cuda"
     seeds, counts, has_failed = range(options.start, options.stop), Counter(), False
     if not options.jobs:
         return hunt(seeds, options.ways, options.fork)

@@ -11,7 +11,8 @@ import jax.ad_checkpoint
 import jax.scipy.linalg
 import numpy as np
 from agreement import TARGETS, on_target, x64
-from emulation import LIBRARY_PATHS, emulated_gpus
+from emulation import LIBRARY_PATHS
+from hardware import some_gpu
 
 import fjax
 from fjax.backends.cpu.target import named_target, portable_target
@@ -44,15 +45,15 @@ def donating(program):
         return jitted(program, backend="cpu", **options)(*map(fjax.numpy.array, program.arguments))
 
 
-def on_emulated_gpu(program):
-    with emulated_gpus():
+def on_gpu(program):
+    with some_gpu():
         return list(map(np.array, jitted(program, backend="cuda")(*program.arguments)))
 
 
 def with_every_path(program):
     """Libraries take work from our own kernels, so half of the seeds go without them."""
     paths = frozenset(Path) - (frozenset() if program.seed // 4 % 2 else LIBRARY_PATHS)
-    with emulated_gpus(reverse=program.seed % 3 == 1, is_forced=True, paths=paths) as machine:
+    with some_gpu(reverse=program.seed % 3 == 1, is_forced=True, paths=paths) as machine:
         results = list(map(np.array, jitted(program, backend="cuda", dynamic=_shapes(program))(*program.arguments)))
     assert not machine.refusals, machine.refusals  # The right values would hide a graph that was never launched.
     return results
@@ -67,7 +68,7 @@ WAYS = {name: partial(between_guard_pages, target=_target(name)) for name in ("a
     "donating": donating,
     "eager": lambda program: program(fjax, *map(fjax.numpy.array, program.arguments)),
     "jax": lambda program: jitted(program, jax)(*program.arguments),
-    "cuda": on_emulated_gpu,
+    "cuda": on_gpu,
     "forced": with_every_path,
 }
 
