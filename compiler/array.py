@@ -193,6 +193,10 @@ class Resident:
         """The elements in the host's memory."""
         raise NotImplementedError
 
+    def can_fetch(self, type: ArrayType) -> bool:
+        """Whether this process has all of them."""
+        return True
+
 
 class Concrete(Array):
     """An array whose elements are in memory. The native entry point reads and fills these slots directly."""
@@ -225,6 +229,8 @@ class Concrete(Array):
         details = f"dtype={self.dtype.name}" + ", weak_type=True" * self.weak_type
         if self.data is None or not self.size:
             return f"Array({'deleted' if self.data is None else '[]'}, shape={self.shape}, {details})"
+        if self._is_partly_elsewhere():
+            return f"Array(shape={self.shape}, {details})"
         value = self.known_value()
         if self.dtype == dtypes.KEY:
             return f"Array({self.shape}, {details}) overlaying:\n{value[..., None].view(dtypes.UINT32)}"
@@ -234,7 +240,11 @@ class Concrete(Array):
         return f"Array({text},{' ' * (6 if is_long else 1)}{details})"
 
     def __str__(self) -> str:
-        return repr(self) if self.data is None or self.dtype == dtypes.KEY else str(self.known_value())
+        has_no_numbers = self.data is None or self.dtype == dtypes.KEY or self._is_partly_elsewhere()
+        return repr(self) if has_no_numbers else str(self.known_value())
+
+    def _is_partly_elsewhere(self) -> bool:
+        return isinstance(self.data, Resident) and not self.data.can_fetch(self.type)
 
     def __format__(self, spec: str) -> str:
         return format(self._scalar("number"), spec) if spec else str(self)

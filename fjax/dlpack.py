@@ -52,6 +52,8 @@ def export(
     if not is_supported_dtype(x.dtype):
         raise UnsharableDTypeError(f"DLPack cannot describe {x.type}.", "For keys, export `random.key_data(key)`.")
     array, own = concrete(x), device_of(x)
+    if (place := placement.place_of(array)).is_global:
+        array = placement.put(array, place._replace(sharding=None))
     device = own if dl_device is None else (int(dl_device[0]), int(dl_device[1]))
     if device != own and (copy is False or device != (CPU, 0)):
         raise UnsharableError(

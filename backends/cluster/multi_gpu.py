@@ -6,7 +6,7 @@ from typing import Any
 
 from fjax.backends.backend import Executable
 from fjax.backends.cluster.topology import topology
-from fjax.backends.cuda.arrays import OnGpu, OnGpus, on_gpu, scatter
+from fjax.backends.cuda.arrays import OnGpu, OnGpus, gpu_of, on_gpu, scatter
 from fjax.backends.cuda.backend import compile_for_gpus, consume
 from fjax.backends.memory.devices import Device, Place, defaults
 from fjax.backends.memory.placement import is_borrowed, place_of, platform_of
@@ -98,13 +98,46 @@ class ReplicatedExecutable(Executable):
             memories, overwritten = self.compiled.claim([each[number] for each in shards], types)
             inputs.append(memories)
             taken.update(overwritten)
-        outputs = consume(self, arguments, taken, partial(run_together, self.loaded), inputs)
+        outputs = consume(self.donated, arguments, taken, partial(run_together, self.loaded), inputs)
         places = [Place(device, self.place.committed) for device in devices]
         results: list[Array] = []
         for type, axis, is_alike, own in zip(self.outputs, self.out_axes, self.alike, zip(*outputs)):
             parts = list(map(OnGpu, places, self.gpus, own))
             is_spread = axis is not None or is_alike
             results.append(Concrete(OnGpus(self.place, devices, parts, axis) if is_spread else parts[0], type))
+        for gpu, before in zip(self.gpus, stops):
+            gpu.stopper.check_since(before)
+        return results
+
+
+class GpuRunner:
+    """One rank's program on GPUs of this process. `is_shared` says that other processes have ranks too."""
+
+    def __init__(self, program: Program, donated: Flags, places: Sequence[Place], is_shared: bool) -> None:
+        self.places, self.gpus = places, tuple(map(gpu_of, places))
+        self.inputs, self.outputs = program.input_types, program.output_types
+        self.donated = [at for at in range(len(donated) * len(places)) if donated[at // len(places)]]  # Of all pieces.
+        if not is_shared and any(sends_messages(equation.primitive) for equation in program.equations):
+            from fjax.backends.cuda.nccl import clique_of
+
+            clique_of(self.gpus, len(self.gpus))  # Now, so that a failure to connect costs no donated argument.
+        self.compiled = compile_for_gpus(program, donated, self.gpus)
+        self.loaded = self.compiled.load(())
+
+    def __call__(self, inputs: Sequence[Sequence[Concrete]]) -> list[list[Concrete]]:
+        from fjax.backends.cuda.executor import run_together
+
+        memories, taken, stops = [], list[int](), [gpu.stopper.stops for gpu in self.gpus]
+        for number, place in enumerate(self.places):
+            own, overwritten = self.compiled.claim([on_gpu(x[number], place.device) for x in inputs], self.inputs)
+            memories.append(own)
+            taken += [position * len(self.gpus) + number for position in overwritten]
+        pieces = [piece for each in inputs for piece in each]
+        outputs = consume(self.donated, pieces, taken, partial(run_together, self.loaded), memories)
+        results = [
+            [Concrete(resident, type) for resident in map(OnGpu, self.places, self.gpus, own)]
+            for type, own in zip(self.outputs, zip(*outputs))
+        ]
         for gpu, before in zip(self.gpus, stops):
             gpu.stopper.check_since(before)
         return results

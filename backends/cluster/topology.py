@@ -1,8 +1,8 @@
 """This process's rank in its job, and what share of its host's cores and GPUs it has."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from fjax.compiler.errors import BackendError
 
@@ -19,6 +19,8 @@ class Topology:
     gpu_place: int = 0  # and its local rank among them.
     gpu_order: tuple[int, ...] = ()  # Where it lists each GPU of the first of them.
     chosen_gpus: tuple[int, ...] | None = None
+    # From a program and each rank's arguments to each one's results. If tests set it, every CPU device is a rank.
+    simulator: Callable[..., Any] | None = None
 
     def own_gpus(self, visible: Sequence[_Gpu]) -> Sequence[_Gpu]:
         """An equal run of them, or if there are too few, one that it shares."""

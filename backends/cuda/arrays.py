@@ -8,7 +8,7 @@ import numpy as np
 
 from fjax.backends.cuda.runtime import Gpu, Memory
 from fjax.backends.memory.devices import Device, Place, defaults
-from fjax.backends.memory.placement import SMALL_SIZE, Remote, Spread, place_of
+from fjax.backends.memory.placement import SMALL_SIZE, Remote, Spread, place_of, put
 from fjax.compiler.array import Concrete, Resident
 from fjax.compiler.ir import ArrayType
 from fjax.compiler.symbolic.dims import static
@@ -147,6 +147,8 @@ def on_gpu(x: Concrete, device: Device) -> OnGpu:
         return data
     if type(data) is OnGpus:
         return data.whole(x.type, device)
+    if place_of(x).is_global:
+        return on_gpu(put(x, Place(device, True)), device)
     resident = upload(x.known_value(), Place(device, False))
     if x.type.shape and not isinstance(data, Resident) and resident.place == defaults().home:
         x.data = resident

@@ -88,7 +88,7 @@ def _can_fail(program: Program) -> bool:
 
 
 def consume(
-    executable: Executable,
+    donated: Iterable[int],
     arguments: Sequence[Any],
     taken: Iterable[int],
     run: Callable[[_Inputs], _Result],
@@ -102,7 +102,7 @@ def consume(
             for position in taken:
                 arguments[position].data = None
         raise
-    for position in executable.donated:
+    for position in donated:
         arguments[position].data = None
     return results
 
@@ -124,7 +124,7 @@ class GpuExecutable(Executable):
         stops = gpu.stopper.stops
         memories, taken = self.compiled.claim(residents, self.inputs)
         run = partial(sessions[0].run, self, gpu) if sessions else self.loaded.run
-        results = consume(self, arguments, taken, run, memories)
+        results = consume(self.donated, arguments, taken, run, memories)
         arrays: list[Array] = [Concrete(OnGpu(place, gpu, x), type) for x, type in zip(results, self.outputs)]
         gpu.stopper.check_since(stops)
         return arrays

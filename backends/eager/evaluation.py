@@ -13,13 +13,23 @@ from typing import Any
 import numpy as np
 
 from fjax.backends import reference
-from fjax.backends.backend import compile_program
+from fjax.backends.backend import Executable, compile_program
 from fjax.backends.memory.devices import Place, defaults
-from fjax.backends.memory.placement import SMALL_SIZE, common_place, hold, is_bare, meshes, moved, place_of, put
+from fjax.backends.memory.placement import (
+    SMALL_SIZE,
+    common_place,
+    hold,
+    is_bare,
+    meshes,
+    moved,
+    place_of,
+    put,
+    spanning_meshes,
+)
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array, Concrete, scalar
 from fjax.compiler.ir import ArrayType, Program
-from fjax.compiler.primitive import Operation, Primitive, Routine, is_emulated
+from fjax.compiler.primitive import Flags, Operation, Primitive, Routine, is_emulated
 from fjax.compiler.primitives.callbacks import Callback
 from fjax.compiler.primitives.calls import Call, Cond
 from fjax.compiler.primitives.checkpoint import Barrier, Checkpoint
@@ -62,14 +72,52 @@ def evaluate_primitive(primitive: Primitive, operands: Sequence[Array]) -> list[
                 return primitive.report([concrete(x).known_value() for x in operands])  # type: ignore[return-value]
             case CustomJvp(program) | Checkpoint(program) | ImplicitSolve(program):
                 return evaluate(program, operands)
-        results = _evaluate_in(common_place(operands, primitive.name), primitive, operands)
-    return _with_shardings(primitive, operands, results) if meshes else results
+        place = common_place(operands, primitive.name)
+        if spanning_meshes and (mesh := _mesh_for(primitive, operands, place)):
+            return _on_ranks(primitive, operands, mesh)
+        results = _evaluate_in(place, primitive, operands)
+    return _with_shardings(primitive, operands, results) if meshes and not place.is_global else results
 
 
 def _with_shardings(primitive: Primitive, operands: Sequence[Array], results: list[Array]) -> list[Array]:
     from fjax.backends.memory.propagation import label_results
 
     return label_results(primitive, operands, results)
+
+
+def _mesh_for(primitive: Primitive, operands: Sequence[Array], place: Place) -> Any:
+    """The mesh of several ranks that it runs on, if any. Each process calls back for arrays that it holds whole."""
+    from fjax.backends.cluster.partitioned import mesh_of, spanning
+
+    split = (spanning(place_of(x).sharding) for x in operands)
+    if isinstance(primitive, Callback) and all(each.is_fully_replicated for each in split if each):
+        return None
+    return mesh_of(primitive) or (place.sharding.mesh if place.is_global else None)
+
+
+def _on_ranks(primitive: Primitive, operands: Sequence[Array], mesh: Any) -> list[Array]:
+    types, shardings = tuple(x.type for x in operands), tuple(place_of(x).sharding for x in operands)
+    return _partitioned(primitive, types, mesh, shardings)(operands)
+
+
+@lru_cache(maxsize=1024)
+def _partitioned(primitive: Primitive, types: tuple[ArrayType, ...], mesh: Any, shardings: tuple[Any, ...]) -> _Runner:
+    from fjax.backends.cluster.partitioned import PartitionedExecutable
+
+    def compile(program: Program, donated: Flags, place: Place) -> Executable:
+        """As on one device, NumPy computes what is not heavy."""
+        if not isinstance(primitive, Operation | Routine):
+            return compile_program(program, donated, place)
+        if isinstance(primitive, Operation):
+            is_heavy = _is_heavy(primitive, types, primitive.infer(*types))
+        else:
+            is_heavy = bool(types) and estimate(types[-1].size) * primitive.numpy_cost > _COMPILED_WORK
+        if is_heavy:
+            return place.device.backend.compile_operation(program, place)
+        return reference.HostExecutable(program, donated, place, False)
+
+    program = _program_of(primitive, *types)
+    return PartitionedExecutable(program, (False,) * len(types), mesh, shardings, (), compile).call
 
 
 def _evaluate_in(place: Place, primitive: Primitive, operands: Sequence[Array]) -> list[Array]:
@@ -96,6 +144,7 @@ def _evaluate_in(place: Place, primitive: Primitive, operands: Sequence[Array]) 
 def forget_operations() -> None:
     operation_runner.cache_clear()
     _program_of.cache_clear()
+    _partitioned.cache_clear()
 
 
 def _is_for_numpy(routine: Routine, operands: Sequence[Array], place: Place) -> bool:
@@ -161,6 +210,8 @@ def operation_runner(operation: Operation, *types: ArrayType) -> _Runner:
 
     def run_in_place(operands: Sequence[Array]) -> list[Array]:
         place = common_place(operands, operation.name)
+        if place.is_global:
+            return _on_ranks(operation, operands, place.sharding.mesh)
         if place not in runners:
             runners[place] = _placed_runner(operation, types, result, place)
         results = runners[place](operands)

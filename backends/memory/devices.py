@@ -123,7 +123,7 @@ class Client:
 
 
 class RemoteDevice(Device):
-    """One of another process, which has the same devices as this one. It is only ever listed."""
+    """One of another process, which has the same devices as this one. It is only listed, or part of a mesh."""
 
     def __init__(self, like: Device, rank: int) -> None:
         vars(self).update(vars(like), gpu=None)
@@ -147,9 +147,14 @@ class Place(NamedTuple):
 
     device: Device
     committed: bool
-    # What the array reports, if that is more than its device. The CPU devices of a mesh share their memory, so an
-    # array that is split over them is one buffer, which counts as the first one's.
+    # What the array reports, if that is more than its device, which is then the first of this process. Its CPU devices
+    # share their memory, so an array that is split only over them is one buffer.
     sharding: Any = None
+
+    @property
+    def is_global(self) -> bool:
+        """Whether an array here is in pieces, on several processes or GPUs."""
+        return self.sharding is not None and self.sharding._spans_ranks
 
     def stacked(self) -> Place:
         """That of a stack of such arrays."""

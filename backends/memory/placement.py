@@ -18,6 +18,7 @@ SMALL_SIZE = 4096
 
 # Every mesh that has been made. While there is none, nothing needs to follow shardings.
 meshes: set[Any] = set()
+spanning_meshes: set[Any] = set()  # Those over several processes or GPUs.
 
 
 class OnHost(Resident):
@@ -125,14 +126,16 @@ def platform_of(arguments: Sequence[Array]) -> str:
 
 def hold(value: np.ndarray, type: ArrayType, place: Place) -> Concrete:
     """An array in a place, from elements on the host that no user can write to."""
+    if place.is_global:
+        return put(Concrete(value, type), place)
     return Concrete(value if place == defaults().home else place.device.backend.upload(value, type, place), type)
 
 
 def settle(x: Concrete) -> Remote | None:
     """The array's elements on its device, uploaded if they were still waiting; or None if that is the host."""
     x.live_data()
-    device = place_of(x).device
-    device.backend.settle(x, device)
+    if not (place := place_of(x)).is_global:
+        place.device.backend.settle(x, place.device)
     return x.data if isinstance(x.data, Remote) else None
 
 
@@ -156,6 +159,10 @@ def densify(x: Concrete) -> np.ndarray:
 def put(x: Concrete, place: Place, type: ArrayType | None = None) -> Concrete:
     """The elements in a place, as another array, of `type` if that is given. Within a device, memory is shared."""
     type = type or x.type
+    if place.is_global or place_of(x).is_global:
+        from fjax.backends.cluster.global_arrays import put_globally
+
+        return put_globally(x, place, type)
     if place_of(x).device is place.device and (shared := place.device.backend.share(x, type, place)):
         return Concrete(shared, type)
     return hold(x.known_value().reshape(static(type.shape)), type, place)
@@ -169,6 +176,10 @@ def moved(x: Concrete, place: Place) -> Concrete:
 
 def copy(x: Concrete, place: Place) -> Concrete:
     """An equal array with memory of its own."""
+    if place.is_global or place_of(x).is_global:
+        from fjax.backends.cluster.global_arrays import copy_globally
+
+        return copy_globally(x, place)
     if place_of(x).device is place.device and (copied := place.device.backend.duplicate(x, place)):
         return Concrete(copied, x.type)
     return hold(np.array(x.known_value(), order="C"), x.type, place)

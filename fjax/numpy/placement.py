@@ -65,6 +65,11 @@ def _copy_to_host_async(self: Array) -> None:
     _settle(self)
 
 
+def _addressable_shards(self: Array) -> list[Shard]:
+    """The part on each device of this process."""
+    return [shard for shard in _shards(self) if shard.data is not None]
+
+
 def _shards(self: Array) -> list[Shard]:
     """The part on each device. An array on one device is its only shard."""
     spread, index = _settle(self), (slice(None),) * self.ndim
@@ -95,8 +100,8 @@ def _address(self: Array) -> int:
 
 
 MEMBERS: dict[str, Any] = {
-    "addressable_data": lambda self, index: _shards(self)[index].data,
-    "addressable_shards": property(_shards),
+    "addressable_data": lambda self, index: _addressable_shards(self)[index].data,
+    "addressable_shards": property(_addressable_shards),
     "aval": property(typeof),
     "block_until_ready": _block_until_ready,
     "committed": property(
@@ -107,7 +112,7 @@ MEMBERS: dict[str, Any] = {
     "devices": lambda self: set(spread.devices) if (spread := _spread(self)) else _sharding(self).device_set,
     "format": property(_format),
     "global_shards": property(_shards),
-    "is_fully_addressable": True,
+    "is_fully_addressable": property(lambda self: _sharding(self).is_fully_addressable),
     "is_fully_replicated": property(
         lambda self: spread.axis is None if (spread := _spread(self)) else _sharding(self).is_fully_replicated
     ),

@@ -18,6 +18,7 @@ class Sharding:
 
     memory_kind: str | None
     _is_concrete = JaxProbe()  # It is all that JAX's `zeros_like` looks at.
+    _spans_ranks = False  # Whether its devices are several GPUs, or belong to several processes.
 
     @property
     def _device_assignment(self) -> tuple[Device, ...]:

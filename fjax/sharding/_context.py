@@ -25,6 +25,8 @@ class set_mesh:
                 "set_mesh cannot be used inside a transform.", "Call it outside, or use `sharding.use_abstract_mesh`."
             )
         mesh = None if mesh is None or mesh.empty else mesh
+        if mesh is not None:
+            mesh._first_device()
         self._before = assign(mesh=mesh, abstract_mesh=mesh and mesh.abstract_mesh)
 
     def __enter__(self) -> None:

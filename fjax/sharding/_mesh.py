@@ -13,7 +13,7 @@ import numpy as np
 
 from fjax.backends.cluster.topology import topology
 from fjax.backends.memory.devices import Device, Place
-from fjax.backends.memory.placement import meshes
+from fjax.backends.memory.placement import meshes, spanning_meshes
 from fjax.compiler.config import changed
 from fjax.compiler.errors import ArgumentError
 
@@ -45,6 +45,8 @@ AxisTypes = AxisType | Sequence[AxisType] | None
 
 class _Grid:
     """The axes of a mesh. It is immutable, and equal to any other of its class with the same `_key`."""
+
+    _spans_ranks = False  # Whether its devices are several GPUs, or belong to several processes.
 
     def __init__(self, sizes: Sequence[int], names: Sequence[Hashable] | str, types: AxisTypes, rest: Hashable) -> None:
         self.axis_sizes, self.axis_names = tuple(sizes), (names,) if isinstance(names, str) else tuple(names)
@@ -164,7 +166,12 @@ class Mesh(_Grid, ContextDecorator):
         self._flat: tuple[Device, ...] = () if devices is None else tuple(self.devices.flat)
         if not all(isinstance(each, Device) for each in self._flat) or len(set(self._flat)) != len(self._flat):
             raise ArgumentError(f"a mesh cannot be made of {devices!r:.80}.", "Use distinct ones of `fjax.devices()`.")
-        super().__init__(self.devices.shape, axis_names, axis_types, self._flat)
+        self._local = tuple(device for device in self._flat if device.process_index == topology.rank)
+        are_apart = bool(topology.simulator) or not all(each.backend.is_host for each in self._flat)
+        self._spans_ranks = self.is_multi_process or (self.size > 1 and are_apart)
+        super().__init__(self.devices.shape, axis_names, axis_types, (self._flat, self._spans_ranks))
+        if self._spans_ranks:
+            spanning_meshes.add(self)
         kind = AbstractDevice(self._flat[0].device_kind, None, self._flat[0].platform) if self._flat else None
         self.abstract_mesh = _abstract_mesh(self.axis_sizes, self.axis_names, self.axis_types, kind)
 
@@ -182,11 +189,11 @@ class Mesh(_Grid, ContextDecorator):
 
     @property
     def local_devices(self) -> list[Device]:
-        return [device for device in self._flat if device.process_index == topology.rank]
+        return list(self._local)
 
     @property
     def is_multi_process(self) -> bool:
-        return len(self.local_devices) != self.size
+        return len(self._local) != self.size
 
     @property
     def local_mesh(self) -> "Mesh":
@@ -199,13 +206,19 @@ class Mesh(_Grid, ContextDecorator):
             raise ArgumentError(f"the devices of this process are no block of {self}.", "Order the devices by process.")
         return self.update(devices=self.devices[block])
 
-    def _place(self) -> Place | None:
-        """That of an array which each device holds whole, if the mesh is one that can hold arrays."""
+    def _place(self) -> Place:
+        """That of an array which each device holds whole."""
         from fjax.sharding._named import NamedSharding, PartitionSpec  # It imports this module.
 
-        if self.is_multi_process or (self.size > 1 and not all(each.backend.is_host for each in self._flat)):
-            return None
-        return Place(self._flat[0], True, NamedSharding(self, PartitionSpec()))
+        return NamedSharding(self, PartitionSpec())._place()
+
+    def _first_device(self) -> Device:
+        """The first of this process, which stands for all. Raises an error if the mesh cannot hold arrays."""
+        if self._spans_ranks:
+            from fjax.backends.cluster.grids import ranks_of
+
+            ranks_of(self)
+        return self._local[0]
 
     def update(self, **changes: Any) -> "Mesh":
         """A copy with other `devices`, `axis_names` or `axis_types`."""

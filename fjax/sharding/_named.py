@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fjax.backends.memory.devices import Device
+from fjax.backends.memory.devices import Device, Place
 from fjax.compiler.errors import ArgumentError
 from fjax.sharding._base import Sharding
 from fjax.sharding._mesh import AbstractMesh, Mesh
@@ -124,6 +124,14 @@ class NamedSharding(Sharding):
     @property
     def _device_assignment(self) -> tuple[Device, ...]:
         return tuple(self.mesh.devices.flat)
+
+    @property
+    def _spans_ranks(self) -> bool:  # type: ignore[override]
+        return self.mesh._spans_ranks
+
+    def _place(self) -> Place:
+        assert isinstance(self.mesh, Mesh)
+        return Place(self.mesh._first_device(), True, self)
 
     @property
     def num_devices(self) -> int:

@@ -86,15 +86,11 @@ def process_count(backend: str | None = None) -> int:
 
 
 def to_device(placement: Any, where: str) -> Device:
-    """A device, or the one that holds and computes the arrays of a sharding."""
+    """A device, or the one of this process that stands for those of a sharding."""
     device = placement
     if isinstance(placement, Sharding):
-        device, *others = placement._device_assignment
-        if others and not (placement.is_fully_addressable and all(x.backend.is_host for x in (device, *others))):
-            raise UnsupportedError(
-                f"{where} cannot lay an array out over several GPUs or processes, as {placement} asks.",
-                "Use a mesh of one device, or `pmap`, whose named axis spans all devices and processes.",
-            )
+        mesh = getattr(placement, "mesh", None)
+        device = mesh._first_device() if placement._spans_ranks and mesh else placement._device_assignment[0]
     if not isinstance(device, Device):
         raise ArgumentError(f"{where} cannot place an array on {placement!r:.60}.", "Pass one of `fjax.devices()`.")
     if device.process_index != topology.rank:
@@ -166,12 +162,14 @@ def device_put(x: Any, device: Any = None, *, src: Any = None, donate: Any = Fal
     """The leaves of a pytree as arrays, committed to `device`: a device, a sharding, or a prefix tree of these.
 
     Whatever is computed from a committed array runs on its device. With no device, arrays stay where they are, and
-    other leaves go to the default device, uncommitted. Inside `jit` nothing moves. The other options are hints.
+    other leaves go to the default device, uncommitted. For a sharding over several processes, all of them pass the
+    same whole array. Inside `jit` a sharding is a constraint, and nothing else moves. The other options are hints.
     """
     named_devices([each for each in tree_leaves((device, src)) if is_one_device(each)], "device_put")
     arrays, structure = flatten_arrays(x, "x", "device_put")
     check_not_deleted(arrays, lambda: leaf_names(x, "x"), "device_put")
     targets = repeat_prefix(device, x, "`device`", "`x`")
+    given = list(arrays)
     for position, (leaf, target) in enumerate(zip(tree_leaves(x), targets)):
         if target is not None:
             arrays[position] = placed(arrays[position], target, "device_put")
@@ -179,6 +177,11 @@ def device_put(x: Any, device: Any = None, *, src: Any = None, donate: Any = Fal
             arrays[position] = array = adopted(arrays[position])
             if type(array) is Concrete and state.trace is EAGER:
                 placement.settle(array)
+    if placement.spanning_meshes and topology.count > 1:
+        from fjax.backends.cluster.global_arrays import check_same_everywhere, is_shared
+
+        if wholes := [concrete(old) for old, new in zip(given, arrays) if is_shared(new) and not is_shared(old)]:
+            check_same_everywhere(wholes, "device_put")
     return structure.unflatten(arrays)
 
 

@@ -61,11 +61,17 @@ class Destination(NamedTuple):
 
     def place(self, arguments: Sequence[Array], where: str, names: Names | None = None) -> Place:
         device = self.pinned_device()
-        return placement.common_place(arguments, where, names) if device is None else Place(device, True)
+        if device is None:
+            return placement.common_place(arguments, where, names)
+        if placement.spanning_meshes and self.device is None:  # A back end alone leaves arrays on its meshes.
+            for place in map(placement.place_of, arguments):
+                if place.is_global and place.device.backend is device.backend:
+                    return placement.unsplit(place)
+        return Place(device, True)
 
     def following(self, leaves: Sequence[Any], where: str) -> "Destination":
         """Pinned to the device of the arguments of `lower`, if they name one."""
-        if self.is_pinned:
+        if self.is_pinned or any(each and each._spans_ranks for each in mesh_shardings(leaves)):
             return self
         given = [x.sharding for x in leaves if type(x) is ShapeDtypeStruct]
         named = [
@@ -79,6 +85,17 @@ class Destination(NamedTuple):
             )
         return self._replace(device=found[0]) if found else self
 
+    def mesh_for(self, traced: Traced, place: Place) -> Any:
+        """The mesh of several processes or GPUs that a function runs on, if any, when its arguments lead to `place`."""
+        if not placement.spanning_meshes or self.device is not None:
+            return None
+        from fjax.backends.cluster.partitioned import mesh_in
+
+        places = (place, *map(placement.place_of, traced.captured))
+        mesh = mesh_in(traced.program) or next((each.sharding.mesh for each in places if each.is_global), None)
+        own = mesh and mesh._first_device().backend
+        return mesh if mesh and self.backend_for(mesh._first_device()).is_host is own.is_host else None
+
     def compile(
         self, traced: Traced, donated: Flags, place: Place, sizes: Sizes = (), shardings: Sequence[Any] = ()
     ) -> tuple[Executable, list[Array]]:
@@ -88,12 +105,20 @@ class Destination(NamedTuple):
         """
         if stray := set(symbols_of(traced.program)).difference(dict(sizes)):
             check_solvable(traced.program.input_types, "a jitted function", stray)
+        shardings = shardings or [None] * (len(donated) - len(traced.captured))
+        if mesh := self.mesh_for(traced, place):
+            from fjax.backends.cluster.partitioned import PartitionedExecutable
+
+            given = [*mesh_shardings(traced.captured), *shardings]
+            compile = self.backend_for(mesh._first_device()).compile
+            spread = PartitionedExecutable(traced.program, donated, mesh, given, sizes, compile)
+            return spread, [spread.resident(position, concrete(x)) for position, x in enumerate(traced.captured)]
         backend = announced(self.backend_for(place.device))
         compiled = backend.compile(traced.program, donated, place, self.is_pinned, sizes)
         if placement.meshes:
             from fjax._api.meshes.staging import labelling
 
-            compiled = labelling(compiled, traced.captured, shardings or [None] * (len(donated) - len(traced.captured)))
+            compiled = labelling(compiled, traced.captured, shardings)
         nearby = Place(place.device, False)
         return compiled, [placement.moved(concrete(x), nearby) for x in traced.captured]
 
@@ -121,8 +146,7 @@ class Lowered:
     @property
     def out_info(self) -> Any:
         """The results, as `ShapeDtypeStruct`s."""
-        shardings = [*mesh_shardings(self._traced.captured), *self._shardings]
-        return self.out_tree.unflatten(describe_results(self._traced.program, shardings, on_devices=True))
+        return self.out_tree.unflatten(describe_results(*self._on_mesh(), on_devices=True))
 
     @property
     def jaxpr(self) -> Any:
@@ -136,15 +160,44 @@ class Lowered:
     def as_text(self, stage: str = "ir") -> str:
         """The program at one stage of the compiler: "ir", "optimized", "loops", "llvm", "asm" or "cuda".
 
-        "optimized" and "loops" are for the platform that the function would run on. No stage needs a GPU.
+        "optimized" and "loops" are for the platform that the function would run on. No stage needs a GPU. On a mesh of
+        several processes or GPUs, they show what each runs, with its messages. "partitioned" is what each device of any
+        mesh would run if it had memory of its own.
         """
-        return stage_text(self._destination.backend_for(), self._traced.program, self._donated, stage)
+        if stage == "partitioned":
+            from fjax._api.meshes.staging import device_program
+
+            return stage_text(find_backend("cpu"), device_program(*self._on_mesh()), self._donated, "optimized")
+        return stage_text(self._backend(), self._own_program(), self._donated, stage)
+
+    def _place(self) -> Place:
+        spanning = (each._place() for each in self._shardings if each and each._spans_ranks)
+        return next(spanning, None) or self._destination.place([], "a compiled function")
+
+    def _on_mesh(self) -> tuple[Program, tuple[Any, ...]]:
+        shardings = (*mesh_shardings(self._traced.captured), *self._shardings)
+        return self._traced.program, shardings or (None,) * len(self._donated)
+
+    def _partitioning(self) -> Any:
+        """How it runs on several processes or GPUs, if it does."""
+        if not placement.spanning_meshes or not (mesh := self._destination.mesh_for(self._traced, self._place())):
+            return None
+        from fjax.backends.cluster.partitioned import partitioning
+
+        program, shardings = self._on_mesh()
+        return partitioning(program, mesh, shardings, ())
+
+    def _own_program(self) -> Program:
+        return plan.program if (plan := self._partitioning()) else self._traced.program
+
+    def _backend(self) -> Backend:
+        return self._destination.backend_for((plan := self._partitioning()) and plan.ranks.local[0][1])
 
     def cost_analysis(self) -> dict[str, float]:
         """Estimates of "flops" and "bytes accessed". A loop's body counts once."""
         from fjax._api.jit import costs
 
-        return costs.estimate_costs(self._traced.program)
+        return costs.estimate_costs(self._own_program())
 
     def compile(self, compiler_options: Any = None) -> "Compiled":
         """Compiles now, instead of at the first call. `compiler_options` is a hint."""
@@ -157,12 +210,13 @@ class Compiled:
     def __init__(self, lowered: Lowered) -> None:
         self._lowered, self._traced = lowered, lowered._traced
         self._types = self._traced.program.input_types[len(self._traced.captured) :]
-        self._place = lowered._destination.place([], "a compiled function")
+        self._place = lowered._place()
         self._backend = lowered._destination.backend_for(self._place.device)
         self._by_types = Recent[tuple[Executable, list[Array]]](256)
         if symbols := symbols_of(self._traced.program):
             check_solvable(self._types, "a compiled function", symbols)
-            self._backend.prepare(self._traced.program, lowered._donated, self._place)
+            if not lowered._destination.mesh_for(self._traced, self._place):
+                self._backend.prepare(self._traced.program, lowered._donated, self._place)
         self._fixed = None if symbols else self._compile(())
         self.in_tree, self.out_tree = lowered.in_tree, lowered.out_tree
 
@@ -174,6 +228,8 @@ class Compiled:
     def input_shardings(self) -> Any:
         """Those of (args, kwargs)."""
         given = self._lowered._shardings or [None] * len(self._types)
+        if plan := self._lowered._partitioning():
+            given = plan.arguments[len(self._traced.captured) :]
         return self.in_tree.unflatten([each or SingleDeviceSharding(self._place.device) for each in given])
 
     @property
@@ -199,7 +255,7 @@ class Compiled:
         """The bytes of the arguments, the results and the temporaries of a call, in its device's memory."""
         from fjax._api.jit import costs
 
-        return costs.measure_memory(self._backend.lower(self._traced.program, self._lowered._donated))
+        return costs.measure_memory(self._backend.lower(self._lowered._own_program(), self._lowered._donated))
 
     def submit(self, /, *args: Any, **kwargs: Any) -> "Future[Any]":
         """As `Jitted.submit`."""
@@ -224,7 +280,7 @@ class Compiled:
         for position, (array, type) in enumerate(zip(arrays, compiled.inputs[len(captured) :])):
             if not array.type.matches(type):
                 raise ArgumentError(f"{names()[position]} is {array.type}, and was compiled as {type}.", advice)
-            if (place := committed_place(array)) and place.device is not (device := self._place.device):
+            if (place := committed_place(array)) and place.device is not (device := compiled.place.device):
                 raise PlacementError(
                     f"{names()[position]} is committed to {place.device}, and the function was compiled for {device}.",
                     "Move it with `fjax.device_put(x, device)`, or lower the function again with this argument.",

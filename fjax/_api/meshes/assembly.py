@@ -8,12 +8,16 @@ import numpy as np
 
 from fjax._api.config.devices import Shard, placed, to_device
 from fjax._api.meshes.constraints import on_current_mesh
-from fjax.backends.memory.devices import Place
-from fjax.backends.memory.placement import hold, place_of
+from fjax.backends.cluster.global_arrays import Box, assemble, box_of, cut, parts_of
+from fjax.backends.cluster.topology import topology
+from fjax.backends.memory.devices import Device, Place
+from fjax.backends.memory.placement import place_of, put
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array, Concrete, as_array
 from fjax.compiler.errors import ArgumentError, ShapeError
+from fjax.compiler.ir import ArrayType
 from fjax.compiler.symbolic.dims import static
+from fjax.compiler.tracing import concrete
 from fjax.sharding._base import Index, Sharding
 from fjax.sharding._layout import Format
 from fjax.sharding._named import PartitionSpec
@@ -21,19 +25,14 @@ from fjax.tree_util import tree_flatten
 from fjax.tree_util._mapping import repeat_prefix
 
 
-def _bounds(index: Index) -> tuple[Any, ...]:
-    """Slices have no hash before Python 3.12."""
-    return tuple((each.start, each.stop) for each in index)
-
-
 def shards_of(x: Concrete, sharding: Sharding) -> list[Shard]:
-    """Each device's part, committed to it."""
-    shards, seen = [], Counter[Any]()
-    value, type = x.known_value(), x.type.with_shape(sharding.shard_shape(x.shape))
+    """Each device's part, committed to it. Those of other processes have no data."""
+    shards, seen, parts = [], Counter[Box](), parts_of(x)
     for device, index in sharding.devices_indices_map(x.shape).items():
-        data = hold(np.asarray(value[index]), type, Place(device, True))
-        shards.append(Shard(device, index, seen[_bounds(index)], data))
-        seen[_bounds(index)] += 1
+        box, is_own = box_of(index, x.type), device.process_index == topology.rank
+        data: Any = cut(parts, box, x.type, Place(device, True), may_view=True) if is_own else None
+        shards.append(Shard(device, index, seen[box], data))
+        seen[box] += 1
     return shards
 
 
@@ -49,61 +48,128 @@ def _usable(sharding: Any, where: str) -> Sharding:
 
 
 def _assembled(
-    shape: Sequence[int], sharding: Sharding, part_at: Callable[[Any, Index], Any], dtype: Any, where: str
+    shape: Sequence[int], sharding: Sharding, parts: Sequence[tuple[Index, Any]], dtype: Any, where: str
 ) -> Array:
-    """`part_at(device, index)` is asked once for each distinct part."""
-    shape, parts = tuple(shape), dict[Any, tuple[Index, Array]]()
-    for device, index in sharding.devices_indices_map(shape).items():
-        if _bounds(index) not in parts:
-            parts[_bounds(index)] = index, as_array(part_at(device, index))
-    _, first = next(iter(parts.values()))
+    """From the parts of this process's devices."""
+    shape, first = tuple(shape), parts[0][1]
     wanted = first.type.dtype if dtype is None else dtypes.canonical(dtype)
-    for _, part in parts.values():
+    for _, part in parts:
         if part.shape != sharding.shard_shape(shape) or part.type.dtype != wanted:
             raise ShapeError(
                 f"{where} got a part that is {part.type}, for an array of shape {shape} with {sharding}.",
                 f"Each part must have the shape {sharding.shard_shape(shape)} and the dtype {wanted.name}.",
             )
-    if len(parts) > 1:
-        whole = np.empty(static(shape), wanted)
-        for index, part in parts.values():
-            whole[index] = part.known_value("array")
-        first = Concrete(whole, first.type.with_shape(shape))
-    return placed(first, sharding, where)
+    type = first.type.with_shape(shape)
+    return _from_parts(type, sharding, [(box_of(index, type), part) for index, part in parts], where)
+
+
+def _from_parts(type: ArrayType, sharding: Sharding, parts: Sequence[tuple[Box, Array]], where: str) -> Array:
+    if all(x.shape == type.shape for _, x in parts) and not sharding._spans_ranks:
+        return placed(parts[0][1], sharding, where)
+    for _, x in parts:
+        if not isinstance(x, Concrete):
+            x.known_value("array")  # A tracer has no memory, and explains that.
+    place = Place(to_device(sharding, where), True, sharding)
+    return assemble(type, place, [(box, concrete(x)) for box, x in parts])
+
+
+def _own(part: Any) -> Array:
+    """Under `set_mesh`, what a process computes for itself counts as replicated. This is its own copy."""
+    x = as_array(part)
+    return (
+        put(concrete(x), place._replace(sharding=None))
+        if (place := place_of(x)).is_global and type(x) is Concrete
+        else x
+    )
 
 
 def make_array_from_callback(
     shape: Sequence[int], sharding: Any, data_callback: Callable[[Index], Any], dtype: Any = None
 ) -> Array:
-    """An array with this sharding, each of whose parts `data_callback` gives for its index, a tuple of slices."""
-    where = "make_array_from_callback"
-    return _assembled(shape, _usable(sharding, where), lambda _, index: data_callback(index), dtype, where)
+    """An array with this sharding, each of whose local parts `data_callback` gives for its index, a tuple of slices."""
+    sharding, type = _usable(sharding, where := "make_array_from_callback"), ArrayType(tuple(shape), dtypes.BOOL)
+    distinct = {box_of(index, type): index for index in sharding.addressable_devices_indices_map(type.shape).values()}
+    return _assembled(
+        shape, sharding, [(index, _own(data_callback(index))) for index in distinct.values()], dtype, where
+    )
 
 
 def make_array_from_single_device_arrays(
     shape: Sequence[int], sharding: Any, arrays: Sequence[Array], *, dtype: Any = None
 ) -> Array:
-    """An array with this sharding, from one part on each of its devices, in any order."""
+    """An array with this sharding, from one part on each of its devices in this process, in any order."""
     sharding = _usable(sharding, where := "make_array_from_single_device_arrays")
     parts = {place_of(x).device: x for x in arrays if isinstance(x, Array)}
-    if len(parts) != len(arrays) or parts.keys() != sharding.device_set:
+    if len(parts) != len(arrays) or parts.keys() != sharding.addressable_devices:
         raise ArgumentError(
-            f"{where} needs one array on each device of {sharding}, and got {len(arrays)}, on {list(parts)}.",
+            f"{where} needs one array on each local device of {sharding}, and got {len(arrays)}, on {list(parts)}.",
             "Put each part on its device with `fjax.device_put`.",
         )
-    return _assembled(shape, sharding, lambda device, _: parts[device], dtype, where)
+    indices = sharding.addressable_devices_indices_map(tuple(shape))
+    return _assembled(
+        shape, sharding, [(index, _own(parts[device])) for device, index in indices.items()], dtype, where
+    )
+
+
+def _local_positions(sharding: Sharding, ndim: int) -> list[list[int]]:
+    """Along each axis, which of the parts this process holds."""
+    pairs = zip(sharding._device_assignment, sharding._positions(ndim))
+    own = [position for device, position in pairs if device.process_index == topology.rank]
+    return [sorted(set(along)) for along in zip(*own)]
+
+
+def _local_boxes(sharding: Sharding, type: ArrayType) -> dict[Device, tuple[Box, Box]]:
+    """Where each local device's part lies: in the array, and among this process's parts when those are joined."""
+    held, sizes = _local_positions(sharding, type.ndim), static(sharding.shard_shape(type.shape))
+    box = lambda position: tuple(range(at * size, (at + 1) * size) for at, size in zip(position, sizes))
+    return {
+        device: (box(position), box(map(list.index, held, position)))
+        for device, position in zip(sharding._device_assignment, sharding._positions(type.ndim))
+        if device.process_index == topology.rank
+    }
+
+
+def from_local(x: Array, sharding: Sharding, shape: Sequence[int] | None, where: str) -> Array:
+    """The array of which this process has `x`: along each axis its own parts in order, or with `shape` perhaps all."""
+    if sharding.is_fully_addressable and (shape is None or tuple(shape) == x.shape):
+        return placed(x, sharding, where)
+    held, counts = list(map(len, _local_positions(sharding, x.ndim))), sharding._counts(x.ndim)
+    joined = tuple(size // own * count for size, own, count in zip(x.shape, held, counts))
+    type = x.type.with_shape(joined if shape is None else tuple(shape))
+    is_local = lambda size, whole, own, count: size * count == whole * own
+    are_local = list(map(is_local, x.shape, type.shape, held, counts))
+    if x.ndim != type.ndim or not all(each or n == m for each, n, m in zip(are_local, x.shape, type.shape)):
+        raise ShapeError(
+            f"{where} got {x.type}, for an array{'' if shape is None else f' of shape {shape}'} with {sharding}.",
+            f"Along its axes, this process holds {held} of {list(counts)} equal parts. Pass just those.",
+        )
+    if not isinstance(x := _own(x), Concrete):
+        x.known_value("array")  # A tracer has no memory, and explains that.
+    parts, source = [], parts_of(concrete(x))
+    for device, (box, local) in _local_boxes(sharding, type).items():
+        within = tuple(own if each else run for each, own, run in zip(are_local, local, box))
+        parts.append((box, cut(source, within, x.type, Place(device, True), may_view=all(are_local))))
+    return _from_parts(type, sharding, parts, where)
+
+
+def to_local(x: Concrete, sharding: Any) -> Array:
+    """The inverse of `from_local`, on this process's block of the mesh."""
+    local, source = sharding.update(mesh=sharding.mesh.local_mesh), parts_of(x)
+    held = map(len, _local_positions(sharding, x.ndim))
+    type = x.type.with_shape(tuple(size * own for size, own in zip(sharding.shard_shape(x.shape), held)))
+    boxes = _local_boxes(sharding, x.type).items()
+    parts = [(own, cut(source, box, x.type, Place(device, True), may_view=True)) for device, (box, own) in boxes]
+    return assemble(type, local._place(), parts)
 
 
 def make_array_from_process_local_data(sharding: Any, local_data: Any, global_shape: Any = None) -> Any:
-    """Arrays with this sharding, from what this process holds of each. In one process, that is all of it."""
+    """Arrays with this sharding, from the parts that this process's devices hold of each, joined in order.
+
+    Processes whose devices hold the same part must pass the same values. With `global_shape`, an axis may be whole.
+    """
     leaves, structure = tree_flatten(local_data)
     where, arrays = "make_array_from_process_local_data", list(map(as_array, leaves))
     is_shape = isinstance(global_shape, tuple) and all(isinstance(size, int | np.integer) for size in global_shape)
-    is_shared = is_shape or global_shape is None
-    for x, shape in zip(arrays, [global_shape] * len(leaves) if is_shared else structure.flatten_up_to(global_shape)):
-        if shape is not None and tuple(shape) != x.shape:
-            raise ShapeError(
-                f"{where} got {x.type} for an array of shape {shape}.", "One process must pass the whole array."
-            )
-    targets = repeat_prefix(sharding, local_data, "`sharding`", "`local_data`")
-    return structure.unflatten([placed(x, _usable(target, where), where) for x, target in zip(arrays, targets)])
+    shapes = [global_shape] * len(leaves) if is_shape or global_shape is None else structure.flatten_up_to(global_shape)
+    targets = [_usable(each, where) for each in repeat_prefix(sharding, local_data, "`sharding`", "`local_data`")]
+    return structure.unflatten([from_local(*each, where) for each in zip(arrays, targets, shapes)])

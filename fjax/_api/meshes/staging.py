@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from fjax._api.arguments import Function
-from fjax._api.config.devices import placed, to_device
+from fjax._api.config.devices import placed
 from fjax._api.meshes.constraints import constrained, in_type
 from fjax.backends.backend import Executable
 from fjax.backends.memory.propagation import Labelling, Shardings, declare, of_outputs, sharding_of
@@ -71,11 +71,26 @@ def labelling(executable: Executable, captured: Sequence[Array], shardings: Shar
     """The executable, for arguments with these shardings. Copies of the `captured` arrays come before them."""
     on_devices = lambda all: [each if each and isinstance(each.mesh, Mesh) else None for each in all]
     results = of_results(executable.program, on_devices([*shardings_of(captured), *shardings]))
+    results = [None if each and each._spans_ranks else each for each in results]  # It runs on one device.
     if not any(results) and not any(shardings):
         return executable
-    for each in set(filter(None, results)):
-        to_device(each, "jit")
     return Labelling(executable, [*(None for _ in captured), *shardings], results)
+
+
+def device_program(program: Program, shardings: Shardings) -> Program:
+    """What each device of the program's mesh would run, if it were a rank."""
+    from fjax.backends.cluster.partitioned import wish_of
+    from fjax.compiler.partition import Grid, partition, whole
+
+    results = of_results(program, shardings)
+    if (mesh := next((each.mesh for each in (*results, *shardings) if each), None)) is None:
+        return program
+    fits = lambda each: isinstance(each, NamedSharding) and each.mesh.shape_tuple == mesh.shape_tuple
+    split = lambda each, type: each._splits(type.ndim) if fits(each) else whole(type.ndim)
+    constraint = lambda at, type: wish_of(at.sharding, split(at.sharding, type)) if fits(at.sharding) else None
+    inputs, outputs = map(split, shardings, program.input_types), map(split, results, program.output_types)
+    grid = Grid(mesh.axis_names, mesh.axis_sizes, tuple(range(mesh.size)))
+    return partition(program, grid, list(inputs), list(outputs), constraint)[0]
 
 
 def row_shardings(arrays: Sequence[Array]) -> Shardings:
