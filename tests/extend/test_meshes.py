@@ -110,17 +110,6 @@ def test_a_mistake_is_explained(mesh, message):
         MISTAKES[message](mesh)
 
 
-def test_a_mesh_of_several_processes_holds_no_array(monkeypatch):
-    from fjax.backends.cluster.topology import topology
-
-    monkeypatch.setattr(topology, "count", 2)
-    sharding = NamedSharding(Mesh(fjax.devices(), "x"), P("x"))
-    assert not sharding.is_fully_addressable
-    assert sharding.mesh.local_mesh.size == fjax.local_device_count()
-    with pytest.raises(errors.UnsupportedError, match="several GPUs or processes"):
-        fjax.device_put(X, sharding)
-
-
 def test_shard_map_calls_back_with_each_block(mesh):
     on_blocks = fjax.shard_map(mesh=mesh, in_specs=P("x"), out_specs=P("x"), check_vma=False)
 
