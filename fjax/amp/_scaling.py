@@ -12,12 +12,10 @@ import fjax.numpy as jnp
 import fjax.tree as tree
 from fjax._api.arguments import Function, check_callable
 from fjax._api.autodiff.gradients import value_and_grad
-from fjax._api.sharded import holds_sharded
 from fjax._kit.conventions import to_count, widened
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array
 from fjax.compiler.errors import ArgumentError
-from fjax.optim._gradients import sum_of_all
 from fjax.optim._protocol import Transformation, apply_updates, check_range, choose, incremented, update_of
 from fjax.tree_util import register_dataclass
 
@@ -26,12 +24,7 @@ _WIDEST = 2.0**126  # A scale and its inverse are both normal float32 numbers.
 
 
 def all_finite(values: Any) -> Array:
-    """Whether a pytree holds no infinity and no NaN, as a boolean scalar. A `Sharded` counts whole."""
-    if holds_sharded(values):
-        faults = lambda x: (
-            ~jnp.isfinite(x) if dtypes.is_inexact(jnp.asarray(x).dtype) else jnp.zeros(jnp.shape(x), bool)
-        )
-        return jnp.asarray(sum_of_all(lambda x: faults(x).astype("float32"), values, "all_finite") == 0)
+    """Whether a pytree holds no infinity and no NaN, as a boolean scalar."""
     arrays = [x for x in map(jnp.asarray, tree.leaves(values)) if dtypes.is_inexact(x.dtype)]
     return functools.reduce(operator.and_, [jnp.isfinite(x).all() for x in arrays], jnp.asarray(True))
 

@@ -3,18 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
-import fjax.lax as lax
-import fjax.numpy as fnp
 from fjax._api.autodiff.checkpoint import checkpoint
-from fjax._api.sharded import Sharded, check_inside
 from fjax._base.operands import ArrayLike
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array
-from fjax.compiler.errors import ArgumentError, DTypeError, ShapeError
+from fjax.compiler.errors import ArgumentError, DTypeError
 from fjax.compiler.promotion import to_array
-from fjax.distributed._sharded import gather
 from fjax.layers._weights import Path, replaced
 from fjax.layers.base import Layer, Scope, check_layer
 from fjax.layers.basic import Embedding
@@ -22,32 +16,18 @@ from fjax.layers.basic import Embedding
 __all__ = ["Gathered", "ShardedEmbedding", "lookup"]
 
 
-def lookup(table: Sharded, ids: ArrayLike) -> Array:
-    """Inside `pmap`, the rows of a sharded table at this slice's own integers. Only integers and rows are sent.
+def lookup(table: ArrayLike, ids: ArrayLike) -> Array:
+    """The rows of a table at some integers. If the table is sharded, only integers and rows are sent.
 
-    One that is out of range, or negative, gives a row of NaN and no gradient. A part's gradient is summed over all
-    slices.
+    One that is out of range, or negative, gives a row of NaN and no gradient.
     """
-    if not isinstance(table, Sharded) or len(table.shape) != 2 or not table.size:
-        raise ArgumentError(f"lookup cannot read {table!r:.60}.", "Pass `shard(table)`, of a matrix that is not empty.")
+    if (table := to_array(table)).ndim != 2 or not table.size:
+        raise ArgumentError(f"lookup cannot read {table.type}.", "Pass a matrix that is not empty.")
     if not dtypes.is_inexact(table.dtype):
-        raise DTypeError(f"lookup needs a table of floats, and got {table}.", "Convert it before `shard`.")
+        raise DTypeError(f"lookup needs a table of floats, and got {table.type}.", "Convert it with `astype`.")
     if dtypes.kind((ids := to_array(ids)).dtype) not in "iu":
         raise DTypeError(f"lookup needs integers, and got {ids.type}.", 'Convert them with `ids.astype("int32")`.')
-    check_inside(table, "lookup")
-    rows, features = table.shape
-    if table.part.shape[0] * table.count > np.iinfo(np.int32).max:
-        raise ShapeError(f"lookup cannot number the rows of {table} in 32 bits.", "Divide it into several tables.")
-    ids = ids.astype(np.int32) if ids.dtype.itemsize < 4 else ids
-    is_row = (ids >= 0) & (ids < rows)
-    wanted = fnp.where(is_row, ids.astype(np.int32), -1)
-    at = lambda source, index: source.at[index].get(mode="fill", fill_value=0, wrap_negative_indices=False)
-    if rows < table.count:  # Then the parts are not whole rows, and the table is smaller than the answers would be.
-        found = at(gather(table), wanted)
-    else:  # All-gather the ids and reduce-scatter the rows, zero if not one's own, so all messages have fixed sizes.
-        own = lax.all_gather(wanted, table.axis_name) - lax.axis_index(table.axis_name) * len(table.part)
-        found = lax.psum_scatter(at(table.part, own), table.axis_name)
-    return fnp.where(is_row[..., None], found.reshape(*ids.shape, features), np.nan)
+    return table.at[ids].get(mode="fill", wrap_negative_indices=False)  # type: ignore[no-any-return]
 
 
 def _at(nodes: Any, path: Path) -> Any:
@@ -61,7 +41,7 @@ def _with(nodes: Any, path: Path, value: Any) -> Any:
 
 
 class Gathered(Layer):
-    """Runs a layer as `gathering` runs a function: its `Sharded` parameters are whole only while it computes, in each
+    """Runs a layer as `gathering` runs a function: its sharded parameters are whole only while it computes, in each
     pass. Their paths and first values are those of the layer alone."""
 
     layer: Layer
@@ -82,7 +62,6 @@ class Gathered(Layer):
         params, state = trees["params"], trees["state"]
 
         def whole() -> tuple[Any, Any]:
-            trees["params"] = _with(params, path, gather(_at(params, path)))
             return self.layer.forward(scope, *inputs, **options), _at(trees["state"], path)
 
         output, own_state = checkpoint(whole)()
@@ -91,14 +70,4 @@ class Gathered(Layer):
 
 
 class ShardedEmbedding(Embedding):
-    """An `Embedding` that uses `lookup` if its table is `Sharded`. It cannot then `attend`."""
-
-    def forward(self, scope: Scope, x: ArrayLike, *, attend: bool = False) -> Array:
-        table = _at(scope._run.trees, ("params", *scope._path, "embedding"))
-        if not isinstance(table, Sharded):
-            return super().forward(scope, x, attend=attend)
-        if attend:
-            raise ArgumentError("attending needs the whole table.", "Use `Gathered(Embedding(...))`.")
-        if table.shape != (self.count, self.features):
-            raise ShapeError(f"its table is {table}, and not {self.count} by {self.features}.", "Pass this model's.")
-        return lookup(table, x)
+    """An `Embedding`, by a name that says that its table is sharded. Only integers and rows are then sent."""

@@ -11,7 +11,6 @@ import numpy as np
 
 from fjax._api.arguments import flatten_arrays
 from fjax._api.pmap import require_same_number, spans_processes
-from fjax._api.sharded import check_unmixed
 from fjax._base.operands import check_choice, to_axis
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array, as_array, scalar
@@ -167,7 +166,6 @@ def psum(x: Any, axis_name: Hashable, *, axis_index_groups: Groups = None) -> An
     axis = _Axis(axis_name, axis_index_groups)
     is_even = len(set(map(len, axis.groups or ()))) <= 1
     is_in_job = spans_processes(dict(axis.parts))
-    check_unmixed(x, dict(axis.parts))
 
     def total(leaf: Any) -> Any:
         if isinstance(leaf, int | float | complex) and is_even:
@@ -191,14 +189,12 @@ def pmean(x: Any, axis_name: Hashable, *, axis_index_groups: Groups = None) -> A
 def pmax(x: Any, axis_name: Hashable, *, axis_index_groups: Groups = None) -> Any:
     """The maximum over a named axis."""
     axis = _Axis(axis_name, axis_index_groups)
-    check_unmixed(x, dict(axis.parts))
     return _each(lambda leaf: axis.reduce("max", leaf), x, "pmax")
 
 
 def pmin(x: Any, axis_name: Hashable, *, axis_index_groups: Groups = None) -> Any:
     """The minimum over a named axis."""
     axis = _Axis(axis_name, axis_index_groups)
-    check_unmixed(x, dict(axis.parts))
     return _each(lambda leaf: axis.reduce("min", leaf), x, "pmin")
 
 

@@ -13,7 +13,6 @@ import numpy as np
 import fjax.numpy as fnp
 import fjax.random as random
 from fjax._api.shapes import eval_shape
-from fjax._api.sharded import is_sharded
 from fjax._base.operands import ArrayLike, DTypeLike, ShapeLike, to_ints
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array
@@ -280,11 +279,6 @@ class Scope:
                     "Pass the parameters and then the state, as this model's `init` returned them.",
                 )
             node = node[name]
-        if is_sharded(node):
-            raise StructureError(
-                f"{'/'.join((collection, *path))} is {node}, and the layer needs it whole.",
-                "Inside `pmap`, wrap the layer in `distributed.Gathered`. Outside, `unshard` the tree first.",
-            )
         return to_array(node)
 
 

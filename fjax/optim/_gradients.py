@@ -2,18 +2,16 @@
 
 import functools
 import math
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-import fjax.lax as lax
 import fjax.numpy as jnp
 import fjax.tree as tree
-from fjax._api.sharded import check_inside, is_sharded, part_shape
 from fjax._kit.conventions import widened
 from fjax.compiler import dtypes
-from fjax.compiler.array import Array, scalar
+from fjax.compiler.array import Array
 from fjax.compiler.errors import ArgumentError
-from fjax.compiler.primitives.elementwise import add, convert, select
+from fjax.compiler.primitives.elementwise import add, convert
 from fjax.optim._protocol import (
     GradientTransformation,
     Scalar,
@@ -37,26 +35,8 @@ def _stateless(change: Callable[[Any], Any]) -> GradientTransformation:
     return GradientTransformation(lambda params: (), lambda updates, state, params=None, **_: (change(updates), state))
 
 
-def sum_of_all(function: Callable[[Any], Array], nodes: Any, where: str) -> Any:
-    """The sum of an elementwise function over a pytree's arrays, with all slices' parts of each `Sharded`."""
-    totals: list[Any] = []
-    own: dict[Hashable, Array] = {}
-    for x in tree.leaves(nodes, is_sharded):
-        if not is_sharded(x):
-            totals.append(function(x).sum())
-        elif x.part.shape == (x.count, *part_shape(x.shape, x.count)):  # One process has them all.
-            totals.append(function(x.part).reshape(-1)[: x.size].sum())
-        else:
-            check_inside(x, where)
-            values, index = function(x.part).reshape(-1), lax.axis_index(x.axis_name)
-            full, rest = divmod(x.size, max(values.size, 1))
-            is_element = (index < full) | ((index == full) & (jnp.arange(values.size) < rest))
-            own[x.axis_name] = own.get(x.axis_name, 0) + select(is_element, values, scalar(0, values.dtype)).sum()
-    return sum([*totals, *(lax.psum(total, name) for name, total in own.items())])
-
-
 def global_norm(updates: Any) -> Array:
-    """The Euclidean norm of all of a pytree's elements together, in at least float32. A `Sharded` counts whole."""
+    """The Euclidean norm of all of a pytree's elements together, in at least float32."""
     found = [dtypes.FLOAT32]
 
     def squares(leaf: Any) -> Array:
@@ -66,7 +46,7 @@ def global_norm(updates: Any) -> Array:
         parts = [convert(part, dtypes.FLOAT64) for part in ([x.real, x.imag] if jnp.iscomplexobj(x) else [x])]
         return functools.reduce(add, [part * part for part in parts])
 
-    total = sum_of_all(squares, updates, "global_norm")
+    total = sum(squares(leaf).sum() for leaf in tree.leaves(updates))
     return convert(jnp.sqrt(total), max(found, key=lambda dtype: dtype.itemsize))
 
 

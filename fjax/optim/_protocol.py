@@ -140,7 +140,7 @@ def moments_for(params: Any, value: Scalar = 0.0, dtype: DTypeLike = None, *, re
                 "Make it a float, or leave it out with `partition` or `train_only`.",
             )
         wide = dtypes.FLOAT32 if own.itemsize < 4 else np.finfo(own).dtype if real else own
-        return jnp.full(jnp.shape(parameter), value, wide if dtype is None else dtype)
+        return jnp.full_like(parameter, value, wide if dtype is None else dtype)
 
     return tree.map_with_path(moment, params)
 

@@ -7,7 +7,6 @@ from typing import Any
 
 import fjax.numpy as jnp
 import fjax.tree as tree
-from fjax._api.sharded import is_sharded
 from fjax._kit.conventions import path_text
 from fjax.compiler import dtypes
 from fjax.compiler.errors import ArgumentError, StructureError
@@ -42,7 +41,7 @@ def matching(patterns: Patterns) -> Callable[[Any], Any]:
         tests = {f"the pattern {glob!r}": _glob(glob) for glob in globs}
 
     def mask(params: Any) -> Any:
-        paths = [path_text(path) for path, _ in tree.leaves_with_path(params, is_sharded)]
+        paths = [path_text(path) for path, _ in tree.leaves_with_path(params)]
         matches = {name: [bool(test(path)) for path in paths] for name, test in tests.items()}
         for name, flags in matches.items():
             if not any(flags):
@@ -55,9 +54,7 @@ def matching(patterns: Patterns) -> Callable[[Any], Any]:
 
 
 def _where(flags: Any, values: Any, wanted: bool) -> Any:
-    """A `Sharded` stays or goes whole."""
-    kept = lambda flag, value: value if (flag.part if is_sharded(flag) else flag) is wanted else None
-    return tree.map(kept, flags, values, is_leaf=is_sharded)
+    return tree.map(lambda flag, value: value if flag is wanted else None, flags, values)
 
 
 def partition(params: Any, patterns: Patterns) -> tuple[Any, Any]:
@@ -80,7 +77,7 @@ def combine(trained: Any, frozen: Any) -> Any:
             )
         return second if first is None else first
 
-    return tree.map_with_path(either, trained, frozen, is_leaf=lambda node: node is None or is_sharded(node))
+    return tree.map_with_path(either, trained, frozen, is_leaf=lambda node: node is None)
 
 
 def train_only(optimizer: Transformation, patterns: Patterns) -> GradientTransformation:

@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import re
+import shutil
 import signal
 import zlib
 from pathlib import Path
@@ -18,21 +19,11 @@ from safetensors.numpy import load_file, save_file
 
 import fjax
 import fjax.numpy as jnp
-from fjax import amp, lax, layers, optim, random, train
-from fjax.backends.cluster.topology import topology
-from fjax.distributed import (
-    Gathered,
-    Sharded,
-    ShardedEmbedding,
-    average_gradients,
-    axes_of,
-    gather,
-    gathering,
-    lookup,
-    shard,
-    unshard,
-)
-from fjax.errors import ArgumentError, DTypeError, ShapeError, UnboundAxisError
+from fjax import amp, layers, optim, random, train
+from fjax.distributed import Gathered, ShardedEmbedding, gather, gathering, lookup, shard, unshard
+from fjax.errors import ArgumentError, DTypeError
+from fjax.sharding import Mesh, NamedSharding
+from fjax.sharding import PartitionSpec as P
 from fjax.train import (
     CheckpointError,
     CheckpointMismatchError,
@@ -43,12 +34,13 @@ from fjax.train import (
     restore_partial,
     save_checkpoint,
 )
+from fjax.train.checkpoints import boxes, safetensors
 from fjax.train.checkpoints import format as _format
 from fjax.train.checkpoints import parts as _parts
-from fjax.train.checkpoints import safetensors
 
 pytestmark = pytest.mark.no_gpu
 SAMPLE = ROOT / "tests/kit/checkpoints/samples/version-1-sharded"
+RUN = SAMPLE.with_name("version-1-run")
 
 
 @pytest.fixture
@@ -57,18 +49,17 @@ def devices():
     fjax.config.update("jax_num_cpu_devices", -1)
 
 
-def own(batch):
-    """This process's slices of a whole batch."""
-    return batch.reshape(fjax.process_count(), fjax.local_device_count(), -1, *batch.shape[1:])[fjax.process_index()]
+def shardings(tree):
+    return fjax.tree.map(lambda x: x.sharding, tree)
 
 
-def on_slices(function, *arguments, out_axes=None):
-    return fjax.pmap(function, "ranks", in_axes=axes_of(arguments), out_axes=out_axes)(*arguments)
+def held(x):
+    return x.addressable_shards[0].data.shape
 
 
 def assert_close(found, expected, tolerance=0.0):
     assert fjax.tree.structure(found) == fjax.tree.structure(expected)
-    for x, y in zip(fjax.tree.leaves(found), fjax.tree.leaves(expected)):
+    for x, y in zip(fjax.tree.leaves(unshard(found)), fjax.tree.leaves(unshard(expected))):
         np.testing.assert_allclose(np.asarray(x), np.asarray(y), tolerance, tolerance, strict=True)
 
 
@@ -76,8 +67,8 @@ def assert_close(found, expected, tolerance=0.0):
 
 
 def model_of(wrap, embedding):
-    hidden = wrap(layers.Residual(layers.LayerNorm(), layers.Dense(5), jnp.tanh))
-    return layers.Sequential(table=embedding(11, 5), first=hidden, second=hidden, head=wrap(layers.Dense(3)))
+    hidden = wrap(layers.Residual(layers.LayerNorm(), layers.Dense(6), jnp.tanh))
+    return layers.Sequential(table=embedding(11, 6), first=hidden, second=hidden, head=wrap(layers.Dense(3)))
 
 
 PLAIN, SHARDED = model_of(lambda layer: layer, layers.Embedding), model_of(Gathered, ShardedEmbedding)
@@ -88,27 +79,25 @@ OPTIMIZER = optim.chain(
 
 
 def first_state(model, cut):
-    params = cut(model.init(random.key(0), np.zeros(1, np.int32))[0])
-    return {"params": params, "moments": OPTIMIZER.init(params)}
+    params, _ = model.init(random.key(0), np.zeros(1, np.int32))
+    return cut({"params": params, "moments": OPTIMIZER.init(params)})
 
 
 def sharded_state():
-    return first_state(SHARDED, lambda params: shard(params, min_size=6))  # Biases and scales stay whole.
+    return first_state(SHARDED, lambda params: shard(params, min_size=7))  # Biases and scales stay whole.
 
 
 def trained(state, steps, model=SHARDED):
     def step(state, tokens):
         loss = lambda params: jnp.mean((model.apply(params, {}, tokens)[0] - jnp.sin(tokens)[:, None]) ** 2)
         gradients = fjax.grad(loss)(state["params"])
-        gradients = gradients if model is PLAIN else average_gradients(gradients)
         updates, moments = OPTIMIZER.update(gradients, state["moments"], state["params"])
         return {"params": optim.apply_updates(state["params"], updates), "moments": moments}
 
-    axes = axes_of(state)
-    compiled = fjax.jit(step) if model is PLAIN else fjax.pmap(step, "ranks", in_axes=(axes, 0), out_axes=axes)
+    compiled = fjax.jit(step)
     for number in steps:
         tokens = np.random.default_rng(number).integers(11, size=12, dtype=np.int32)
-        state = compiled(state, tokens if model is PLAIN else own(tokens))
+        state = compiled(state, tokens if model is PLAIN else shard(tokens))
     return state
 
 
@@ -118,60 +107,58 @@ def unsharded():
     return trained(first_state(PLAIN, lambda params: params), range(6), PLAIN)
 
 
-@pytest.mark.one_in(3)
-@pytest.mark.parametrize("count", [1, 4, 12])  # With 12, no matrix has a row for each slice.
-def test_training_on_devices_equals_unsharded_training(devices, unsharded, count):
-    devices(count)
-    assert_close(unshard(trained(sharded_state(), range(6))), unsharded, 1e-5)
+def test_training_on_devices_equals_unsharded_training(devices, unsharded):
+    devices(3)
+    assert_close(trained(sharded_state(), range(6)), unsharded, 1e-5)
 
 
 def check_shapes():
-    count = fjax.process_count() * fjax.local_device_count()
-    shapes = [(), (1,), (7,), (0, 3), (3, 0), (1, 9), (7, 5), (2, 3, 2), (12, 2)]
+    count = fjax.device_count()
+    shapes = [(), (7,), (0, 3), (7, 5), (12,), (12, 6), (7, 12), (1, 7, 12, 6)]
     whole = [np.arange(1, 1 + np.prod(shape), dtype="f4").reshape(shape) for shape in shapes]
-    parts = shard([np.asfortranarray(x).reshape(x.shape) for x in whole])
-    assert_close(parts, shard(list(map(jnp.asarray, whole))))
-    assert [(x.shape, x.count) for x in parts] == [(shape, count) for shape in shapes]
-    assert_close(unshard(parts), whole)
+    for parts in shard([np.asfortranarray(x).reshape(x.shape) for x in whole]), shard(list(map(jnp.asarray, whole))):
+        assert list(map(held, parts[4:])) == [
+            (12 // count,),
+            (12 // count, 6),
+            (7, 12 // count),
+            (1, 7, 12 // count, 6),
+        ]
+        assert_close(parts, whole)
+    assert list(map(held, gather(parts[4:]))) == shapes[4:]
+    assert shardings(shard(fjax.eval_shape(lambda: whole))[4:]) == shardings(parts[4:])
 
-    def inside(parts):
-        total = lambda parts: sum(jnp.sum(x * x) for x in gather(parts)) * (lax.axis_index("ranks") + 1)
-        shifted = fjax.tree.map(lambda x: x + 1, parts)  # The padding is no longer zero.
-        spoiled = fjax.tree.map(lambda x: jnp.where(x == 35, np.nan, x), parts)
-        facts = gather(parts), optim.global_norm([shifted, 2.0]), amp.all_finite(parts), amp.all_finite(spoiled)
-        return fjax.grad(total)(parts), facts
-
-    gradients, facts = fjax.pmap(inside, "ranks", out_axes=0)(parts)
-    assert_close(unshard(gradients), [x * np.float32(count * (count + 1)) for x in whole])
-    norm = np.sqrt(4 + sum(np.sum((x + 1) ** 2) for x in whole), dtype="f4")
-    for index in range(fjax.local_device_count()):
-        assert_close(fjax.tree.map(lambda x, i=index: x[i], facts), (whole, norm, True, False), 1e-6)
+    facts = fjax.jit(lambda parts: (optim.global_norm(parts), amp.all_finite(parts)))
+    assert_close(facts(parts), (np.sqrt(sum(np.sum(x**2) for x in whole), dtype="f4"), True), 1e-6)
+    assert not facts([*parts[:-1], shard(np.where(whole[-1] == whole[-1].max(), np.float32("nan"), whole[-1]))])[1]
 
 
 def check_lookup(rows):
-    table = np.random.default_rng(0).standard_normal((rows, 3), "f4")
+    table = np.random.default_rng(0).standard_normal((rows, 6), "f4")
     ids = np.resize(np.array([*range(rows), 0, 0, -1, rows, rows + 1, 2**31 - 1, -(2**31)], np.int32), (12, 2))
-    weights, is_row = np.arange(72, dtype="f4").reshape(12, 2, 3), (ids >= 0) & (ids < rows)
+    weights, is_row = np.arange(144, dtype="f4").reshape(12, 2, 6), (ids >= 0) & (ids < rows)
 
-    def inside(table, ids, weights):
+    @fjax.jit
+    def both(table, ids, weights):
         found, pull_back = fjax.vjp(lambda table: lookup(table, ids), table)
         return found, pull_back(weights)[0]
 
-    found, gradient = fjax.pmap(inside, "ranks")(shard(table), own(ids), own(weights))
-    assert_close(found, own(np.where(is_row[..., None], table[ids % rows], np.float32("nan"))))
-    np.add.at(expected := np.zeros_like(table), ids[is_row], weights[is_row])
-    assert_close(unshard(gradient), expected)
+    np.add.at(gradient := np.zeros_like(table), ids[is_row], weights[is_row])
+    expected = np.where(is_row[..., None], table[ids % rows], np.float32("nan"))
+    assert_close(both(*shard((table, ids, weights))), (expected, gradient))
 
 
-@pytest.mark.parametrize("count", [1, 4])
-def test_any_shape_is_cut_gathered_and_measured(devices, count):
-    devices(count)
-    check_shapes()
-
-
-@pytest.mark.parametrize("rows", [1, 5, 8, 13])
-def test_a_lookup_and_its_gradient_are_those_of_the_whole_table(devices, rows):
+def test_an_array_is_split_along_the_first_axis_that_divides(devices):
     devices(4)
+    check_shapes()
+    with pytest.warns(RuntimeWarning, match=r"leaves `w` whole, since 4 divides no axis of \(1025, 1025\)"):
+        shard({"w": fjax.ShapeDtypeStruct((1025, 1025), "f4")})
+    with fjax.set_mesh(Mesh(np.reshape(fjax.devices(), (2, 2)), ("data", "model"))):
+        assert shard(np.ones((3, 2)), "model").sharding.spec == P(None, "model")
+
+
+@pytest.mark.parametrize("rows", [5, 12])
+def test_a_lookup_and_its_gradient_are_those_of_the_whole_table(devices, rows):
+    devices(3)
     check_lookup(rows)
 
 
@@ -180,13 +167,13 @@ def test_integers_of_any_width_do_not_wrap_round_to_rows(devices, dtype):
     devices(2)
     ids = np.array([3, np.iinfo(dtype).max, 2**32 + 1 if "64" in dtype else 1], dtype)
     with fjax.enable_x64():
-        found = on_slices(lookup, shard(np.arange(300.0)[:, None]), ids)
+        found = fjax.jit(lookup)(shard(np.arange(300.0)[:, None]), ids)
     np.testing.assert_array_equal(found[:, 0], np.where(ids.astype(float) < 300, ids, np.nan))
 
 
 def test_a_gathered_layer_keeps_its_paths_state_keys_and_options(devices):
     devices(2)
-    inner = layers.Sequential(layers.Dense(3), layers.BatchNorm(), layers.Dropout(0.5))
+    inner = layers.Sequential(layers.Dense(4), layers.BatchNorm(), layers.Dropout(0.5))
     x, key = np.random.default_rng(0).standard_normal((4, 5), "f4"), random.key(1)
     for plain, wrapped in [
         (inner, Gathered(inner)),
@@ -194,28 +181,19 @@ def test_a_gathered_layer_keeps_its_paths_state_keys_and_options(devices):
     ]:
         params, state = plain.init(key, x)
         assert_close(wrapped.init(key, x), (params, state))
-        found = on_slices(
-            lambda p, s, model=wrapped: model.apply(p, s, x, training=True, key=key), shard(params), state
-        )
+        found = wrapped.apply(shard(params), state, x, training=True, key=key)
         assert_close(found, plain.apply(params, state, x, training=True, key=key), 1e-5)
     assert Gathered(layers.Embedding(2, 2)).accepts("attend") and not Gathered(inner).accepts("attend")
 
 
 def test_mistakes_are_named(devices):
     devices(2)
-    table = shard(np.ones((5, 3), "f4"))
     for error, message, mistake in [
-        (UnboundAxisError, "'ranks'", lambda: gather(table)),
-        (ShapeError, "in_axes=axes_of", lambda: fjax.pmap(lambda _: gather(table), "ranks")(np.ones(2))),
-        (ShapeError, "has 1 slices", lambda: fjax.pmap(gather, "ranks")(fjax.tree.map(lambda x: x[:1], table))),
-        (ShapeError, "out_axes=axes_of", lambda: unshard(on_slices(lambda x: x, table))),
-        (ArgumentError, "`slices`", lambda: shard(np.ones(3), slices=0)),
-        (ArgumentError, "a matrix", lambda: on_slices(lookup, shard(np.ones(3)), 0)),
-        (DTypeError, "needs integers", lambda: on_slices(lookup, table, 0.5)),
-        (DTypeError, "table of floats", lambda: on_slices(lookup, shard(np.ones((3, 2), "i4")), 0)),
+        (ArgumentError, "`min_size`", lambda: shard(np.ones(3), min_size=-1)),
+        (ArgumentError, "a matrix", lambda: lookup(shard(np.ones(4)), 0)),
+        (DTypeError, "needs integers", lambda: lookup(shard(np.ones((4, 3))), 0.5)),
+        (DTypeError, "table of floats", lambda: lookup(shard(np.ones((3, 2), "i4")), 0)),
         (ArgumentError, "use `gathering`", lambda: Gathered(jnp.tanh)),
-        (ArgumentError, "whole table", lambda: ShardedEmbedding(5, 3).apply({"embedding": table}, {}, 0, attend=True)),
-        (ShapeError, "not 6 by 3", lambda: ShardedEmbedding(6, 3).apply({"embedding": table}, {}, 0)),
     ]:
         with pytest.raises(error, match=message):
             mistake()
@@ -223,7 +201,7 @@ def test_mistakes_are_named(devices):
 
 # Memory
 
-WIDTH = 255
+WIDTH = 252
 dense = gathering(lambda weights, x: jnp.tanh(x @ weights))
 
 
@@ -231,35 +209,26 @@ def in_series(matrices, x):
     return in_series(matrices[1:], dense(matrices[0], x)) if matrices else x
 
 
-def check_memory(temporaries):
+def check_memory():
     """Counted in whole matrices, of which the model has ten."""
+    temporaries = lambda function, *given: function.lower(*given).compile().memory_analysis().temp_size_in_bytes
     matrix, optimizer, key = 4 * WIDTH**2, optim.adam(0.1), random.key(0)
     initialise = fjax.jit(lambda key: shard([random.normal(each, (WIDTH, WIDTH)) for each in random.split(key, 10)]))
     assert temporaries(initialise, key) < matrix / 4
-    state = fjax.eval_shape(lambda: (params := initialise(key), optimizer.init(params)))
+    state = (params := initialise(key)), optimizer.init(params)
     for model in (in_series, lambda matrices, x: sum(dense(each, x) for each in matrices)):
 
         def step(state, x, model=model):
             loss, gradients = fjax.value_and_grad(lambda params: jnp.sum(model(params, x) ** 2))(state[0])
-            updates, moments = optimizer.update(average_gradients(gradients), state[1])
-            return (optim.apply_updates(state[0], updates), moments), lax.pmean(loss, "ranks")
+            updates, moments = optimizer.update(gradients, state[1])
+            return (optim.apply_updates(state[0], updates), moments), loss
 
-        compiled = fjax.pmap(
-            step, "ranks", in_axes=(axes_of(state), 0), out_axes=(axes_of(state), None), donate_argnums=0
-        )
-        assert temporaries(compiled, state, np.ones((1, 4, WIDTH), "f4")) < 4 * matrix
+        assert temporaries(fjax.jit(step, donate_argnums=0), state, shard(np.ones((12, WIDTH), "f4"))) < 4 * matrix
 
-    rows = fjax.pmap(fjax.value_and_grad(lambda table, ids: jnp.sum(lookup(table, ids) ** 2)), "ranks")
-    table = fjax.eval_shape(lambda: shard(jnp.ones((100_001, 8))))
-    answers = table.count * 5 * 8 * 4  # The bytes of the rows that all ranks ask for. The table has 3 MB.
-    assert temporaries(rows, table, np.ones((1, 5), "i4")) < 4 * answers
-
-
-def test_the_plan_for_many_ranks_keeps_about_one_layer(monkeypatch):
-    """Their sums are too long to unroll, and are scheduled in another way than those of a small job."""
-    monkeypatch.setattr(topology, "count", 16)
-    plan = lambda function, *arguments: function.lower(*arguments).as_text("loops")
-    check_memory(lambda *call: int(re.match(r"arena: (\d+) bytes", plan(*call))[1]))
+    rows = fjax.jit(fjax.value_and_grad(lambda table, ids: jnp.sum(lookup(table, ids) ** 2)))
+    for shape in (120_000, 12), (120_001, 12):  # Split by rows, and by features. The table has 6 MB.
+        answers = 24 * 12 * 4  # The bytes of the rows that all ranks ask for.
+        assert temporaries(rows, *shard((fjax.ShapeDtypeStruct(shape, "f4"), np.ones(24, "i4")))) < 8 * answers
 
 
 def example(ranks):
@@ -299,15 +268,11 @@ def assert_is_sample(tree):
     assert fjax.tree.map(facts, tree) == fjax.tree.map(facts, sample_tree())
 
 
-def save_sample(directory):
-    return save_checkpoint(directory, shard(sample_tree()), step=12)
-
-
-@pytest.mark.parametrize("count", [1, 3, 8])
+@pytest.mark.parametrize("count", [1, 3, 5])
 def test_the_committed_sample_of_two_ranks_opens(devices, count):
     """The sample stands for what users have saved. Never write it again."""
     devices(count)
-    assert_is_sample(unshard(restore_checkpoint(SAMPLE, fjax.eval_shape(lambda: shard(sample_tree())) | {"step": 0})))
+    assert_is_sample(unshard(restore_checkpoint(SAMPLE, shard(fjax.eval_shape(sample_tree)) | {"step": 0})))
     assert_is_sample(restore_checkpoint(SAMPLE, sample_tree()))
 
 
@@ -322,17 +287,60 @@ def test_the_library_reads_whole_arrays_and_the_documented_checksums():
     assert all(record["crc32"] == checksum(tensors[name].tobytes()) for name, record in records.items())
 
 
+def check_options(folder):
+    whole, foreign = np.arange(42, dtype="f4").reshape(7, 6), Path(folder, "other.safetensors")
+    split = save_checkpoint(folder, shard({"w": whole}))
+    if fjax.process_index() == 0:
+        save_file({"w": whole}, foreign)
+        save_checkpoint(folder, {"w": whole})
+    for path in (foreign, split.with_name("step-00000001.safetensors"), split):
+        found = restore_checkpoint(path, like := shard({"w": whole * 0}))
+        assert_close(found, {"w": whole})
+        assert shardings(found) == shardings(like)
+        like = shard({"v": np.zeros((6, 7), "f2"), "kept": np.ones(6, "f4")})
+        found, _ = restore_partial(path, like, rename={"w": "v"}, convert=lambda _, x: x.T, cast=True)
+        assert_close(found, {"v": whole.T.astype("f2"), "kept": np.ones(6, "f4")})
+        with pytest.raises(CheckpointMismatchError, match=r"w is float32 \(7, 6\) in the file, float32 \(6, 7\)"):
+            restore_checkpoint(path, shard({"w": whole.T}))
+
+
 def test_other_checkpoints_and_every_option_fill_a_sharded_tree(devices, tmp_path):
     devices(3)
-    whole = np.arange(35, dtype="f4").reshape(7, 5)
-    save_file({"w": whole}, foreign := tmp_path / "other.safetensors")
-    for path in (foreign, save_checkpoint(tmp_path, {"w": whole}), save_checkpoint(tmp_path, shard({"w": whole}))):
-        assert_close(restore_checkpoint(path, shard({"w": whole * 0})), shard({"w": whole}))
-        like = shard({"v": np.zeros((5, 7), "f2"), "kept": np.ones(4, "f4")})
-        found, _ = restore_partial(path, like, rename={"w": "v"}, convert=lambda _, x: x.T, cast=True)
-        assert_close(unshard(found), {"v": whole.T.astype("f2"), "kept": np.ones(4, "f4")})
-        with pytest.raises(CheckpointMismatchError, match=r"w is float32 \(7, 5\) in the file, float32 \(5, 7\)"):
-            restore_checkpoint(path, shard({"w": whole.T}))
+    check_options(tmp_path)
+
+
+@pytest.mark.parametrize("shape", [(5,), (4, 6), (3, 4, 5), (2, 1, 3, 4)])
+def test_slabs_lie_end_to_end_and_any_runs_fill_any_box(shape):
+    rng, whole = np.random.default_rng(0), np.arange(np.prod(shape)).reshape(shape)
+    everything, flat = tuple(map(range, shape)), whole.reshape(-1)
+    halves = [(range(0, 1), *everything[1:]), (range(1, shape[0]), *everything[1:])]
+    for most in range(1, whole.size + 2):
+        slabs = [whole[boxes.within(slab, everything)] for slab in boxes.slabs(shape, most, halves)]
+        assert np.concatenate(slabs, axis=None).tolist() == flat.tolist() and max(x.size for x in slabs) <= most
+        box = tuple(range(*sorted(rng.choice(size + 1, 2, replace=False))) for size in shape)
+        found, span = np.full(boxes.shape_of(box), -1), boxes.span(box, shape)
+        for first in span[::most]:
+            boxes.fill(found, box, shape, first, flat[first : first + most])
+        np.testing.assert_array_equal(found, whole[boxes.within(box, everything)])
+
+
+def check_layouts(folder):
+    """Saves in each layout, with blocks of a few elements and of all, and restores in the next."""
+    mesh = Mesh(np.reshape(fjax.devices()[::-1], (2, -1)).T, ("x", "y"))
+    specs = [P("x"), P(None, "y"), P("y", None, "x"), P(None, None, ("y", "x")), P(), P(("x", "y"))]
+    numbers = np.arange(6 * 2 * 12).reshape(6, 2, 12)
+    whole = [jnp.asarray(numbers, dtype) for dtype in ("bfloat16", "complex64", "int8")]
+    whole += [jnp.asarray(numbers % 3 > 0), jnp.full(numbers.shape, 1.5), jnp.zeros((6, 2, 0))]
+    keys = random.split(random.key(0), numbers.shape)
+    trees = [fjax.device_put([*whole, keys], NamedSharding(mesh, spec)) for spec in specs]
+    for step, (tree, like) in enumerate(zip(trees, [*trees[1:], trees[0]])):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(_parts, "BLOCK_BYTES", [200, 40, 1 << 20][step % 3])
+            path = save_checkpoint(folder, [tree, trees[0][0]], step)
+        for found, _ in restore_checkpoint(path, [like, like[0]]), restore_checkpoint(path, [[*whole, keys], whole[0]]):
+            assert [x.weak_type for x in found[:-1]] == [x.weak_type for x in whole]
+            assert fjax.tree.all(fjax.tree.map(np.array_equal, unshard(found[:-1]), whole))
+            assert_close(random.key_data(found[-1]), random.key_data(keys))
 
 
 def test_inspect_describes_it_and_finds_a_part_that_is_missing(tmp_path, capsys):
@@ -348,9 +356,10 @@ def test_inspect_describes_it_and_finds_a_part_that_is_missing(tmp_path, capsys)
 
 def check_faults(directory):
     """On two ranks. Each fault is on one of them, and both must raise, and find the earlier checkpoint."""
-    rank, tree = fjax.process_index(), shard(sample_tree())
-    path, write = save_sample(directory), _format.write_elements
-    assert path.read_bytes() == (SAMPLE / path.name).read_bytes()
+    table = np.arange(1, 31, dtype="f4").reshape(6, 5)
+    whole = {"table": table, "columns": -table.T, "step": 12}
+    rank, tree = fjax.process_index(), shard(whole)
+    path, write = save_checkpoint(directory, tree, 12), _format.write_elements
 
     def full(*arguments):
         raise OSError(errno.ENOSPC, "No space left on device")
@@ -371,7 +380,7 @@ def check_faults(directory):
     for message, arguments in [
         ("rank 1 does not see", (Path(directory, *["elsewhere"] * rank), tree)),
         ("different steps, 20 and 21", (directory, tree, 20 + rank)),
-        ("different trees", (directory, tree | {"table": shard(np.ones(3 + rank))})),
+        ("different trees", (directory, tree | {"table": shard(np.ones(4 + 2 * rank))})),
         ("step is of type str", (directory, tree | {"step": ["text", 1][rank]})),
     ]:
         with pytest.raises(CheckpointError, match=message):
@@ -379,19 +388,20 @@ def check_faults(directory):
     with pytest.raises(CheckpointNotFoundError, match="elsewhere does not exist"):
         restore_checkpoint(Path(directory, *["elsewhere"] * rank), tree)
     assert os.listdir(directory) == [path.name]
-    assert_is_sample(unshard(restore_checkpoint(directory, tree)))
+    assert_close(restore_checkpoint(directory, tree), whole)
 
     path = save_checkpoint(directory, tree)
     with pytest.raises(CheckpointError, match="read different checkpoints"):
         restore_checkpoint(directory, tree, 12 + rank)
     if rank == 0:  # Only rank 1 reads these rows.
-        path.write_bytes(path.read_bytes().replace(sample_tree()["table"][6].tobytes(), bytes(20)))
-    with pytest.raises(DamagedCheckpointError, match=r"(?s)'table'.*bytes 80 to 139.*step=12"):
+        path.write_bytes(path.read_bytes().replace(table[5].tobytes(), bytes(20)))
+    with pytest.raises(DamagedCheckpointError, match=r"(?s)'table'.*bytes 60 to 119.*step=12"):
         restore_checkpoint(directory, tree)
 
 
 def on_two_ranks(directory):
     check_faults(f"{directory}/faults")
+    check_options(f"{directory}/options")
     _parts.BLOCK_BYTES = 16
     state = trained(fjax.jit(sharded_state)(), range(3))
     save_checkpoint(f"{directory}/run", state, step=2)
@@ -404,11 +414,12 @@ def on_two_ranks(directory):
 
 
 def on_three_ranks(directory):
-    check_memory(lambda function, *arguments: function.lower(*arguments).compile().memory_analysis().temp_size_in_bytes)
     fjax.config.update("jax_num_cpu_devices", 2)
     check_shapes()
+    check_lookup(12)
     check_lookup(13)
-    state = restore_checkpoint(f"{directory}/run", fjax.eval_shape(sharded_state))
+    check_layouts(f"{directory}/layouts")
+    state = restore_checkpoint(f"{directory}/run", shard(fjax.eval_shape(sharded_state), min_size=7))
     save_checkpoint(f"{directory}/run", trained(state, range(3, 6)), step=6)
 
     sizes, read = [], safetensors.read_pieces
@@ -419,12 +430,12 @@ def on_three_ranks(directory):
 
 
 def by_the_runner(directory, steps, model=SHARDED):
-    """Batches of 7 leave the ranks unequal shares."""
-    cut = (lambda params: params) if model is PLAIN else (lambda params: shard(params, min_size=6))
+    """The ranks cannot share the batch of 7 equally."""
+    cut = (lambda params: params) if model is PLAIN else (lambda params: shard(params, min_size=7))
     init = fjax.jit(lambda key: (cut(model.init(key, np.zeros(1, np.int32))[0]), {}))
     step = lambda params, state, key, x: (jnp.mean((model.apply(params, {}, x)[0] - jnp.sin(x)[:, None]) ** 2), {}, {})
-    batches = list(np.random.default_rng(0).integers(11, size=(6, 7), dtype=np.int32))
-    train.run(init, step, OPTIMIZER, batches, max_steps=steps, logdir=directory, summary_every=None)
+    batches = [np.random.default_rng(n).integers(11, size=6 + (n % 3 == 1), dtype=np.int32) for n in range(6)]
+    train.run(init, step, OPTIMIZER, batches, max_steps=steps, logdir=directory, summary_every=3, histograms=True)
 
 
 @pytest.mark.slow
@@ -443,29 +454,33 @@ def test_a_run_of_two_ranks_is_killed_while_saving_and_goes_on_with_three_or_one
     assert checkpoint_steps(run) == [3] and len(os.listdir(run)) == 2
     plain = restore_checkpoint(run, unsharded)
     assert_close(trained(plain, range(3, 6), PLAIN), unsharded, 1e-5)
-    alone = restore_checkpoint(run, fjax.eval_shape(sharded_state))
-    assert isinstance(alone["params"]["table"]["embedding"], Sharded)
-    assert_close(unshard(trained(alone, range(3, 6))), unsharded, 1e-5)
+    alone = restore_checkpoint(run, shard(fjax.eval_shape(sharded_state), min_size=7))
+    assert_close(trained(alone, range(3, 6)), unsharded, 1e-5)
 
     succeeds(3, on_three_ranks, str(tmp_path))
     assert checkpoint_steps(run) == [3, 6] and len(os.listdir(run)) == 2
     assert_close(restore_checkpoint(run, unsharded), unsharded, 1e-5)
 
 
-@pytest.mark.parametrize("collective", [lax.psum, lax.pmean, lax.pmax, lax.pmin])
-def test_parts_are_not_reduced_with_each_other(collective):
-    parts = shard({"w": jnp.arange(6.0)}, slices=2)
-    across = lambda function: fjax.vmap(function, axis_name="ranks")(parts)
-    gradient = fjax.grad(lambda tree: gather(tree)["w"].sum() * lax.axis_index("ranks"))
-    for mixing in (
-        lambda tree: collective(tree, "ranks"),
-        lambda tree: fjax.tree.map(lambda leaf: collective(leaf, "ranks") / 2, gradient(tree)),
-        fjax.jit(lambda tree: [collective(leaf, "ranks") for leaf in fjax.tree.leaves(gradient(tree))]),
-    ):
-        with pytest.raises(ArgumentError, match="average_gradients"):
-            across(mixing)
-    totals = across(lambda tree: lax.psum(fjax.tree.map(jnp.sum, tree), "ranks"))
-    assert totals["w"].part.tolist() == [15, 15]
+def test_a_released_log_folder_of_two_ranks_resumes(devices, tmp_path):
+    """The sample stands for what users have saved. Never write it again."""
+    devices(2)
+    model = layers.Sequential(ShardedEmbedding(7, 4), Gathered(layers.Dense(3)))
+    init = lambda key: (shard(model.init(key, np.zeros(1, np.int32))[0], min_size=4), {"seen": jnp.float32(0)})
+
+    def step(params, state, key, x):
+        loss = jnp.mean((model.apply(params, {}, x)[0] - jnp.sin(x)[:, None]) ** 2)
+        return loss, {"seen": state["seen"] + x.mean()}, {}
+
+    batches, steps = [np.arange(n, n + 4, dtype=np.int32) ** 2 % 7 for n in range(6)], []
+    options = {"logdir": shutil.copytree(RUN, tmp_path / "run"), "hooks": [lambda now: steps.append(now.step)]}
+    resumed = train.run(init, step, optim.adam(0.1), batches, summary_every=1, **options)
+    unbroken = train.run(init, step, optim.adam(0.1), batches)
+    assert steps == [4, 5, 6]
+    assert_close(*((each.params, each.state, each.optimizer_state) for each in (resumed, unbroken)), 1e-5)
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    curve = events.EventAccumulator(str(tmp_path / "run")).Reload().Scalars("train/loss")
+    assert [each.step for each in curve] == [1, 2, 3, 4, 5, 6]
 
 
 @pytest.mark.parametrize("patterns", ["*2/kernel", lambda path: not path.endswith("bias") and "2" in path])
@@ -484,11 +499,6 @@ def test_some_of_a_sharded_model_is_trained_and_saved(patterns, tmp_path):
     chosen, rest = optim.partition(params, patterns)
     assert chosen["gathered2"]["bias"] is rest["gathered2"]["kernel"] is None
     assert_close(unshard(optim.combine(chosen, rest)), whole, 1e-6)
-
-
-def test_a_layer_names_a_parameter_that_is_not_gathered():
-    with pytest.raises(fjax.errors.StructureError, match=r"(?s)params/kernel is Sharded.*Gathered"):
-        layers.Dense(2).apply(shard({"kernel": jnp.ones((3, 2))}), {}, jnp.ones(3))
 
 
 def test_the_optimisers_import_neither_jobs_nor_layers():

@@ -1,7 +1,6 @@
 """CRC-32s of the blocks of a tensor, which let a process check the part that it reads, and that of the whole."""
 
 import functools
-import zlib
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -33,7 +32,3 @@ def _shift(size: int) -> int:
 def joined(blocks: Iterable[CrcBlock]) -> int:
     """The checksum of the blocks end to end, without their bytes, as zlib's `crc32_combine` gives it."""
     return functools.reduce(lambda total, block: _product(total, _shift(block.size)) ^ block.checksum, blocks, 0)
-
-
-def of_pieces(pieces: Iterable[bytes | memoryview]) -> int:
-    return functools.reduce(lambda total, piece: zlib.crc32(piece, total), pieces, 0)

@@ -1,7 +1,7 @@
 """Collective steps of saving or restoring: all ranks take them, and an error on one is raised on all."""
 
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from fjax.backends.cluster.topology import topology
@@ -34,6 +34,14 @@ def on_all(action: Callable[[], _Result], purpose: str) -> list[_Result]:
             failure.add_note(f"This happened on rank {rank} of {topology.count}.")
             raise failure
     return [result for result, _ in outcomes]
+
+
+def exchange(values: Sequence[_Result], purpose: str) -> list[_Result]:
+    """Sends each rank its entry of `values`, and returns what each has sent this one."""
+    from fjax.backends.cluster import mpi
+
+    mpi.agree(purpose)
+    return list(mpi.world.alltoall(values))
 
 
 def on_first(action: Callable[[], _Result], purpose: str) -> _Result:

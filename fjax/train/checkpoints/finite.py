@@ -5,11 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fjax._api.sharded import is_sharded
-from fjax.backends.cluster.topology import topology
 from fjax.compiler.dtypes import DType
-from fjax.distributed._sharded import owned_range
-from fjax.train.checkpoints import leaves, safetensors
+from fjax.train.checkpoints import boxes, leaves, safetensors
 
 
 class Counts(NamedTuple):
@@ -32,11 +29,8 @@ def count_in(pieces: Iterable[bytes | memoryview], dtype: DType) -> Counts:
 
 
 def count(value: Any) -> Counts:
-    """Of a `Sharded`, those in this rank's part."""
+    """Of an array that is split over processes, those in the pieces that this one owns."""
     if not is_inexact(dtype := leaves.describe((), value).dtype):
         return Counts()
-    if is_sharded(value):
-        own = leaves.elements(value.part).reshape(-1)[: len(owned_range(value, topology.rank))]
-    else:
-        own = leaves.elements(value)
-    return count_in(safetensors.pieces(own), dtype)
+    own = boxes.owned_pieces(value).values() if boxes.is_split(value) else [value]
+    return count_in((piece for x in own for piece in safetensors.pieces(leaves.elements(x))), dtype)

@@ -3,7 +3,6 @@
 Whatever was once written must be read for ever. Raise `VERSION` for anything that an older reader would misread.
 """
 
-import itertools
 import json
 import re
 import zlib
@@ -14,10 +13,12 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
+from fjax.backends.cluster.global_arrays import Box
 from fjax.compiler import dtypes
 from fjax.compiler.dtypes import DType
+from fjax.train.checkpoints import boxes
 from fjax.train.checkpoints import safetensors as container
-from fjax.train.checkpoints.checksums import CrcBlock, joined, of_pieces
+from fjax.train.checkpoints.checksums import CrcBlock, joined
 from fjax.train.checkpoints.errors import CheckpointError, DamagedCheckpointError
 from fjax.train.checkpoints.safetensors import Malformed
 
@@ -246,28 +247,38 @@ class FileReader:
                 self._file, len(self.header.raw) + tensor.start, tensor.end - tensor.start, None
             )
 
-    def verify(self, name: str, into: np.ndarray | None = None, first: int = 0) -> None:
-        """Holds a leaf to its checksums: all of it, or the blocks that `into` is read from, from the byte `first`."""
-        tensor, buffer = self.header.tensors[name], None
-        size, origin = tensor.end - tensor.start, len(self.header.raw) + tensor.start
-        if into is not None and size:
-            buffer = into.reshape(-1).view(np.uint8).data
-        last, end = size if buffer is None else first + len(buffer), 0
-        read = lambda start, stop, target=None: container.read_pieces(self._file, origin + start, stop - start, target)
+    def _checked(self, name: str, wanted: range, into: memoryview | None = None) -> Iterator[tuple[int, memoryview]]:
+        """Reads the blocks that hold some bytes of a leaf, and yields each piece with its position."""
+        tensor, end = self.header.tensors[name], 0
+        origin = len(self.header.raw) + tensor.start
         with self._naming_damage():
-            for length, expected in self.blocks.get(name, [(size, self._checksums.get(name))]):
-                start, end = end, end + length
-                if (low := max(start, first)) >= (high := min(end, last)):
+            for length, expected in self.blocks.get(name, [(tensor.end - tensor.start, self._checksums.get(name))]):
+                start, end, checksum = end, end + length, 0
+                if (low := max(start, wanted.start)) >= (high := min(end, wanted.stop)):
                     continue
-                pieces = read(low, high, None if buffer is None else buffer[low - first : high - first])
-                if expected is None:
-                    of_pieces(pieces)
-                elif of_pieces(itertools.chain(read(start, low), pieces, read(high, end))) != expected:
+                at, stop = (low, high) if expected is None else (start, end)
+                target = None if into is None else into[at:stop]
+                for piece in container.read_pieces(self._file, origin + at, stop - at, target):
+                    yield at, piece
+                    at, checksum = at + len(piece), zlib.crc32(piece, checksum)
+                if expected not in (None, checksum):
                     where = f", in its bytes {start:,} to {end - 1:,}" * (name in self.blocks)
                     raise Malformed(f"the elements of {name!r} do not match their checksum{where}")
 
-    def read(self, name: str, run: range | None = None) -> np.ndarray:
-        """A leaf's elements, or a run of them in row-major order, in memory of their own."""
+    def verify(self, name: str, into: np.ndarray | None = None) -> None:
+        """Holds all of a leaf to its checksums, and reads it `into` an array if one is given."""
+        size = self.header.tensors[name].end - self.header.tensors[name].start
+        buffer = into.reshape(-1).view(np.uint8).data if into is not None and size else None
+        for _ in self._checked(name, range(size), buffer):
+            pass
+
+    def _read_box(self, name: str, box: Box, into: np.ndarray) -> None:
+        box, shape = (*box, range(into.itemsize)), (*self.leaves[name].shape, into.itemsize)  # Of bytes.
+        for at, piece in self._checked(name, boxes.span(box, shape)):
+            boxes.fill(into[..., None].view(np.uint8), box, shape, at, np.frombuffer(piece, np.uint8))
+
+    def read(self, name: str, box: Box | None = None) -> np.ndarray:
+        """A leaf's elements, or a box of them, in memory of their own."""
         leaf, tensor = self.leaves[name], self.header.tensors[name]
         if tensor.code not in container.DTYPES:
             raise CheckpointError(
@@ -279,10 +290,13 @@ class FileReader:
             return np.array(int.from_bytes(digits.tobytes(), "little", signed=True), BIG_INT)
         with self._naming_damage():
             try:
-                value = np.empty(leaf.shape if run is None else len(run), leaf.dtype)
+                value = np.empty(leaf.shape if box is None else boxes.shape_of(box), leaf.dtype)
             except ValueError:
                 raise Malformed(f"no array can have the shape of {name!r}") from None
-        self.verify(name, value, 0 if run is None else run.start * value.itemsize)
+        if box is None:
+            self.verify(name, value)
+        else:
+            self._read_box(name, box, value)
         if leaf.dtype == dtypes.BOOL:  # Compiled code takes every bool for 0 or 1.
             np.not_equal(value.view(np.uint8), 0, out=value)
         return value

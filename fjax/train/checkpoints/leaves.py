@@ -1,15 +1,15 @@
 """Between the leaves of a tree and the elements in a file: names, kinds, dtypes and devices."""
 
 import dataclasses
-import math
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from fjax._api.config.devices import to_device
-from fjax._api.shapes import ShapedArray, ShapeDtypeStruct, mesh_shardings
-from fjax._api.sharded import Sharded
+from fjax._api.meshes.assembly import make_array_from_callback
+from fjax._api.shapes import ShapedArray, ShapeDtypeStruct
+from fjax.backends.cluster.global_arrays import Box
 from fjax.backends.memory import placement
 from fjax.backends.memory.devices import Place, defaults
 from fjax.compiler import dtypes
@@ -17,7 +17,9 @@ from fjax.compiler.array import Array, Concrete
 from fjax.compiler.dtypes import DType
 from fjax.compiler.ir import ArrayType
 from fjax.compiler.symbolic.dims import static
-from fjax.distributed._sharded import check_outside, held_shape
+from fjax.sharding._base import Index
+from fjax.sharding._named import NamedSharding
+from fjax.train.checkpoints import boxes
 from fjax.train.checkpoints.errors import CheckpointError
 from fjax.train.checkpoints.format import BIG_INT, Leaf, Parts, is_storable
 from fjax.tree_util import DictKey, FlattenedIndexKey, GetAttrKey, SequenceKey
@@ -57,10 +59,7 @@ def _number(value: Any) -> np.ndarray:
 
 
 def describe(path: Parts, value: Any) -> Leaf:
-    """What a checkpoint records of an array, a number or a `ShapeDtypeStruct`. A `Sharded` counts whole."""
-    if isinstance(value, Sharded):
-        check_outside(value, f"the checkpoint of {shown(name_of(path))}")
-        return describe(path, value.part)._replace(shape=value.shape)
+    """What a checkpoint records of an array, a number or a `ShapeDtypeStruct`."""
     if isinstance(value, Array | ShapeDtypeStruct | ShapedArray):
         kind, dtype = "weak_array" if value.weak_type else "array", np.dtype(value.dtype)
     elif isinstance(value, np.ndarray | np.generic) and not hasattr(value, "mask"):
@@ -148,22 +147,31 @@ def as_saved(value: np.ndarray, saved: Leaf) -> Any:
 
 
 def as_wanted(value: np.ndarray, saved: Leaf, wanted: Leaf, like: Any) -> Any:
-    """The kind of leaf that `like` is, on its device. For a `Sharded`, `value` is this rank's run of the elements."""
-    if isinstance(like, Sharded):
-        padding = math.prod(shape := held_shape(like)) - value.size
-        value = np.concatenate([value, np.zeros(padding, value.dtype)]) if padding else value
-        return dataclasses.replace(like, part=as_wanted(value.reshape(shape), saved, wanted, like.part))
+    """The kind of leaf that `like` is, on its devices. `value` is what this process needs of it."""
     if not isinstance(like, Array | ShapeDtypeStruct | ShapedArray):
         return as_saved(value, wanted)
     # With x64 off, the next operation would narrow an fjax array of 64 bits unchecked.
     is_too_wide = not isinstance(like, Array) and dtypes.canonical(value.dtype) != value.dtype
     if is_too_wide or value.dtype == BIG_INT:
         return value
-    place = placement.place_of(like) if isinstance(like, Array) else defaults().place
-    if isinstance(like, ShapeDtypeStruct) and like.sharding is not None:
-        on_mesh = next(iter(mesh_shardings([like])), None)
-        place = Place(to_device(like.sharding, "restore_checkpoint"), True, on_mesh)
     # A step can change a leaf's weakness, so it is the saved one that makes the next step the same.
     is_as_saved = saved.kind != "python" and saved.dtype == value.dtype
-    is_weak = (saved if is_as_saved else wanted).kind == "weak_array"
-    return placement.hold(value, ArrayType(value.shape, value.dtype, is_weak), place)
+    type = ArrayType(wanted.shape, value.dtype, (saved if is_as_saved else wanted).kind == "weak_array")
+    if sharding := boxes.sharding_of(like):
+        return laid_out(value, type, sharding, boxes.needed(like))
+    place = placement.place_of(like) if isinstance(like, Array) else defaults().place
+    if isinstance(like, ShapeDtypeStruct) and not isinstance(like.sharding, NamedSharding | None):
+        place = Place(to_device(like.sharding, "restore_checkpoint"), True)
+    return placement.hold(value, type, place)
+
+
+def laid_out(value: np.ndarray, type: ArrayType, sharding: NamedSharding, held: Box | None = None) -> Array:
+    """An array on a mesh, from all its elements or a box of them, which no user can write to. Nothing is sent."""
+    shape = static(type.shape)
+    held = tuple(map(range, shape)) if held is None else held
+
+    def piece(index: Index) -> Array:
+        own = value[boxes.within(boxes.box_of(index, shape), held)]
+        return Concrete(own, type.with_shape(own.shape))
+
+    return make_array_from_callback(shape, sharding, piece)

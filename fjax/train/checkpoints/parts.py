@@ -1,34 +1,47 @@
-"""Parallel I/O for sharded trees. Each writes its parts where they lie in the whole array, so the file is an
-ordinary one: it takes its name atomically, and any number of ranks can read it."""
+"""Parallel I/O for arrays that are split over processes. Each rank writes slabs where they lie in the whole array, so
+the file is an ordinary one: it takes its name atomically, and any number of ranks can read it."""
 
+import functools
+import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from fjax._api.sharded import Sharded
+from fjax.backends.cluster.global_arrays import Box
 from fjax.backends.cluster.topology import topology
-from fjax.distributed._sharded import owned_range
-from fjax.train.checkpoints import durable, format
+from fjax.train.checkpoints import boxes, durable, format
 from fjax.train.checkpoints.adding import AtomicSave
 from fjax.train.checkpoints.checksums import CrcBlock
-from fjax.train.checkpoints.collective import on_all, on_first
+from fjax.train.checkpoints.collective import exchange, on_all, on_first
 from fjax.train.checkpoints.errors import CheckpointError
 from fjax.train.checkpoints.format import EmptyNode, Leaf
 from fjax.train.checkpoints.leaves import elements
 
 BLOCK_BYTES = 4 << 20  # A rank reads less than this beyond each end of its part. A block takes 21 bytes of the header.
-_EDGE_BYTES = 64  # What is read back at each end of a part.
+_EDGE_BYTES = 64  # What is read back at each end of a block.
 _SHARED = "All ranks must see one directory, on a file system that lets them write different ranges of a file."
+_PURPOSE = "saves a checkpoint"
+
+_Fragments = list[tuple[Box, np.ndarray]]
 
 
-def _blocks(x: Sharded, rank: int) -> list[range]:
-    """Positions within the rank's part."""
-    own, step = range(len(owned_range(x, rank))), BLOCK_BYTES // x.dtype.itemsize
-    return [own[start : start + step] for start in own[::step]]
+class _Slab(NamedTuple):
+    """A block of a leaf. `holder` is the rank that has all of it, if one does."""
+
+    name: str
+    box: Box
+    holder: int | None
+
+
+def _slabs(name: str, leaf: Leaf, value: Any) -> Iterator[_Slab]:
+    owners = boxes.owners(value)
+    for box in boxes.slabs(leaf.shape, BLOCK_BYTES // (leaf.dtype.itemsize or 1), owners):
+        ranks = {device.process_index for piece, device in owners.items() if boxes.overlap(piece, box) is not None}
+        yield _Slab(name, box, ranks.pop() if len(ranks) == 1 else None)
 
 
 def _open(path: Path) -> BinaryIO:
@@ -38,58 +51,81 @@ def _open(path: Path) -> BinaryIO:
         raise CheckpointError(f"rank {topology.rank} does not see {path}, which rank 0 has made.", _SHARED) from None
 
 
-def _edges(start: int, own: np.ndarray) -> Iterator[tuple[int, bytes]]:
-    count = _EDGE_BYTES // own.itemsize
-    for first in (0, max(own.size - count, 0)):
-        yield start + first * own.itemsize, own[first : first + count].tobytes()
+class _SlabWriter:
+    """One rank's share of the writing. `starts` has the place of each leaf in the file."""
+
+    def __init__(self, path: Path, starts: dict[str, int], leaves: Mapping[str, Leaf], values: dict[str, Any]) -> None:
+        self.path, self.starts, self.leaves = path, starts, leaves
+        self.checksums: dict[_Slab, int] = {}
+        self.edges: list[tuple[int, bytes]] = []
+        on_host = lambda name: {box: elements(x) for box, x in boxes.owned_pieces(values[name]).items()}
+        self.pieces = functools.lru_cache(maxsize=1)(on_host)
+
+    def fragments(self, slab: _Slab) -> _Fragments:
+        """What this rank has of a slab."""
+        found = ((boxes.overlap(box, slab.box), box, piece) for box, piece in self.pieces(slab.name).items())
+        return [(common, piece[boxes.within(common, box)]) for common, box, piece in found if common is not None]
+
+    def write(self, slabs: Iterable[tuple[_Slab, _Fragments]]) -> None:
+        with _open(self.path) as file:
+            for slab, fragments in slabs:
+                leaf = self.leaves[slab.name]
+                content = np.empty(boxes.shape_of(slab.box), leaf.dtype)
+                for box, fragment in fragments:
+                    content[boxes.within(box, slab.box)] = fragment
+                file.seek(start := self.starts[slab.name] + boxes.span(slab.box, leaf.shape).start * content.itemsize)
+                self.checksums[slab] = format.write_elements(file, content)
+                raw = content.reshape(-1).view(np.uint8)
+                ends = (0, max(len(raw) - _EDGE_BYTES, 0))
+                self.edges += [(start + at, raw[at : at + _EDGE_BYTES].tobytes()) for at in ends]
+
+    def write_shared(self, slabs: Sequence[_Slab]) -> None:
+        """All ranks call it with the same slabs, at most one for each, and send each its fragments."""
+        received = exchange([*map(self.fragments, slabs), *[[]] * (topology.count - len(slabs))], _PURPOSE)
+        own = [(slab, [x for each in received for x in each]) for slab in slabs[topology.rank : topology.rank + 1]]
+        on_all(lambda: self.write(own), _PURPOSE)
+
+    def check(self) -> None:
+        """A network file system that writes back whole pages would let a neighbour's write undo the end of a block."""
+        with _open(self.path) as file:
+            if any(os.pread(file.fileno(), len(content), start) != content for start, content in self.edges):
+                raise CheckpointError(
+                    f"{self.path.parent} lost what rank {topology.rank} wrote, so nothing was saved.", _SHARED
+                )
 
 
 def write(save: AtomicSave, leaves: Mapping[str, Leaf], empties: Sequence[EmptyNode], values: dict[str, Any]) -> None:
-    """Rank 0 owns the file, and also writes its header and the leaves that are not sharded."""
-    sharded = {name: x for name, x in values.items() if isinstance(x, Sharded)}
-    purpose, edges, stack = "saves a checkpoint", list[tuple[int, bytes]](), ExitStack()
+    """Rank 0 owns the file, and also writes its header and the leaves that are not split."""
+    plan = {name: list(_slabs(name, leaves[name], x)) for name, x in values.items() if boxes.is_split(x)}
+    slabs, stack = [slab for each in plan.values() for slab in each], ExitStack()
+    size = lambda slab: math.prod(boxes.shape_of(slab.box)) * leaves[slab.name].dtype.itemsize
     writer: format.FileWriter
 
     def begin() -> tuple[int, str, dict[str, int]]:
         nonlocal writer
-        sizes = {
-            name: [len(block) * x.dtype.itemsize for rank in range(topology.count) for block in _blocks(x, rank)]
-            for name, x in sharded.items()
-        }
+        sizes = {name: list(map(size, each)) for name, each in plan.items()}
         file = stack.enter_context(save.creating())
         writer = format.FileWriter(file, save.step, leaves, empties, lambda name: elements(values[name]), sizes)
         return save.step, Path(file.name).name, writer.reserve()
 
-    def write_own() -> dict[str, list[CrcBlock]]:
-        blocks = {}
-        with _open(save.directory / unfinished) as file:
-            for name, x in sharded.items():
-                run = owned_range(x, topology.rank)
-                own = elements(x.part).reshape(-1)[: len(run)]
-                start = starts[name] + run.start * x.dtype.itemsize
-                file.seek(start)
-                pieces = (own[block.start : block.stop] for block in _blocks(x, topology.rank))
-                blocks[name] = [CrcBlock(piece.nbytes, format.write_elements(file, piece)) for piece in pieces]
-                edges.extend(_edges(start, own))
-            if topology.rank == 0:
-                writer.write_whole_leaves()
+    def write_own() -> dict[_Slab, int]:
+        own.write((slab, own.fragments(slab)) for slab in slabs if slab.holder == topology.rank)
+        if topology.rank == 0:
+            writer.write_whole_leaves()
+        with _open(own.path) as file:
             durable.flush(file)
-        return blocks
-
-    def check_own() -> None:
-        """A network file system that writes back whole pages would let a neighbour's write undo the end of a part."""
-        with _open(save.directory / unfinished) as file:
-            if any(os.pread(file.fileno(), len(content), start) != content for start, content in edges):
-                raise CheckpointError(
-                    f"{save.directory} lost what rank {topology.rank} wrote, so nothing was saved.", _SHARED
-                )
+        return own.checksums
 
     def finish() -> None:
-        writer.write_header({name: [block for each in written for block in each[name]] for name in sharded})
+        writer.write_header({name: [CrcBlock(size(x), checksums[x]) for x in each] for name, each in plan.items()})
         stack.close()
 
     with stack:
-        save.step, unfinished, starts = on_first(begin, purpose)
-        written = on_all(write_own, purpose)
-        on_all(check_own, purpose)
-        on_first(finish, purpose)
+        save.step, unfinished, starts = on_first(begin, _PURPOSE)
+        own = _SlabWriter(save.directory / unfinished, starts, leaves, values)
+        shared = [slab for slab in slabs if slab.holder is None]
+        for first in range(0, len(shared), topology.count):
+            own.write_shared(shared[first : first + topology.count])
+        checksums = {slab: checksum for each in on_all(write_own, _PURPOSE) for slab, checksum in each.items()}
+        on_all(own.check, _PURPOSE)
+        on_first(finish, _PURPOSE)

@@ -8,13 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from fjax._api.sharded import holds_sharded, is_sharded
 from fjax._kit.conventions import to_step
-from fjax.backends.cluster.topology import topology
 from fjax.compiler.array import Array
 from fjax.compiler.errors import ArgumentError
-from fjax.distributed._sharded import owned_range
-from fjax.train.checkpoints import leaves, renaming
+from fjax.train.checkpoints import boxes, leaves, renaming
 from fjax.train.checkpoints.collective import on_all, on_first
 from fjax.train.checkpoints.directory import PathLike, latest_step, to_path
 from fjax.train.checkpoints.errors import CheckpointError, CheckpointMismatchError
@@ -89,7 +86,7 @@ def _as_dicts(reader: Opened, rename: Rename, convert: Convert) -> Any:
 def _into(
     reader: Opened, like: Any, rename: Rename, convert: Convert, cast: bool, whole: bool
 ) -> tuple[Any, RestoreReport]:
-    pairs, structure = tree_flatten_with_path(like, is_sharded)
+    pairs, structure = tree_flatten_with_path(like)
     wanted: dict[str, Leaf] = {}
     values = {leaves.add_named(wanted, leaves.describe(leaves.parts_of(keys), leaf)): leaf for keys, leaf in pairs}
     names = renaming.renamed(reader, rename)
@@ -121,10 +118,9 @@ def _into(
         elif not (leaves.dtype_fits(saved, goal) or (cast and leaves.can_cast(saved.dtype, goal.dtype))):
             fault = "wrong dtype"
         elif saved.dtype != goal.dtype or not problems:  # After a problem, only what may have another is read.
-            run = owned_range(values[path], topology.rank) if is_sharded(values[path]) else None
-            if value is not None and run is not None:
-                value = value.reshape(-1)[run.start : run.stop].copy()
-            value = leaves.converted(reader.read(name, run) if value is None else value, goal)
+            if (box := boxes.needed(values[path])) is not None and value is not None:
+                value = value[boxes.within(box, tuple(map(range, goal.shape)))].copy()
+            value = leaves.converted(reader.read(name, box) if value is None else value, goal)
             if value is None:
                 fault = "does not fit"
             elif not problems:
@@ -144,8 +140,8 @@ def _step(step: int | Array | None) -> int | None:
 
 
 def _restored(directory: PathLike, step: int | Array | None, like: Any, *options: Any) -> tuple[Any, RestoreReport]:
-    """`_into`. If `like` is sharded, all ranks read the step that rank 0 finds, and fail together."""
-    if not holds_sharded(like):
+    """`_into`. If `like` is split over processes, all ranks read the step that rank 0 finds, and fail together."""
+    if not boxes.holds_split(like):
         with reading(to_path(directory), _step(step)) as reader:
             return _into(reader, like, *options)
     own = list[tuple[Any, RestoreReport]]()
@@ -180,9 +176,9 @@ def restore_checkpoint(
 ) -> Any:
     """The tree of a directory's latest step, of a given `step`, or of any safetensors file, index or model folder.
 
-    It has the structure, kinds of leaf and devices of `like`, whose paths, shapes and dtypes must be those saved.
-    Without `like` it is nested dicts. The other options are those of `restore_partial`. If `like` holds a `Sharded`,
-    every process must call it, and reads its own parts.
+    It has the structure, kinds of leaf and shardings of `like`, whose paths, shapes and dtypes must be those saved.
+    Without `like` it is nested dicts. The other options are those of `restore_partial`. If a leaf of `like` is split
+    over processes, every process must call it, and reads its own parts.
     """
     if cast and like is None:
         raise ArgumentError("`cast=True` has no dtypes to cast to.", "Pass `like`.")

@@ -5,11 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from fjax._api.shapes import ShapedArray, ShapeDtypeStruct
-from fjax._api.sharded import holds_sharded, is_sharded
 from fjax._kit.conventions import to_count, to_step
 from fjax.compiler.array import Array, Concrete
 from fjax.compiler.errors import DeletedArrayError
-from fjax.train.checkpoints import format, parts, pruning
+from fjax.train.checkpoints import boxes, format, parts, pruning
 from fjax.train.checkpoints.adding import AtomicSave
 from fjax.train.checkpoints.collective import on_all, on_first
 from fjax.train.checkpoints.directory import PathLike, to_path
@@ -55,18 +54,19 @@ class _Request:
                 f"{directory} is a file.", "Pass a directory, in which each step gets a file of its own."
             )
         self.leaves, self.values, self.empties = dict[str, Leaf](), dict[str, Any](), list[EmptyNode]()
-        for keys, value in tree_leaves_with_path(tree, lambda node: is_sharded(node) or _is_empty(node)):
+        for keys, value in tree_leaves_with_path(tree, _is_empty):
             path = parts_of(keys)
             if _is_empty(value):
                 self.empties.append(EmptyNode(path, "none" if value is None else "container"))
             else:
-                _check(name_of(path), value.part if is_sharded(value) else value)
+                _check(name_of(path), value)
                 self.values[add_named(self.leaves, describe(path, value))] = value
 
     def fingerprint(self) -> bytes:
         """Of what the ranks must agree on."""
-        sharded = [(name, x.shape, x.count, str(x.dtype)) for name, x in self.values.items() if is_sharded(x)]
-        return hashlib.sha256(repr((self.step, list(self.leaves), sharded)).encode()).digest()
+        layout = lambda x: [(box, device.process_index) for box, device in boxes.owners(x).items()]
+        split = [(name, str(x.dtype), layout(x)) for name, x in self.values.items() if boxes.is_split(x)]
+        return hashlib.sha256(repr((self.step, list(self.leaves), split)).encode()).digest()
 
 
 def _agreed(*arguments: Any) -> _Request:
@@ -81,7 +81,8 @@ def _agreed(*arguments: Any) -> _Request:
         if other != first:
             what = "trees" if other[1] == first[1] else f"steps, {first[1]} and {other[1]}"
             raise CheckpointError(
-                f"ranks 0 and {rank} save different {what}.", "Pass the same step, paths, shapes and dtypes on all."
+                f"ranks 0 and {rank} save different {what}.",
+                "Pass the same step, paths, shapes, dtypes and shardings on all.",
             )
     return own[0]
 
@@ -91,10 +92,10 @@ def save_checkpoint(directory: PathLike, tree: Any, step: int | Array | None = N
 
     `step` is by default one more than the highest there. With `keep`, only that many of the highest steps stay, and
     the last from before a leaf turned NaN or infinite. A step below the latest supersedes the checkpoints that are
-    there: they stay, and are not resumed. If the tree holds a `Sharded`, every process must call it, and writes its
-    own parts.
+    there: they stay, and are not resumed. If a leaf is split over processes, every process must call it, and writes
+    its own parts.
     """
-    is_joint = holds_sharded(tree)
+    is_joint = boxes.holds_split(tree)
     request = (_agreed if is_joint else _Request)(directory, tree, step, keep)
     save, contents = AtomicSave(request.directory, request.step), (request.leaves, request.empties)
     try:

@@ -8,6 +8,7 @@ from typing import BinaryIO
 
 import numpy as np
 
+from fjax.backends.cluster.global_arrays import Box
 from fjax.train.checkpoints.errors import CheckpointError, CheckpointNotFoundError, DamagedCheckpointError
 from fjax.train.checkpoints.format import EmptyNode, FileReader
 from fjax.train.checkpoints.safetensors import LARGEST_HEADER
@@ -85,5 +86,5 @@ class Shards:
     def headers(self) -> bytes:
         return b"".join(shard.headers for shard in self.shards.values())
 
-    def read(self, name: str, run: range | None = None) -> np.ndarray:
-        return self.owners[name].read(name, run)
+    def read(self, name: str, box: Box | None = None) -> np.ndarray:
+        return self.owners[name].read(name, box)

@@ -1,22 +1,28 @@
-"""Reads the batches of a run, and shards them over ranks and devices, for data parallelism."""
+"""Reads the batches of a run, and makes global arrays of them, split by rows."""
 
+import warnings
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fjax._api.config.devices import local_device_count
+from fjax._api.meshes.assembly import make_array_from_callback
 from fjax._kit.conventions import path_text
 from fjax.backends.cluster.topology import topology
 from fjax.compiler.array import Array
 from fjax.compiler.errors import ArgumentError, DistributedError, ShapeError
 from fjax.data import Pipeline, from_arrays, from_generator
 from fjax.data.elements import to_numpy
+from fjax.experimental.multihost_utils import gather_objects
+from fjax.sharding import NamedSharding
 from fjax.train.loop import coordination
 from fjax.tree_util import PyTreeDef, tree_flatten, tree_leaves_with_path
 
 ARRAYS = (np.ndarray, Array, tuple, Mapping)
+_MANY_UNEVEN = 10  # So many batches in a row are not just the short ones at the end of an epoch.
 
 
 class FlatBatch(NamedTuple):
@@ -26,9 +32,6 @@ class FlatBatch(NamedTuple):
     @property
     def rows(self) -> int:
         return len(self.leaves[0])
-
-    def between(self, start: int, stop: int) -> "FlatBatch":
-        return FlatBatch([leaf[start:stop] for leaf in self.leaves], self.structure)
 
     def kind(self) -> int:
         """A hash of its dtypes and of the shapes of one example."""
@@ -105,28 +108,48 @@ class Feed:
         self.reader.close()
 
 
-class ShardedBatch(NamedTuple):
-    """This rank's examples, padded to one length for each of its devices, and how many each device of the job has."""
+class GlobalBatch(NamedTuple):
+    """The examples of all ranks for one step."""
 
-    batch: Any
-    counts: list[int]
-
-
-def _portions(rows: int, count: int) -> list[int]:
-    return [rows // count + (index < rows % count) for index in range(count)]
+    arrays: Any
+    rows: int
 
 
-def shard_batch(batch: FlatBatch, rows: Sequence[int], rank: int) -> ShardedBatch:
-    """`rows` has the number of examples of each rank. One that has none passes a batch to pad with."""
-    devices = local_device_count()
-    counts = [count for total in rows for count in _portions(total, devices)]
-    own, longest = counts[rank * devices : (rank + 1) * devices], max(counts)
-    if own[-1] == longest:
-        leaves = [leaf.reshape(devices, longest, *leaf.shape[1:]) for leaf in batch.leaves]
-    else:  # Padding repeats real examples, on which the step is known to be finite.
-        picks = (np.cumsum([0, *own[:-1]])[:, None] + np.arange(longest)) % batch.rows
-        leaves = [leaf[picks] for leaf in batch.leaves]
-    return ShardedBatch(batch.structure.unflatten(leaves), counts)
+def _divides(by_rows: NamedSharding | None, rows: int) -> bool:
+    return by_rows is None or rows % by_rows._counts(1)[0] == 0
+
+
+def _has_many_memories(sharding: NamedSharding) -> bool:
+    """The CPU devices of one process share its threads, however a batch is split."""
+    return topology.count > 1 or any(device.platform != "cpu" for device in sharding.device_set)
+
+
+def spread(batch: FlatBatch, by_rows: NamedSharding | None, rows: int | None = None, first: int = 0) -> GlobalBatch:
+    """A batch on a mesh, if there is one. It is whole on each device if they cannot have equal shares.
+
+    With `rows`, this process has only some of the batch, from the row `first`.
+    """
+    rows = rows or batch.rows
+    if by_rows is None:
+        return GlobalBatch(batch.structure.unflatten(batch.leaves), rows)
+    sharding = by_rows if _divides(by_rows, rows) else by_rows.update(spec=())
+
+    def array(leaf: np.ndarray) -> Array:
+        share = lambda index: leaf[(own := range(-first, rows - first)[index[0]]).start : own.stop]
+        return make_array_from_callback((rows, *leaf.shape[1:]), sharding, share)
+
+    return GlobalBatch(batch.structure.unflatten(list(map(array, batch.leaves))), rows)
+
+
+@lru_cache(maxsize=64)
+def _is_in_place(by_rows: NamedSharding, rows: tuple[int, ...]) -> bool:
+    """Whether ranks that have read so many rows each have all that their devices are to hold."""
+    ends = [0, *accumulate(rows)]
+    if not _divides(by_rows, ends[-1]):
+        return False
+    places = by_rows.devices_indices_map((ends[-1],))
+    shares = ((device.process_index, range(ends[-1])[index]) for device, (index,) in places.items())
+    return all(ends[rank] <= own.start and own.stop <= ends[rank + 1] for rank, own in shares)
 
 
 def not_shared(role: str) -> DistributedError:
@@ -138,32 +161,44 @@ def not_shared(role: str) -> DistributedError:
 
 
 class Sharder:
-    """Shards the batches of all ranks in lockstep, until the last has none left."""
+    """Joins the batches of all ranks in lockstep, until the last has none left."""
 
-    def __init__(self, feed: Feed) -> None:
-        self.feed = feed
-        self.sample: FlatBatch | None = None
+    def __init__(self, feed: Feed, by_rows: NamedSharding | None) -> None:
+        self.feed, self.by_rows = feed, by_rows
+        self.uneven = 0  # How many batches in a row the devices have not divided.
 
-    def next(self, purpose: str) -> ShardedBatch | None:
+    def next(self, purpose: str) -> GlobalBatch | None:
+        if (batch := self._joined(purpose)) and (by_rows := self.by_rows):
+            self.uneven = 0 if _divides(by_rows, batch.rows) else self.uneven + 1
+            if self.uneven == _MANY_UNEVEN and topology.rank == 0 and _has_many_memories(by_rows):
+                warnings.warn(
+                    f"the batches of `{self.feed.source.role}` cannot be shared equally among {by_rows._counts(1)[0]} "
+                    "devices, so each computes all of every batch. Choose a size that their number divides.",
+                    RuntimeWarning,
+                    stacklevel=1,
+                )
+        return batch
+
+    def _joined(self, purpose: str) -> GlobalBatch | None:
         batch, source = self.feed.take(), self.feed.source
-        if topology.count == 1:
-            return batch and shard_batch(batch, [batch.rows], 0)
-        self.sample = batch or self.sample
-        own = batch.rows if batch else 0, self.sample.kind() if self.sample else -1, self.feed.checksum
-        rows, kinds, checksums = zip(*coordination.gather_integers(own, purpose))
+        if topology.count == 1 or self.by_rows is None:
+            return batch and spread(batch, self.by_rows)
+        own = (batch.rows, batch.kind()) if batch else (0, -1)
+        rows, kinds, checksums = zip(*coordination.gather_integers([*own, self.feed.checksum], purpose))
         if not any(rows):
             return None
         if source.is_shared:
-            if len(set(zip(rows, checksums))) > 1:
+            if len(set(zip(rows, kinds, checksums))) > 1:
                 raise not_shared(source.role)
-            assert batch is not None
-            portions = _portions(batch.rows, topology.count)
-            start = sum(portions[: topology.rank]) % batch.rows
-            return shard_batch(batch.between(start, start + max(portions[topology.rank], 1)), portions, topology.rank)
-        lender = next(rank for rank, count in enumerate(rows) if count)
-        if any(not count and kind != kinds[lender] for count, kind in zip(rows, kinds)):
-            example = batch and batch.structure.unflatten(batch.between(0, 1).leaves)
-            lent = coordination.broadcast(example, "lends an example", lender)
-            self.sample = batch or _to_batch(lent, source.role)
-        assert self.sample is not None
-        return shard_batch(self.sample, rows, topology.rank)
+            return batch and spread(batch, self.by_rows)
+        if len(set(kinds) - {-1}) > 1:
+            raise DistributedError(
+                f"the ranks read examples of different shapes or dtypes from `{source.role}`, which make no one batch.",
+                "Pad them to the same shapes on every rank.",
+            )
+        if _is_in_place(self.by_rows, rows) and all(rows):
+            return batch and spread(batch, self.by_rows, sum(rows), sum(rows[: topology.rank]))
+        shares = gather_objects(batch and batch.structure.unflatten(batch.leaves), "shares out unequal batches")
+        present = [_to_batch(share, source.role) for share, count in zip(shares, rows) if count]
+        leaves = list(map(np.concatenate, zip(*(each.leaves for each in present))))
+        return spread(FlatBatch(leaves, present[0].structure), self.by_rows)

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+import fjax.numpy as fnp
 from fjax._api.arguments import flatten_arrays
-from fjax._api.sharded import is_sharded
 from fjax.backends.cluster.topology import topology
 from fjax.backends.memory import placement
 from fjax.backends.memory.devices import defaults
@@ -15,8 +15,9 @@ from fjax.compiler.errors import DistributedError
 from fjax.compiler.ir import ArrayType
 from fjax.compiler.symbolic.dims import static
 from fjax.experimental.multihost_utils import gather_objects
-from fjax.train.checkpoints.leaves import elements
-from fjax.tree_util import tree_flatten
+from fjax.sharding import NamedSharding
+from fjax.train.checkpoints.boxes import is_split
+from fjax.train.checkpoints.leaves import elements, laid_out
 
 
 def broadcast(value: Any, purpose: str, source: int = 0) -> Any:
@@ -56,27 +57,26 @@ def bytes_of(array: Array) -> np.ndarray:
     return np.ascontiguousarray(elements(array)).reshape(-1).view(np.uint8)
 
 
-def array_of(content: np.ndarray, type: ArrayType) -> Array:
+def array_of(content: np.ndarray, type: ArrayType, sharding: NamedSharding | None = None) -> Array:
     """It has memory of its own, which can be donated to a step."""
     value = np.empty(static(type.shape), type.dtype)
     value.reshape(-1).view(np.uint8)[:] = content
-    return placement.hold(value, type, defaults().place)
+    return placement.hold(value, type, defaults().place) if sharding is None else laid_out(value, type, sharding)
 
 
-def broadcast_state(tree: Any) -> Any:
-    """Broadcasts a copy of rank 0's arrays. What is `Sharded` stays each rank's own."""
-    nodes, structure = tree_flatten(tree, is_sharded)
-    arrays, inner = flatten_arrays(nodes, "state", "train.run")
+def broadcast_state(tree: Any, shardings: Sequence[NamedSharding | None] | None = None) -> Any:
+    """A copy of rank 0's arrays, with these shardings. Of what is split over processes, each rank copies its own."""
+    arrays, structure = flatten_arrays(tree, "state", "train.run")
     types = broadcast([x.type for x in arrays], "shares the state")
-    for position, node in enumerate(nodes):
-        content = bytes_of(arrays[position])
-        if topology.count > 1 and not is_sharded(node):
+    for position, (x, type) in enumerate(zip(arrays, types)):
+        if is_split(x):
+            arrays[position] = fnp.copy(x)
+            continue
+        content = np.empty(type.size * type.dtype.itemsize, np.uint8) if topology.rank else bytes_of(x)
+        if topology.count > 1:
             from fjax.backends.cluster import mpi
 
-            content = (
-                np.empty(types[position].size * types[position].dtype.itemsize, np.uint8) if topology.rank else content
-            )
             mpi.agree("shares an array of the state")
             mpi.wait(mpi.world.Ibcast(content, 0))
-        arrays[position] = array_of(content, types[position])
-    return structure.unflatten(inner.unflatten(arrays))
+        arrays[position] = array_of(content, type, shardings[position] if shardings else None)
+    return structure.unflatten(arrays)

@@ -2,18 +2,17 @@
 
 import functools
 import operator
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-import fjax.lax as lax
 import fjax.numpy as fnp
 import fjax.tree as tree
-from fjax._api.sharded import is_sharded
 from fjax._kit.conventions import path_text
 from fjax.backends.cluster.topology import topology
 from fjax.compiler.array import Array
 from fjax.train.checkpoints import finite
+from fjax.train.checkpoints.boxes import is_split
 from fjax.train.checkpoints.collective import on_all
 from fjax.train.checkpoints.directory import current_steps, file_of
 from fjax.train.checkpoints.finite import Counts
@@ -21,12 +20,12 @@ from fjax.train.loop import coordination
 
 
 def _counts(model: Any) -> dict[str, Counts]:
-    """Over all ranks: the sum for a `Sharded`, and otherwise the most. Only leaves that have some are listed."""
-    leaves = {path_text(path): x for path, x in tree.leaves_with_path(model, is_sharded)}
+    """Over all ranks: the sum for a split array, and otherwise the most. Only leaves that have some are listed."""
+    leaves = {path_text(path): x for path, x in tree.leaves_with_path(model)}
     own = lambda: {name: counts for name, x in leaves.items() if any(counts := finite.count(x))}
     tables, joined = on_all(own, "looks for NaNs"), {}
     for name in dict.fromkeys(name for table in tables for name in table):
-        join: Callable[[Iterable[int]], int] = sum if is_sharded(leaves.get(name)) else max
+        join: Callable[[Iterable[int]], int] = sum if is_split(leaves.get(name)) else max
         joined[name] = Counts(*map(join, zip(*(table.get(name, Counts()) for table in tables))))
     return joined
 
@@ -45,21 +44,17 @@ class NanGuard:
         pairs = zip(counts, self.allowed.get(name, Counts()))
         return functools.reduce(operator.or_, [n > most for n, most in pairs if is_parameter or not most], False)
 
-    def suspects(self, model: Any, axis: Hashable) -> Array:
-        """Traced into each step, so that `check` need only be called if it is true. All ranks get one answer."""
-        whole, parts = [fnp.asarray(False)], list[Array]()
-        for path, leaf in tree.leaves_with_path(model, is_sharded):
-            x = fnp.asarray(leaf.part if is_sharded(leaf) else leaf)
-            if not finite.is_inexact(x.dtype):
+    def suspects(self, model: Any) -> Array:
+        """Traced into each step, so that `check` need only be called if it is true."""
+        flags = [fnp.asarray(False)]
+        for path, leaf in tree.leaves_with_path(model):
+            if not finite.is_inexact((x := fnp.asarray(leaf)).dtype):
                 continue
             if (name := path_text(path)) in self.allowed:
-                counts = [fnp.sum(test(x), dtype="uint32") for test in (fnp.isnan, fnp.isinf)]
-                whole.append(self._excess(name, lax.psum(counts, axis) if is_sharded(leaf) else counts))
+                flags.append(self._excess(name, [fnp.sum(test(x), dtype="uint32") for test in (fnp.isnan, fnp.isinf)]))
             else:
-                (parts if is_sharded(leaf) else whole).append(~fnp.isfinite(x).all())
-        if parts:
-            whole.append(lax.psum(functools.reduce(operator.or_, parts).astype("int32"), axis) > 0)
-        return functools.reduce(operator.or_, whole)
+                flags.append(~fnp.isfinite(x).all())
+        return functools.reduce(operator.or_, flags)
 
     def _faults(self, model: Any) -> str:
         names = [name for name, counts in _counts(model).items() if self._excess(name, counts)]

@@ -1,4 +1,4 @@
-"""A run's directory. Only rank 0 reads and writes it, unless the state is `Sharded`."""
+"""A run's directory. Only rank 0 reads and writes it, unless the state is split over processes."""
 
 import errno
 import fcntl
@@ -10,9 +10,9 @@ from pathlib import Path
 
 import numpy as np
 
-from fjax._api.sharded import holds_sharded
 from fjax.backends.cluster.topology import topology
 from fjax.train.checkpoints import durable
+from fjax.train.checkpoints.boxes import holds_split
 from fjax.train.checkpoints.collective import on_first
 from fjax.train.checkpoints.directory import latest_step
 from fjax.train.checkpoints.errors import CheckpointError, CheckpointMismatchError
@@ -65,7 +65,7 @@ def locked(directory: Path) -> Iterator[None]:
 
 
 def save_state(directory: Path, model: TrainState, step: int, positions: Positions, keep: int | None) -> None:
-    if topology.rank == 0 or holds_sharded(model):
+    if topology.rank == 0 or holds_split(model):
         save_checkpoint(directory, {**model._asdict(), "positions": np.array(positions, np.int64)}, step, keep)
 
 
@@ -81,12 +81,12 @@ def _positions(directory: Path, step: int) -> Positions:
 
 
 def resume(directory: Path, model: TrainState) -> tuple[TrainState, int, Positions] | None:
-    """The latest checkpoint. Unless the model is `Sharded`, only rank 0 has its values."""
+    """The latest checkpoint. Unless the model is split over processes, only rank 0 has its values."""
     step = on_first(lambda: latest_step(directory), "looks for a checkpoint")
     if step is None:
         return None
     positions = on_first(lambda: _positions(directory, step), "reads a checkpoint")
-    if topology.rank == 0 or holds_sharded(model):
+    if topology.rank == 0 or holds_split(model):
         model = TrainState(**restore_checkpoint(directory, model._asdict(), step, rename={"positions": None}))
     return model, step, positions
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from fjax.backends.cluster.topology import topology
 from fjax.train.loop import coordination
-from fjax.train.loop.batches import Feed, not_shared, shard_batch
+from fjax.train.loop.batches import Feed, not_shared, spread
 from fjax.train.loop.messages import Channel, without_collectives
 from fjax.train.loop.steps import Metrics, to_floats
 from fjax.train.loop.synchronous import Trainer
@@ -118,9 +118,10 @@ class _Worker:
             batch = self.feed.take()
         if batch is None:
             return self.channel.send(0, {"kind": "no data"})
-        own = shard_batch(batch, [batch.rows], 0)
+        own = spread(batch, programs.layout.by_local_rows).arrays
         # A worker is sent one step's parameters only once, so no key is used twice.
-        *arrays, metrics = programs.call(programs.differentiate, self.trainer.model, own, self.progress.step, True)
+        seed = programs.seed(self.progress.step, topology.rank)
+        *arrays, metrics = programs.differentiate(self.trainer.model, seed, own)
         self.progress.metrics = to_floats(metrics)
         self.channel.send(
             0, {"kind": "gradient", "metrics": self.progress.metrics, "checksum": self.feed.checksum}, arrays

@@ -1,5 +1,6 @@
 """`run`: the training loop, the same for one process or many."""
 
+import math
 import signal
 import sys
 from collections import defaultdict
@@ -9,20 +10,24 @@ from pathlib import Path
 from typing import Any
 
 import fjax.random as random
+import fjax.tree as tree
 from fjax._api.arguments import check_callable
 from fjax._api.config.devices import local_device_count
-from fjax._api.sharded import holds_sharded
+from fjax._kit.conventions import path_text
 from fjax.backends.cluster.topology import topology
 from fjax.compiler.errors import ArgumentError, UnsupportedError
 from fjax.distributed._launch import initialize
+from fjax.distributed._sharded import unshard
 from fjax.experimental.multihost_utils import gather_objects
 from fjax.optim._protocol import Transformation, update_of
+from fjax.train.checkpoints.boxes import holds_split, is_split
 from fjax.train.checkpoints.collective import on_first
 from fjax.train.checkpoints.directory import PathLike
 from fjax.train.loop import coordination
 from fjax.train.loop.batches import ARRAYS, DataSource, Feed, Sharder
 from fjax.train.loop.divergence import NanGuard
 from fjax.train.loop.hooks import Hook, Progress
+from fjax.train.loop.layout import layout_of
 from fjax.train.loop.logdir import Positions, locked, open_writer, positions_for, resume, save_state
 from fjax.train.loop.options import Options, directory_of, is_due
 from fjax.train.loop.steps import Programs, TrainState, types_of
@@ -38,16 +43,21 @@ def _built(init: Callable[..., Any], optimizer: Transformation, key: Any) -> Tra
 
 
 def _evaluate(trainer: Trainer, source: DataSource) -> None:
-    totals, examples, programs = defaultdict[str, float](float), 0, trainer.programs
+    totals, weights = defaultdict[str, float](float), defaultdict[str, float](float)
+    programs, model, examples = trainer.programs, trainer.model, 0
     with closing(source.open(topology.rank, topology.count)) as feed:
-        sharder = Sharder(feed)
-        while shards := sharder.next("evaluates"):
-            examples += sum(shards.counts)
-            for name, mean in programs.call(programs.measure, trainer.model, shards).items():
-                totals[name] += float(mean) * sum(shards.counts)
+        sharder = Sharder(feed, programs.layout.by_rows)
+        while batch := sharder.next("evaluates"):
+            examples += batch.rows
+            for name, (mean, given) in programs.measure(model.params, model.state, batch.arrays).items():
+                weight = batch.rows if given is None else float(given)
+                if not 0 <= weight < math.inf:
+                    raise ArgumentError(f"`evaluate` gave {name!r} the weight {weight}.", "Give a count, of 0 or more.")
+                totals[name] += float(mean) * weight if weight else 0  # The mean of nothing may be NaN.
+                weights[name] += weight
     if not examples:
         raise ArgumentError("`validation` has no examples.", "Give it some, or leave it and `evaluate` out.")
-    trainer.progress.evaluation = {name: total / examples for name, total in totals.items()}
+    trainer.progress.evaluation = {name: x / weights[name] if weights[name] else math.nan for name, x in totals.items()}
     if writer := trainer.progress.writer:
         writer.scalars({"validation": trainer.progress.evaluation}, trainer.progress.step)
 
@@ -55,8 +65,10 @@ def _evaluate(trainer: Trainer, source: DataSource) -> None:
 def _summarize(progress: Progress, histograms: bool) -> None:
     if progress.writer:
         progress.writer.scalars({"train": progress.metrics}, progress.step)
-        if histograms:
-            progress.writer.histogram("params", progress.params, progress.step)
+    for path, leaf in tree.leaves_with_path(progress.params) if histograms else ():
+        whole = unshard(leaf) if is_split(leaf) else leaf  # Every rank takes part, and one leaf is whole at a time.
+        if progress.writer:
+            progress.writer.histogram("/".join(filter(None, ["params", path_text(path)])), whole, progress.step)
 
 
 @contextmanager
@@ -107,7 +119,7 @@ def _train(
                 if validation and is_due(progress.step, options.evaluate_every):
                     _evaluate(trainer, validation)
                 if is_due(progress.step, options.summary_every):
-                    _summarize(progress, options.histograms)
+                    _summarize(progress, options.histograms and directory is not None)
                 for hook in hooks:
                     hook(progress)
                 if is_due(progress.step, options.checkpoint_every):
@@ -142,15 +154,17 @@ def run(
 ) -> Progress:
     """Trains, alone or on all ranks of a job, until `max_steps`, the end of the data, or a hook's `stop()`.
 
-    `init(key)` gives `params, state`. `step(params, state, key, batch)` is pure, and gives `loss, state, metrics`:
-    the runner differentiates the loss, and applies `optimizer`. `evaluate(params, state, batch)` gives a dict of means,
-    which are taken over `validation` every `evaluate_every` steps and at the end. Each of `hooks` is called with the
-    `Progress` after each step, and `after_training` once, on every rank.
+    `init(key)` gives `params, state`, which may be sharded. `step(params, state, key, batch)` is pure, and gives `loss,
+    state, metrics` for the whole batch of all devices: the runner differentiates the loss, and applies `optimizer`.
+    `evaluate(params, state, batch)` gives a dict of means, which are taken over `validation` every `evaluate_every`
+    steps and at the end. A batch counts by its examples, or by `weight` where an entry is a pair `(mean, weight)`. Each
+    of `hooks` is called with the `Progress` after each step, and `after_training` once, on every rank.
 
     `data` is a pipeline or an iterable of batches, or arrays with a `batch_size`, which the runner shares out. Or it is
-    a function of `(index, count)` that gives a rank its own. In the `mode` "sync", each step averages the gradients
-    of all ranks. In "async", rank 0 is a parameter server, which applies those of the others as they come, none more
-    than `max_staleness` updates old: by default twice the number of workers.
+    a function of `(index, count)` that gives a rank its own. In the `mode` "sync", a step is one `jit`, whose batch is
+    split over all devices, or if the model is on a mesh over its axis `axis_name`, or else its first. In "async", rank
+    0 is a parameter server, which applies the gradients of the others as they come, none more than `max_staleness`
+    updates old: by default twice the number of workers.
 
     A run resumes from `logdir`, and writes checkpoints and summaries there. On SIGTERM it then saves, and exits with
     the status 143. `FJAX_MAX_STEPS` and `FJAX_LOGDIR` are the defaults of `max_steps` and `logdir`.
@@ -189,18 +203,20 @@ def run(
 
     first_key, step_key = random.split(random.key(options.seed))
     model = _built(init, optimizer, first_key)
-    if holds_sharded(model) and mode == "async" and topology.count > 1:
-        raise UnsupportedError("a `Sharded` state cannot be trained asynchronously.", 'Use `mode="sync"`.')
+    is_async = mode == "async" and topology.count > 1
+    if is_async and holds_split(model):
+        raise UnsupportedError("a sharded state cannot be trained asynchronously.", 'Use `mode="sync"`.')
+    layout = layout_of(model, axis_name)
     guard = NanGuard(model, directory)
     with ExitStack() as stack:
         if directory:
             on_first(lambda: stack.enter_context(locked(directory)), "takes the log directory")
         model, first_step, saved = (directory and resume(directory, model)) or (model, 0, None)
-        model = coordination.broadcast_state(model)
+        model = coordination.broadcast_state(model, None if is_async else tree.leaves(layout.model))
         if saved is not None:
             guard.check_restored(model, first_step)
         progress = Progress(first_step, model.params, model.state, model.optimizer, topology.rank)
-        trainer = Trainer(options, Programs(step, evaluate, optimizer, model, step_key, axis_name, guard), progress)
+        trainer = Trainer(options, Programs(step, evaluate, optimizer, step_key, layout, guard), progress)
         del model  # A worker's copy is replaced, and not donated.
         if directory and topology.rank == 0 and options.summary_every:
             progress.writer = open_writer(directory, first_step + 1)

@@ -6,7 +6,7 @@ import numpy as np
 
 import fjax
 import fjax.numpy as jnp
-from fjax import optim, train
+from fjax import distributed, losses, optim, train
 
 RATE, MOMENTUM = 0.05, 0.5
 _rng = np.random.default_rng(0)
@@ -67,6 +67,32 @@ def check_trained(progress, joined):
 def check_evaluated(progress, rows):
     loss = np.mean((X[:rows] @ fjax.distributed.unshard(progress.params)["w"] - Y[:rows]) ** 2)
     np.testing.assert_allclose([progress.evaluation["loss"], progress.evaluation["y"]], [loss, Y[:rows].mean()], 1e-5)
+
+
+def check_whole_batch():
+    """What would go wrong if a device took its own part for the whole."""
+    count = fjax.device_count()
+    once = lambda init, step, rate, batch: train.run(lambda key: init, step, optim.sgd(rate), [batch])
+
+    penalty = lambda params, state, key, batch: (sum((x**2).sum() for x in fjax.tree.leaves(params)), state, {})
+    progress = once((distributed.shard({"w": jnp.ones((2 * count, 4))}), {}), penalty, 0.1, np.ones(count))
+    np.testing.assert_allclose(distributed.unshard(progress.params)["w"], 0.8, 1e-6)
+    assert progress.metrics["loss"] == 8 * count
+
+    tokens = np.repeat(np.float32([[1, 1, 1, 1], [9, 0, 0, 0]]), count, axis=0)  # Padded with zeros.
+    masked = lambda guess, y: losses.squared_error(guess + 0 * y, y, weights=y > 0)
+    progress = once((jnp.zeros(()), {}), lambda guess, state, key, y: (masked(guess, y), state, {}), 0.5, tokens)
+    np.testing.assert_allclose(progress.params, 2.6, 1e-6)
+
+    least = lambda params, state, key, batch: (params**2, jnp.minimum(state, batch.min()), {})
+    assert once((jnp.zeros(()), jnp.float32(1e9)), least, 0.1, np.full(count, 0.5)).state == 0.5
+
+    def measure(guess, state, y):
+        return {"each token": (masked(guess, y), (y > 0).sum()), "none": (jnp.nan, 0), "each row": y.sum(1).mean()}
+
+    validation = [tokens[:count], tokens[count:], 0 * tokens]
+    scores = train.run(lambda key: (0.0, {}), print, OPTIMIZER, [], evaluate=measure, validation=validation).evaluation
+    np.testing.assert_allclose([scores[name] for name in ("each token", "none", "each row")], [17, np.nan, 3.25], 1e-6)
 
 
 def bits(progress):

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import running
 from running import X, Y, batches, bits, check_evaluated, check_trained, evaluate, noisy_step, run, shuffled, step
 
 import fjax
@@ -37,6 +38,14 @@ def test_it_trains_evaluates_and_calls_hooks(mode, capsys):
     check_evaluated(progress, 11)
     assert seen == [(1, False), (2, True), (3, False), (4, True), (5, False), progress.evaluation]
     assert [line.split(":")[0] for line in capsys.readouterr().out.splitlines()] == ["step 2", "step 3", "step 4"]
+
+
+def test_a_step_sees_the_whole_batch_and_the_whole_model():
+    fjax.config.update("jax_num_cpu_devices", 4)
+    try:
+        running.check_whole_batch()
+    finally:
+        fjax.config.update("jax_num_cpu_devices", -1)
 
 
 def test_arrays_are_shuffled_and_repeated_until_the_last_step(monkeypatch):
@@ -111,6 +120,8 @@ def test_sigterm_saves_and_exits_and_the_handler_is_put_back(tmp_path):
         ({"evaluate": evaluate}, "both `evaluate` and `validation`"),
         ({"evaluate": evaluate, "validation": iter([])}, "only once"),
         ({"evaluate": evaluate, "validation": []}, "no examples"),
+        ({"evaluate": lambda *_: {"x": (1, -1)}, "validation": batches([8])}, "the weight -1"),
+        ({"evaluate": lambda *_: {"x": (1, Y)}, "validation": batches([8])}, "a weight of shape"),
         ({"data": (X, Y)}, "no `batch_size`"),
         ({"data": [X, Y], "batch_size": 5}, "already in batches"),
         ({"data": 3}, "`data` cannot be 3"),

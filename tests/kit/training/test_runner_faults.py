@@ -117,7 +117,7 @@ def test_a_second_run_is_kept_out_of_a_directory_in_use(tmp_path):
 
 def on_every_rank(folder):
     def sharded_step(params, state, key, batch):  # Only the last rank's part goes wrong.
-        return distributed.gather(params)["w"][2] * batch[0].sum(), state, {}
+        return params["w"][2] * batch[0].sum(), state, {}
 
     def spoil(progress):
         if progress.rank == 1 and progress.step == 6:

@@ -5,6 +5,7 @@ import re
 import signal
 import sys
 import time
+from contextlib import nullcontext
 from itertools import zip_longest
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from running import X, Y, batches, bits, check_evaluated, check_trained, evaluat
 
 import fjax
 import fjax.numpy as jnp
-from fjax import distributed, errors, lax, layers, optim, random, train
+from fjax import distributed, errors, layers, optim, random, train
 from fjax.experimental.multihost_utils import assert_equal, process_allgather, sync_global_devices
 
 EXAMPLE = EXAMPLES / "distributed.py"
@@ -46,7 +47,7 @@ def synchronous(folder):
     assert_equal((progress.params, progress.state))
     assert os.path.exists(own) == (rank == 0)
 
-    shares = [batches([6]), batches([6, 6, 2], 50), []][: last + 1]
+    shares = [batches([6, 6]), batches([6, 4, 6, 2], 50), batches([6], 90)][: last + 1]
     validation = lambda index, count: batches([5] * 2 * (index == last))
     progress = run(lambda index, count: shares[index], evaluate=evaluate, validation=validation)
     check_trained(progress, joined(shares))
@@ -59,10 +60,14 @@ def synchronous(folder):
         run(data, init=lambda key: ({"w": jnp.zeros(3 + rank)}, {}))
     with pytest.raises(errors.DistributedError, match="different batches"):
         run(batches([12], rank))
+    with pytest.raises(errors.DistributedError, match="different shapes or dtypes"):
+        run(lambda index, count: [(X[:6, : 3 - index], Y[:6])])
+    with pytest.warns(RuntimeWarning, match="each computes all of every batch") if rank == 0 else nullcontext():
+        run(batches([7] * 10))
 
 
 def keys_and_statistics():
-    devices, norm, draws = fjax.device_count(), layers.BatchNorm(axis_name="ranks"), []
+    norm, draws = layers.BatchNorm(axis_name="ranks"), []
 
     def init(key):
         params, state = norm.init(key, X)
@@ -70,12 +75,13 @@ def keys_and_statistics():
 
     def step(params, state, key, batch):
         y, statistics = norm.apply(params, state["norm"], batch[0], training=True)
-        drawn = {str(index): x for index, x in enumerate(lax.all_gather(random.uniform(key), "ranks"))}
+        drawn = {"spread": random.uniform(key, batch[1].shape).std()}
         return jnp.mean((y[:, 0] - batch[1]) ** 2), {"norm": statistics, "key": key, "flag": True}, drawn
 
-    data, note = batches([12, 12]), lambda now: draws.extend(now.metrics[str(index)] for index in range(devices))
+    data, note = batches([12, 12]), lambda now: draws.append(now.metrics["spread"])
     progress = run(data, init=init, step=step, hooks=[note])
-    assert len(set(draws)) == 2 * devices
+    assert len(set(draws)) == 2
+    assert draws[1] == pytest.approx(float(random.uniform(progress.state["key"], (12,)).std()), 1e-5)
     assert_equal((progress.params, random.key_data(progress.state["key"])))
     assert progress.state["flag"]
     params, state = norm.init(random.key(0), X)
@@ -85,13 +91,15 @@ def keys_and_statistics():
 
 
 def sharded(folder, steps):
-    init = lambda key: (distributed.shard(running.init(key)[0]), running.init(key)[1])
+    cut = lambda params: distributed.shard(params | {"idle": jnp.ones(6)})
+    init = lambda key: (cut(running.init(key)[0]), running.init(key)[1])
     step = lambda params, *rest: running.step(distributed.gather(params), *rest)
-    measure = lambda params, *rest: evaluate(distributed.gather(params), *rest)
     data = batches([12, 7, 12, 1])
-    progress = run(data, init, step, logdir=folder, max_steps=steps, evaluate=measure, validation=batches([7]))
+    progress = run(data, init, step, logdir=folder, max_steps=steps, evaluate=evaluate, validation=batches([7]))
     check_trained(progress, data[:steps])
     check_evaluated(progress, 7)
+    for idle in progress.params["idle"], fjax.tree.leaves(progress.optimizer_state)[0]:
+        assert idle.addressable_shards[0].data.shape == (6 // fjax.device_count(),)
     if fjax.process_count() > 1:
         with pytest.raises(errors.UnsupportedError, match="asynchronously"):
             run(data, init, step, mode="async")
@@ -100,6 +108,7 @@ def sharded(folder, steps):
 def two_ranks(folder):
     synchronous(folder)
     keys_and_statistics()
+    running.check_whole_batch()
     sharded(f"{folder}/sharded", 2)
 
 
@@ -113,6 +122,7 @@ def with_devices(folder):
     fjax.config.update("jax_num_cpu_devices", 2)
     synchronous(folder)
     keys_and_statistics()
+    running.check_whole_batch()
     sharded(f"{folder}/sharded", 4)
     check_trained(run(batches([12, 7, 1]), mode="async", max_staleness=0), batches([12, 7, 1]))
 
