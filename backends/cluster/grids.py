@@ -62,7 +62,10 @@ class Ranks:
         self.local = sorted({self.rank_of(device): device for device in reversed(mesh.local_devices)}.items())
 
     def _member(self, device: Device) -> tuple[str, int, int]:
-        return device.platform, device.process_index, -1 if self._are_processes else device.number
+        if self.is_host:
+            return device.platform, device.process_index, -1 if self._are_processes else device.number
+        listed = [each.number for each in device.backend.devices()]  # Each process numbers GPUs in its own way.
+        return device.platform, device.process_index, listed.index(device.number)
 
     def rank_of(self, device: Device) -> int:
         return self._numbers[self._member(device)]

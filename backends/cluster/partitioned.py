@@ -11,7 +11,7 @@ from fjax.backends.cluster.grids import Ranks, ranks_of
 from fjax.backends.cluster.topology import topology
 from fjax.backends.memory.devices import Place
 from fjax.backends.memory.placement import hold, is_borrowed, place_of, put
-from fjax.backends.memory.propagation import Shardings, of_outputs
+from fjax.backends.memory.propagation import Shardings, of_outputs, on_devices
 from fjax.compiler.array import Array, Concrete
 from fjax.compiler.digest import outline, short_hash
 from fjax.compiler.ir import ArrayType, Atom, Equation, Program, Var, all_equations, memoized
@@ -51,18 +51,13 @@ def mesh_of(primitive: Primitive) -> Any:
 
 
 def asked_of_inputs(program: Program) -> Shardings:
-    """For each input that is only read through constraints to one sharding, that sharding."""
+    """For each input that is only read through constraints to one sharding over several ranks, that sharding."""
     asked: dict[Atom, set[Any]] = {var: set() for var in program.inputs}
     for primitive, inputs, _, _ in program.equations:
         for atom in asked.keys() & inputs:
             asked[atom].add(primitive.place.sharding if isinstance(primitive, Transfer) else None)
-    return [each.pop() if len(each) == 1 else None for each in asked.values()]
-
-
-def wish_of(sharding: Any, split: Split) -> Wish:
-    """The split, but for the axes that the sharding leaves to the compiler."""
-    free = [entry is sharding.spec.UNCONSTRAINED for entry in sharding.spec]
-    return tuple(None if any(free[axis : axis + 1]) else axes for axis, axes in enumerate(split))
+    found = [spanning(each.pop()) if len(each) == 1 else None for each in asked.values()]
+    return [each and each._imposed_on(None, var.type.ndim) for each, var in zip(found, asked)]
 
 
 def _described(types: Sequence[ArrayType], splits: Sequence[Split]) -> str:
@@ -75,7 +70,13 @@ def rank_program(program: Program, ranks: Ranks, inputs: Sequence[Split], output
     """What each rank runs. Processes first check that they agree on it, if they rely on each other."""
 
     def constraint(place: Place, type: ArrayType) -> Wish | None:
-        return wish_of(place.sharding, ranks.split(place.sharding, type.ndim)) if ranks.has(place.sharding) else None
+        sharding = place.sharding
+        if hasattr(sharding, "mesh"):
+            (sharding,) = on_devices([sharding], [ranks.mesh._place().sharding])
+        if not ranks.has(sharding):
+            return None
+        split = ranks.split(sharding, type.ndim)
+        return tuple(None if names is None else axes for names, axes in zip(sharding._wish(type.ndim), split))
 
     own, _ = partition(program, ranks.grid, inputs, outputs, constraint)
     if not ranks.is_shared or not any(sends_messages(equation.primitive) for equation in own.equations):
@@ -120,10 +121,10 @@ class Partitioning:
 
     def __init__(self, program: Program, mesh: Any, shardings: Shardings) -> None:
         self.ranks = ranks = ranks_of(mesh)
-        given = [spanning(each) or spanning(asked) for each, asked in zip(shardings, asked_of_inputs(program))]
+        given = [spanning(each) or asked for each, asked in zip(shardings, asked_of_inputs(program))]
         replicated = lambda type: mesh._place().sharding._with_splits(((),) * type.ndim)
         self.arguments = [each or mesh._place().sharding for each in given]
-        found = of_outputs(program, given)
+        found = on_devices(of_outputs(program, given), [mesh._place().sharding])
         self.results = [spanning(each) or replicated(type) for each, type in zip(found, program.output_types)]
         self.inputs = [ranks.split(each, type.ndim) for each, type in zip(given, program.input_types)]
         self.outputs = [ranks.split(each, type.ndim) for each, type in zip(self.results, program.output_types)]
@@ -162,6 +163,8 @@ class PartitionedExecutable(Executable):
             if type(x) is not Concrete or x.type is not expected or x.data is None:
                 return None
             device, is_committed, found = place_of(x)
+            if not is_committed:
+                found = None
             if (found is not sharding and found != sharding) or (is_committed and device is not self.place.device):
                 return None
         return self.call(arguments)

@@ -96,7 +96,9 @@ def _mesh_for(primitive: Primitive, operands: Sequence[Array], place: Place) -> 
 
 
 def _on_ranks(primitive: Primitive, operands: Sequence[Array], mesh: Any) -> list[Array]:
-    types, shardings = tuple(x.type for x in operands), tuple(place_of(x).sharding for x in operands)
+    from fjax.backends.memory.propagation import sharding_of
+
+    types, shardings = tuple(x.type for x in operands), tuple(map(sharding_of, operands))
     return _partitioned(primitive, types, mesh, shardings)(operands)
 
 
@@ -205,6 +207,10 @@ def operation_runner(operation: Operation, *types: ArrayType) -> _Runner:
     if estimate(product(filter(None, result.shape))) * result.dtype.itemsize >= 2**62:
         raise MemoryError(f"an array of type {result} is too large for any machine.")
     if isinstance(operation, Transfer):
+        if operation.place.sharding is not None:
+            from fjax.backends.memory.propagation import transferred
+
+            return lambda operands: [transferred(concrete(operands[0]), operation.place)]
         return lambda operands: [moved(concrete(operands[0]), operation.place)]
     runners: dict[Place, _Runner] = {}
 

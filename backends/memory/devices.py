@@ -157,10 +157,11 @@ class Place(NamedTuple):
         return self.sharding is not None and self.sharding._spans_ranks
 
     def stacked(self) -> Place:
-        """That of a stack of such arrays."""
+        """That of a stack of such arrays, which may be split as it likes along its first axis."""
         if not hasattr(self.sharding, "mesh"):
             return self
-        return self._replace(sharding=self.sharding.update(spec=(None, *self.sharding.spec)))
+        spec = self.sharding.spec
+        return self._replace(sharding=self.sharding.update(spec=(spec.UNCONSTRAINED, *spec)))
 
 
 _listed: dict[tuple[str, int, Gpu | None], Device] = {}  # Devices are equal only if they are one object.

@@ -1,6 +1,6 @@
 """Which sharding a result reports: each axis stays split as the operands' axes that it comes from are.
 
-No value depends on this, since an array on a mesh is one buffer. None stands for an array that is on no mesh.
+None stands for an array that is on no mesh.
 """
 
 from collections.abc import Hashable, Iterable, Sequence
@@ -11,6 +11,7 @@ from fjax.backends.backend import Executable
 from fjax.backends.memory.devices import Place
 from fjax.backends.memory.placement import moved, place_of
 from fjax.compiler.array import Array, Concrete, Resident
+from fjax.compiler.config import settings
 from fjax.compiler.ir import ArrayType, Atom, Equation, Program
 from fjax.compiler.primitive import Identity, Primitive
 from fjax.compiler.primitives import views
@@ -87,7 +88,7 @@ def of_results(
 ) -> Shardings:
     match primitive:
         case Transfer(Place(sharding=sharding)):
-            return [_on_mesh(sharding)]
+            return [_on_mesh(sharding) and sharding._imposed_on(shardings[0], types[0].ndim)]
         case Identity() | Barrier():
             return shardings
         case Inlined() if len(primitive.program.inputs) == len(types):
@@ -136,7 +137,7 @@ def sharding_of(x: Array) -> Any:
     if isinstance(x, Dual):
         return sharding_of(x.primal)
     if type(x) is not ProgramTracer:
-        return _on_mesh(place_of(x).sharding)
+        return _on_mesh(place.sharding) if (place := place_of(x)).committed else None
     trace, progress = x.owner, _progress.setdefault(x.owner, _Progress())
     if x.variable not in progress.known:
         progress.known |= {var: sharding_of(y) for y, var in trace.captured.values() if var not in progress.known}
@@ -145,12 +146,33 @@ def sharding_of(x: Array) -> Any:
     return progress.known.get(x.variable)
 
 
+def on_devices(shardings: Shardings, known: Shardings = ()) -> Shardings:
+    """Each on a mesh with devices: its own, or one of its shape that is known or current. If there is none, None."""
+    has_devices = lambda mesh: hasattr(mesh, "_flat")
+    meshes = [*(each.mesh for each in (*known, *shardings) if each), settings().mesh]
+    real = {mesh.shape_tuple: mesh for mesh in reversed(meshes) if has_devices(mesh)}
+    completed = lambda each: each.update(mesh=mesh) if (mesh := real.get(each.mesh.shape_tuple)) else None
+    return [each if each is None or has_devices(each.mesh) else completed(each) for each in shardings]
+
+
+def transferred(x: Concrete, place: Place) -> Concrete:
+    """What a `Transfer` gives outside `jit`."""
+    if _on_mesh(place.sharding):
+        (sharding,) = on_devices([place.sharding._imposed_on(sharding_of(x), x.ndim)])
+        place = sharding._place() if sharding else place_of(x)
+    return moved(x, place)
+
+
 def _labelled(x: Array, sharding: Any) -> Array:
     """A result that nothing else holds yet, on a mesh."""
     if sharding is None:
         return x
-    place, data = Place(sharding.mesh._flat[0], True, sharding), concrete(x).data
-    if isinstance(data, Resident) and data.place.device is place.device:
+    place, data = sharding._place(), concrete(x).data
+    if (
+        isinstance(data, Resident)
+        and data.place.device is place.device
+        and not (place.is_global or data.place.is_global)
+    ):
         data.place = place
         return x
     return moved(concrete(x), place)
@@ -159,7 +181,7 @@ def _labelled(x: Array, sharding: Any) -> Array:
 def label_results(primitive: Primitive, operands: Sequence[Array], results: Sequence[Array]) -> list[Array]:
     """The results of a primitive that has just been run, with their shardings."""
     types, shardings = [x.type for x in operands], list(map(sharding_of, operands))
-    found = of_results(primitive, types, shardings, [x.type for x in results])
+    found = on_devices(of_results(primitive, types, shardings, [x.type for x in results]), shardings)
     whole = lambda x: (own := sharding_of(x)) and own._with_splits(((),) * x.ndim)  # It ran on the current mesh.
     return [_labelled(x, sharding or whole(x)) for x, sharding in zip(results, found)]
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fjax.compiler import dtypes
-from fjax.compiler.array import Array, Concrete
+from fjax.compiler.array import Array, Concrete, committed_place
 from fjax.compiler.config import settings
 from fjax.compiler.errors import ArgumentError, DivisionError, FjaxError, IndexingError, Source, user_source
 from fjax.compiler.ir import ArrayType
@@ -89,7 +89,10 @@ def check_values(x: Array, is_wrong: Callable[[Array], Array], problem: str, adv
     """Raises if any element of `is_wrong(x)` is true: at once if x is known, and otherwise only in the checked mode."""
     if isinstance(x, Concrete):
         with using(EAGER):
-            if is_wrong(x).known_value("bool").any():
+            wrong = is_wrong(x)
+            if committed_place(wrong):  # Other processes may hold parts of it.
+                wrong = reductions.reduce("max", wrong, range(wrong.ndim)) if wrong.size else wrong
+            if wrong.known_value("bool").any():
                 raise ArgumentError(problem, advice)
     elif settings().checked:
         _check(ArgumentError, problem, advice, is_wrong(x))

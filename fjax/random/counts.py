@@ -8,6 +8,7 @@ import fjax.lax as lax
 import fjax.numpy as fnp
 from fjax._api.config.devices import placed
 from fjax._base.operands import ArrayLike, DTypeLike, ShapeLike, known_number
+from fjax.backends.memory.placement import place_of
 from fjax.compiler import dtypes, promotion
 from fjax.compiler.array import Array, Concrete
 from fjax.compiler.dtypes import FLOAT32, FLOAT64, DType
@@ -78,7 +79,7 @@ def _transformed_rejection(
 
 def _either(small: Array, if_small: Callable[[], Array], if_large: Callable[[], Array]) -> Array:
     """Skips the rejection method where it is known that no element needs it."""
-    if isinstance(small, Concrete) and small.known_value().all():
+    if isinstance(small, Concrete) and not place_of(small).is_global and small.known_value().all():
         return if_small()
     return where(small, if_small(), if_large())
 

@@ -160,6 +160,22 @@ class NamedSharding(Sharding):
             splits = splits[:-1]
         return NamedSharding(self.mesh, PartitionSpec(*splits))
 
+    def _wish(self, ndim: int) -> tuple[tuple[Hashable, ...] | None, ...]:
+        """Its splits, with None for each axis that it leaves to the compiler."""
+        free = [axis for axis, entry in enumerate(self.spec) if entry is _UNCONSTRAINED]
+        return tuple(None if axis in free else names for axis, names in enumerate(self._splits(ndim)))
+
+    def _imposed_on(self, old: "NamedSharding | None", ndim: int) -> "NamedSharding":
+        """As a constraint on an array whose old sharding supplies the axes and devices that it leaves open."""
+        if old is not None and old.mesh.shape_tuple != self.mesh.shape_tuple:
+            old = None
+        new = self.update(mesh=old.mesh) if old and isinstance(self.mesh, AbstractMesh) else self
+        if None not in (wish := self._wish(ndim)):
+            return new
+        used = set(sum(self._splits(ndim), ()))
+        kept = [names if used.isdisjoint(names) else () for names in old._splits(ndim)] if old else [()] * ndim
+        return new._with_splits(tuple(other if names is None else names for names, other in zip(wish, kept)))
+
     def _counts(self, ndim: int) -> tuple[int, ...]:
         sizes = self.mesh.shape
         return tuple(math.prod(sizes[name] for name in names) for names in self._splits(ndim))

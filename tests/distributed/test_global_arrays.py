@@ -187,7 +187,14 @@ def test_a_mesh_of_gpus_keeps_its_arrays_on_them():
         w = step(w, x := jnp.asarray(X))
         before = machine.counts.copy()
         holds_later = step(step(w, x), x)
-        assert set(machine.counts - before) <= {"launches", "graph launches", "instantiations", "patches", "copies", "messages"}
+        assert set(machine.counts - before) <= {
+            "launches",
+            "graph launches",
+            "instantiations",
+            "patches",
+            "copies",
+            "messages",
+        }
         holds(holds_later, W + 3 * X.sum(0))
         assert_array_equal(fjax.device_put(holds_later, fjax.devices("cpu")[0]), W + 3 * X.sum(0))
 

@@ -32,7 +32,7 @@ def test_programs_on_four_devices_match_jax():
     names = ["parts_of_arrays", "explicit_types", "automatic_results", "collectives", "gradients_inside_and_outside"]
     program, names = (
         Path(__file__).with_name("programs") / "meshes.py",
-        [*names, "descriptions", "arrays_made_under_a_mesh"],
+        [*names, "descriptions", "arrays_made_under_a_mesh", "explicit_gradients_and_abstract_meshes"],
     )
     got, wanted = (results_on(library, program, names) for library in ("fjax", "jax"))
     for name in names:

@@ -19,9 +19,11 @@ from fjax._api.arguments import (
     tangent_type,
     to_arrays,
 )
+from fjax._api.config.devices import placed
 from fjax._api.shapes import types_of
 from fjax._api.wrapping import wraps
 from fjax._base.operands import reject
+from fjax.backends.memory.placement import meshes
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array, scalar
 from fjax.compiler.config import settings
@@ -143,6 +145,7 @@ class _Derivative:
     result_structure: PyTreeDef
     result_types: Sequence[ArrayType]
     where: str
+    shardings: Sequence[Any] = ()  # Those that the gradients must have, if there is a mesh.
 
     @boundary
     def __call__(self, residuals: Sequence[Array], *cotangents: Any) -> Any:
@@ -167,7 +170,11 @@ class _Derivative:
         shares = linear.pull_back(self.program, [*residuals, *map(Unknown, types)], chosen(padded, self.nonzero))
         # A gradient is weak only if its argument is, whatever the seed or a loop's first carry was.
         shares = [x if x is None or t.weak else convert(x, x.dtype) for x, t in zip(shares[len(residuals) :], types)]
-        return self.structure.unflatten(export_tangents(shares, types))
+        gradients = export_tangents(shares, types)
+        for position, sharding in enumerate(self.shardings):
+            if dtypes.is_inexact(types[position].dtype):
+                gradients[position] = placed(gradients[position], sharding, self.where)
+        return self.structure.unflatten(gradients)
 
 
 def _forward_pass(
@@ -177,9 +184,13 @@ def _forward_pass(
     flat.is_reversed = is_reversed
     outputs, (program, residuals), nonzero = linear.linearize(flat, arrays)
     results, aux = flat.split(outputs)
-    backward = _Derivative(
-        program, nonzero, flat.structure, flat.result_structure, [x.type for x in results], flat.where
-    )
+    shardings: Sequence[Any] = ()
+    if meshes:
+        from fjax._api.meshes.staging import gradient_shardings
+
+        shardings = gradient_shardings(arrays)
+    types = [x.type for x in results]
+    backward = _Derivative(program, nonzero, flat.structure, flat.result_structure, types, flat.where, shardings)
     return flat.result_structure.unflatten(results), backward, residuals, aux
 
 

@@ -10,6 +10,7 @@ from fjax.backends.backend import backends_in_use
 from fjax.backends.cluster.topology import topology
 from fjax.backends.memory import placement
 from fjax.backends.memory.devices import Device, Place, defaults, devices_of, in_process
+from fjax.backends.memory.placement import spanning_meshes
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array, Concrete, committed_place
 from fjax.compiler.config import settings
@@ -124,7 +125,7 @@ def placed(x: Array, placement: Any, where: str) -> Array:
         return Transfer(Place(to_device(placement, where), True))(x)
     from fjax._api.meshes.constraints import place_for
 
-    place = place_for(x, placement, where)
+    place = place_for(x, x.shape, placement, where)
     return x if place is None else Transfer(place)(x)
 
 
@@ -132,6 +133,10 @@ def filled(value: Array, shape: Shape, placement: Any, where: str) -> Array:
     """The value, broadcast to a shape and `placed`. On one device, it is made there."""
     if placement is None or is_one_device(placement):
         return views.broadcast_to(placed(value, placement, where), shape)
+    if spanning_meshes and state.trace is EAGER and not value.ndim:
+        from fjax._api.meshes.assembly import filled_in_pieces
+
+        return filled_in_pieces(value, shape, placement, where)
     return placed(views.broadcast_to(value, shape), placement, where)
 
 
@@ -177,7 +182,7 @@ def device_put(x: Any, device: Any = None, *, src: Any = None, donate: Any = Fal
             arrays[position] = array = adopted(arrays[position])
             if type(array) is Concrete and state.trace is EAGER:
                 placement.settle(array)
-    if placement.spanning_meshes and topology.count > 1:
+    if spanning_meshes and topology.count > 1:
         from fjax.backends.cluster.global_arrays import check_same_everywhere, is_shared
 
         if wholes := [concrete(old) for old, new in zip(given, arrays) if is_shared(new) and not is_shared(old)]:

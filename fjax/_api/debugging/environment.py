@@ -4,10 +4,11 @@ import gc
 import platform as host
 import sys
 from importlib import metadata
+from typing import Any
 
 from fjax._api.config.devices import device_count, local_devices, process_count
 from fjax._base import JAX_VERSION
-from fjax.backends.memory.placement import place_of
+from fjax.backends.memory.placement import OnHost, place_of
 from fjax.compiler.array import Array, Concrete
 
 
@@ -39,4 +40,7 @@ def print_environment_info(return_string: bool = False) -> str | None:
 def live_arrays(platform: str | None = None) -> list[Array]:
     """The arrays on a platform, or on the default one, that are neither freed nor deleted. Some are fjax's own."""
     devices = local_devices(backend=platform)
-    return [x for x in gc.get_objects() if type(x) is Concrete and x.data is not None and place_of(x).device in devices]
+    found: list[Any] = [x for x in gc.get_objects() if type(x) is Concrete and x.data is not None]
+    inner = {id(x.data.array) for x in found if isinstance(x.data, OnHost)}
+    inner.update(id(piece) for x in found if place_of(x).is_global for piece in x.data.pieces)
+    return [x for x in found if id(x) not in inner and place_of(x).device in devices]

@@ -9,7 +9,7 @@ import threading
 import weakref
 from collections.abc import Iterator, Sequence
 from types import FrameType
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from fjax._api.arguments import Names
 from fjax._api.debugging.blame import Origin, TaintTracker, holds
 from fjax.backends.backend import Executable
 from fjax.backends.eager.evaluation import evaluate_primitive
+from fjax.backends.memory.placement import place_of
 from fjax.compiler.array import Array
 from fjax.compiler.config import settings
 from fjax.compiler.errors import NonFiniteError, entry_frame, user_source
@@ -33,6 +34,12 @@ def _watched() -> list[str]:
     return ["nan"] * settings().debug_nans + ["inf"] * settings().debug_infs
 
 
+def _holds(x: Array, kind: str) -> bool:
+    """Of an array that processes share, each judges its own pieces."""
+    pieces = cast(Any, x).data.pieces if place_of(x).is_global else [x]
+    return any(holds(piece.known_value("array"), kind) for piece in pieces)
+
+
 def _error(kind: str, what: str, origin: Origin) -> NonFiniteError:
     error = NonFiniteError(
         f"invalid value ({kind}) in {what}. {origin.story}.",
@@ -46,7 +53,8 @@ def _origins(
     primitive: Primitive, operands: Sequence[Array], given: Sequence[Origin], results: Sequence[Array], kind: str
 ) -> list[Origin]:
     """For each result. A primitive that holds programs is run again, unless other ranks would have to do so too."""
-    if sends_messages(primitive) or any(concrete(x).data is None for x in operands):
+    is_shared = any(not x.is_fully_addressable for x in (*operands, *results))
+    if is_shared or sends_messages(primitive) or any(concrete(x).data is None for x in operands):
         return [Origin("The call cannot be run again to find where it was made", None)] * len(results)
     tracker, source = TaintTracker(kind), state.source or user_source()
     with np.errstate(all="ignore"):
@@ -61,7 +69,7 @@ def _origins(
 def check_call(executable: Executable, operands: Sequence[Array], names: Names, result: Any, where: str) -> None:
     """`names` are those of the last operands. The others were closed over."""
     for kind, (position, (path, leaf)) in itertools.product(_watched(), enumerate(tree_leaves_with_path(result))):
-        if holds(leaf.known_value(), kind):
+        if _holds(leaf, kind):
             labels = ["an array that the function closes over"] * (len(operands) - len(names())) + list(names())
             given = [Origin(f"It was already in {label}", None) for label in labels]
             call, origin = Call(executable.program, executable.sizes), Origin("It was made on one of the GPUs", None)
@@ -82,7 +90,7 @@ def evaluate_watched(primitive: Primitive, operands: Sequence[Array]) -> list[Ar
     """An eager operation while a setting is on."""
     results = evaluate_primitive(primitive, operands)
     for kind in _watched():
-        are_new = [(id(x), kind) not in _suspects and holds(x.known_value("array"), kind) for x in results]
+        are_new = [(id(x), kind) not in _suspects and _holds(x, kind) for x in results]
         if any(are_new):
             carried = Origin(f"It was already in an operand of {primitive.name}", state.source or user_source())
             given = [_suspects.get((id(x), kind), carried) for x in operands]

@@ -64,7 +64,7 @@ class Destination(NamedTuple):
         if device is None:
             return placement.common_place(arguments, where, names)
         if placement.spanning_meshes and self.device is None:  # A back end alone leaves arrays on its meshes.
-            for place in map(placement.place_of, arguments):
+            for place in filter(None, map(committed_place, arguments)):
                 if place.is_global and place.device.backend is device.backend:
                     return placement.unsplit(place)
         return Place(device, True)
@@ -91,7 +91,7 @@ class Destination(NamedTuple):
             return None
         from fjax.backends.cluster.partitioned import mesh_in
 
-        places = (place, *map(placement.place_of, traced.captured))
+        places = (place, *filter(None, map(committed_place, traced.captured)))
         mesh = mesh_in(traced.program) or next((each.sharding.mesh for each in places if each.is_global), None)
         own = mesh and mesh._first_device().backend
         return mesh if mesh and self.backend_for(mesh._first_device()).is_host is own.is_host else None

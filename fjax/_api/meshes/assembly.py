@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from fjax._api.config.devices import Shard, placed, to_device
-from fjax._api.meshes.constraints import on_current_mesh
-from fjax.backends.cluster.global_arrays import Box, assemble, box_of, cut, parts_of
+from fjax._api.meshes.constraints import on_current_mesh, place_for
+from fjax.backends.cluster.global_arrays import Box, Global, assemble, box_of, cut, parts_of
+from fjax.backends.cluster.grids import ranks_of
 from fjax.backends.cluster.topology import topology
 from fjax.backends.memory.devices import Device, Place
 from fjax.backends.memory.placement import place_of, put
@@ -16,7 +17,8 @@ from fjax.compiler import dtypes
 from fjax.compiler.array import Array, Concrete, as_array
 from fjax.compiler.errors import ArgumentError, ShapeError
 from fjax.compiler.ir import ArrayType
-from fjax.compiler.symbolic.dims import static
+from fjax.compiler.primitives import views
+from fjax.compiler.symbolic.dims import Shape, static
 from fjax.compiler.tracing import concrete
 from fjax.sharding._base import Index, Sharding
 from fjax.sharding._layout import Format
@@ -34,6 +36,16 @@ def shards_of(x: Concrete, sharding: Sharding) -> list[Shard]:
         shards.append(Shard(device, index, seen[box], data))
         seen[box] += 1
     return shards
+
+
+def filled_in_pieces(value: Array, shape: Shape, target: Any, where: str) -> Array:
+    """A scalar, broadcast and placed. No rank makes more than its own piece."""
+    if (place := place_for(value, shape, target, where)) is None or not place.is_global:
+        return placed(views.broadcast_to(value, shape), target, where)
+    sharding, ranks = place.sharding._imposed_on(None, len(shape)), ranks_of(place.sharding.mesh)
+    own = ranks.grid.piece_shape(shape, ranks.split(sharding, len(shape)))
+    pieces = [views.broadcast_to(put(concrete(value), Place(device, True)), own) for _, device in ranks.local]
+    return Concrete(Global(sharding._place(), list(map(concrete, pieces))), value.type.with_shape(shape))
 
 
 def _usable(sharding: Any, where: str) -> Sharding:

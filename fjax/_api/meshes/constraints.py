@@ -11,6 +11,7 @@ from fjax.backends.memory.placement import place_of
 from fjax.compiler.array import Array
 from fjax.compiler.config import settings
 from fjax.compiler.errors import ArgumentError, UnsupportedError
+from fjax.compiler.symbolic.dims import Shape
 from fjax.sharding._base import Sharding
 from fjax.sharding._context import get_abstract_mesh, use_abstract_mesh
 from fjax.sharding._layout import Format
@@ -37,7 +38,9 @@ def described(target: Any) -> Sharding | Format:
 
 
 def without_axes(sharding: NamedSharding, axes: Collection[Hashable]) -> NamedSharding:
-    return sharding.update(spec=[[name for name in names if name not in axes] for names in sharding.spec._splits()])
+    kept = lambda names: [name for name in names if name not in axes]
+    wish = sharding._wish(len(sharding.spec))
+    return sharding.update(spec=[PartitionSpec.UNCONSTRAINED if names is None else kept(names) for names in wish])
 
 
 def in_type(sharding: Any, ndim: int) -> NamedSharding:
@@ -50,8 +53,11 @@ def in_type(sharding: Any, ndim: int) -> NamedSharding:
     return NamedSharding(mesh, PartitionSpec(*explicit))
 
 
-def place_for(x: Array, target: Any, where: str) -> Place | None:
-    """Where a sharding, a spec or a format puts an array. None if it only speaks of axes, which have no devices."""
+def place_for(x: Array, shape: Shape, target: Any, where: str) -> Place | None:
+    """Where a sharding, a spec or a format puts an array of this shape that is made from `x`.
+
+    An abstract mesh gets its devices from `x`, from the current mesh, or later from a jitted function's arguments.
+    """
     if isinstance(target, Format) and (target := target._row_major_sharding(where)) is None:
         return None
     if isinstance(target, PartitionSpec):
@@ -59,17 +65,15 @@ def place_for(x: Array, target: Any, where: str) -> Place | None:
     if isinstance(target, NamedSharding):
         if target.spec.unreduced or target.spec.reduced:
             raise UnsupportedError(f"{where} cannot leave a sum unreduced, as {target.spec} asks.", "Omit those axes.")
-        target.shard_shape(x.shape)
+        target.shard_shape(shape)
         if manual := get_abstract_mesh().manual_axes:  # The array is one device's part along those.
             if set(manual) >= set(target.mesh.axis_names):
                 return None
             target = without_axes(target, manual)
-        if PartitionSpec.UNCONSTRAINED in target.spec.partitions:
-            target = target._with_splits(target._splits(x.ndim))
         if isinstance(target.mesh, AbstractMesh):
             known = (settings().mesh, getattr(place_of(x).sharding, "mesh", None))
             if not (fitting := [mesh for mesh in known if mesh and mesh.shape_tuple == target.mesh.shape_tuple]):
-                return None
+                return None if target.mesh.empty else Place(place_of(x).device, False, target)
             target = target.update(mesh=fitting[0])
     device = to_device(target, where)
     is_plain = not isinstance(target, NamedSharding) and getattr(target, "memory_kind", "device") == "device"

@@ -8,14 +8,13 @@ from fjax._api.arguments import Function
 from fjax._api.config.devices import placed
 from fjax._api.meshes.constraints import constrained, in_type
 from fjax.backends.backend import Executable
-from fjax.backends.memory.propagation import Labelling, Shardings, declare, of_outputs, sharding_of
+from fjax.backends.memory.propagation import Labelling, Shardings, declare, of_outputs, on_devices, sharding_of
 from fjax.compiler.array import Array
 from fjax.compiler.config import settings
 from fjax.compiler.errors import ArgumentError
 from fjax.compiler.ir import Program
 from fjax.compiler.lists import chosen, merge, others
 from fjax.compiler.tracing import FlatFunction
-from fjax.sharding._mesh import Mesh
 from fjax.sharding._named import NamedSharding, PartitionSpec
 
 
@@ -47,6 +46,19 @@ def in_types(leaves: Sequence[Any]) -> tuple[NamedSharding | None, ...]:
     return tuple(in_type(each, x.ndim) if is_typed(each) else None for x, each in zip(leaves, shardings_of(leaves)))
 
 
+def gradient_shardings(primals: Sequence[Array]) -> Shardings:
+    """Along explicit axes, a gradient has the type of its primal. None where there are no such axes."""
+
+    def typed(x: Array, sharding: Any) -> NamedSharding | None:
+        found = in_type(sharding, x.ndim)
+        if not found.mesh.explicit_axes:
+            return None
+        rest = PartitionSpec.UNCONSTRAINED if found.mesh.auto_axes else None
+        return (sharding or found).update(spec=[names or rest for names in found._splits(x.ndim)])
+
+    return list(map(typed, primals, shardings_of(primals)))
+
+
 def declaring(function: FlatFunction, shardings: Shardings) -> FlatFunction:
     """The function, for tracing with arguments that have these shardings."""
 
@@ -60,6 +72,7 @@ def declaring(function: FlatFunction, shardings: Shardings) -> FlatFunction:
 def of_results(program: Program, shardings: Shardings) -> Shardings:
     """If any array of a program is on a mesh, or one has been set, then all its results are."""
     found = of_outputs(program, shardings)
+    found = [real or each for real, each in zip(on_devices(found, shardings), found)]
     mesh = next((each.mesh for each in (*shardings, *found) if each), settings().mesh)
     if mesh is None:
         return found
@@ -69,8 +82,7 @@ def of_results(program: Program, shardings: Shardings) -> Shardings:
 
 def labelling(executable: Executable, captured: Sequence[Array], shardings: Shardings) -> Executable:
     """The executable, for arguments with these shardings. Copies of the `captured` arrays come before them."""
-    on_devices = lambda all: [each if each and isinstance(each.mesh, Mesh) else None for each in all]
-    results = of_results(executable.program, on_devices([*shardings_of(captured), *shardings]))
+    results = on_devices(of_results(executable.program, on_devices([*shardings_of(captured), *shardings])))
     results = [None if each and each._spans_ranks else each for each in results]  # It runs on one device.
     if not any(results) and not any(shardings):
         return executable
@@ -79,7 +91,6 @@ def labelling(executable: Executable, captured: Sequence[Array], shardings: Shar
 
 def device_program(program: Program, shardings: Shardings) -> Program:
     """What each device of the program's mesh would run, if it were a rank."""
-    from fjax.backends.cluster.partitioned import wish_of
     from fjax.compiler.partition import Grid, partition, whole
 
     results = of_results(program, shardings)
@@ -87,7 +98,7 @@ def device_program(program: Program, shardings: Shardings) -> Program:
         return program
     fits = lambda each: isinstance(each, NamedSharding) and each.mesh.shape_tuple == mesh.shape_tuple
     split = lambda each, type: each._splits(type.ndim) if fits(each) else whole(type.ndim)
-    constraint = lambda at, type: wish_of(at.sharding, split(at.sharding, type)) if fits(at.sharding) else None
+    constraint = lambda at, type: at.sharding._wish(type.ndim) if fits(at.sharding) else None
     inputs, outputs = map(split, shardings, program.input_types), map(split, results, program.output_types)
     grid = Grid(mesh.axis_names, mesh.axis_sizes, tuple(range(mesh.size)))
     return partition(program, grid, list(inputs), list(outputs), constraint)[0]

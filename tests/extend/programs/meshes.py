@@ -66,6 +66,24 @@ def explicit_types():
     return results, _text(*seen, *types, *meshes, jax.sharding.get_abstract_mesh())
 
 
+def explicit_gradients_and_abstract_meshes():
+    on = lambda x, *spec: jax.device_put(x, NamedSharding(EXPLICIT, P(*spec)))
+    loss = lambda w, b, unused, x: jnp.sum(jnp.sin(jnp.dot(x, w, out_sharding=P("x", "y")) + b))
+    gradient, arguments = jax.grad(loss, (0, 1, 2)), (on(W, "x"), on(W[0]), on(W, "y"), on(X, "x"))
+    with jax.set_mesh(EXPLICIT):
+        results = [*gradient(*arguments), *jax.jit(gradient)(*arguments)]
+        results.append(jax.jit(jax.vmap(lambda row: jax.reshard(row, P("y"))))(on(X, "x")))
+    results += jax.jit(lambda x: (jnp.zeros_like(x), x + 1))(on(X, "y"))
+    auto = lambda *spec: NamedSharding(AUTO.abstract_mesh, P(*spec))
+    x = jax.device_put(X, NamedSharding(AUTO, P("x")))
+    constrained = [
+        lambda x: lax.with_sharding_constraint(x + 1, auto(None, "y")),
+        lambda x: lax.with_sharding_constraint(x + 1, auto(P.UNCONSTRAINED, "y")),
+        jax.vmap(lambda row: lax.with_sharding_constraint(row + 1, NamedSharding(AUTO, P("y")))),
+    ]
+    return list(map(_parts, [*results, *(jax.jit(f)(x) for f in constrained)]))
+
+
 def automatic_results():
     rows, columns = NamedSharding(AUTO, P("x")), NamedSharding(AUTO, P(None, "y"))
     x, w = jax.device_put(X, rows), jax.device_put(W, columns)
