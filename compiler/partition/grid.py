@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from fjax.compiler.symbolic.dims import Shape
 Axes = tuple[Hashable, ...]  # Of a grid. Where they split one axis of an array, the first changes slowest.
 Split = tuple[Axes, ...]  # For each axis of an array, those of the grid that it is cut along, into equal parts.
 Wish = tuple[Axes | None, ...]  # A split, in which None leaves an axis to the partitioner.
+Constraint = Callable[[Any, ArrayType], Wish | None]  # What the place of a `Transfer` asks of an array of a type.
 
 
 def whole(ndim: int) -> Split:
@@ -70,6 +71,34 @@ class Grid(NamedTuple):
         """Where a rank's piece lies in the whole array."""
         parts = [(self.position(rank, axes), n // self.size(axes)) for n, axes in zip(shape, split, strict=True)]
         return tuple(slice(position * size, (position + 1) * size) for position, size in parts)
+
+    def parts(self, name: Hashable) -> Axes:
+        """The axes of `factored` that make up one of these."""
+        return tuple((name, number) for number in range(len(_primes(self.size([name])))))
+
+    def factored(self) -> Grid:
+        """The same ranks along axes of prime sizes, so that a reshape can share one of these between two axes."""
+        names = (part for name in self.names for part in self.parts(name))
+        return Grid(tuple(names), tuple(prime for size in self.sizes for prime in _primes(size)), self.ranks)
+
+    def refine(self, wish: Wish) -> Wish:
+        """The same over `factored`."""
+        return tuple(axes and tuple(part for name in axes for part in self.parts(name)) for axes in wish)
+
+    def coarsen(self, split: Split) -> Split:
+        """As much of a split over `factored` as whole axes make up."""
+
+        def complete(parts: Any) -> Axes:
+            own = self.parts(parts[0][0]) if parts else None
+            return (parts[0][0], *complete(parts[len(own) :])) if own and parts[: len(own)] == own else ()
+
+        return tuple(map(complete, split))
+
+
+@lru_cache(maxsize=256)
+def _primes(n: int) -> tuple[int, ...]:
+    least = next((factor for factor in range(2, n) if n % factor == 0), None)
+    return (n,) if least is None else (least, *_primes(n // least))
 
 
 @lru_cache(maxsize=256)

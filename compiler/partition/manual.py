@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from fjax.compiler.array import Array
-from fjax.compiler.partition.grid import Grid, Split, Wish
+from fjax.compiler.partition.grid import Constraint, Grid, Split, Wish
 from fjax.compiler.primitive import Primitive
 
 
@@ -15,7 +15,7 @@ class Manual(Primitive):
         raise NotImplementedError
 
     def on_pieces(
-        self, grid: Grid, pieces: Sequence[Array], splits: Sequence[Split]
+        self, grid: Grid, pieces: Sequence[Array], splits: Sequence[Split], constraint: Constraint
     ) -> tuple[Sequence[Array], Sequence[Split]]:
         """This rank's pieces of the results, and their splits. The operands are split as it wished."""
         raise NotImplementedError

@@ -1,0 +1,267 @@
+"""How the axes of a primitive's operands and results correspond, as the letters of an einsum say it.
+
+Each letter is a *factor*. Ranks that cut all its axes alike can compute their pieces alone. If no result has it, each
+gets one term of a reduction. An axis with no factor must be whole.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+from fjax.compiler import dtypes
+from fjax.compiler.ir import Atom, Equation, Literal
+from fjax.compiler.partition.grid import Axes, Grid, Split
+from fjax.compiler.primitive import Identity, without
+from fjax.compiler.primitives import elementwise, views
+from fjax.compiler.primitives.collectives import AllGather, AllToAll, Collective, SumScatter
+from fjax.compiler.primitives.contractions import Convolve, Dot
+from fjax.compiler.primitives.cumulative import Running
+from fjax.compiler.primitives.factorizations import PivotOrder, Solve
+from fjax.compiler.primitives.fourier import Fourier
+from fjax.compiler.primitives.indexing import Gather, Indexed, Scatter
+from fjax.compiler.primitives.matrices import MatrixRoutine
+from fjax.compiler.primitives.ordering import Search, Sort
+from fjax.compiler.primitives.reductions import ArgReduce, Reduce
+from fjax.compiler.primitives.windows import Fold, Unfold
+from fjax.compiler.symbolic.dims import Shape, estimate, product
+
+Place = tuple[int, int]  # An array, counted through the operands and then the results, and one of its axes.
+Definitions = Mapping[Atom, Equation]
+
+
+class Factor(NamedTuple):
+    places: tuple[Place, ...]
+    size: int  # The number of parts must divide it.
+    is_local: bool = True  # If not, splits spread along it, but the primitive needs it whole.
+
+
+class Rule:
+    """The factors of one equation. An axis that a reshape joins has several, of which the first changes slowest.
+
+    The `anchor` is an array so large that the others must come to it.
+    """
+
+    def __init__(self, shapes: Sequence[Shape], factors: Sequence[Factor], anchor: int | None = None) -> None:
+        self.shapes, self.factors, self.anchor = shapes, factors, anchor
+        self.along: dict[Place, list[int]] = {}
+        for number, factor in enumerate(factors):
+            for place in factor.places:
+                self.along.setdefault(place, []).append(number)
+
+    def shares(self, place: Place, axes: Axes, grid: Grid) -> dict[int, Axes]:
+        """What each factor of an array's axis gets, if that is split so."""
+        found: dict[int, Axes] = {}
+        for number in self.along.get(place, ()):
+            _, size, is_local = self.factors[number]
+            count = next(n for n in range(len(axes), -1, -1) if size % grid.size(axes[:n]) == 0)
+            if count and (is_local or count == len(axes)):
+                found[number], axes = axes[:count], axes[count:]
+            if grid.size(found.get(number, ())) != size:
+                break
+        return found
+
+    def axes(self, place: Place, chosen: Sequence[Axes], grid: Grid) -> Axes:
+        """The inverse of `shares`. A factor counts only if those before it are cut into single elements."""
+        found: Axes = ()
+        for number in self.along.get(place, ()):
+            found += chosen[number]
+            if grid.size(chosen[number]) != self.factors[number].size:
+                break
+        return found
+
+    def splits(self, chosen: Sequence[Axes], grid: Grid) -> list[Split]:
+        axes = lambda array, shape: (self.axes((array, axis), chosen, grid) for axis in range(len(shape)))
+        return [tuple(axes(array, shape)) for array, shape in enumerate(self.shapes)]
+
+    def feasible(self, chosen: Sequence[Axes], grid: Grid) -> list[Axes]:
+        """As much of a choice of axes for each factor as the ranks can compute with."""
+        chosen = [axes if factor.is_local else () for axes, factor in zip(chosen, self.factors)]
+        for number, factor in enumerate(self.factors):
+            if chosen[number] and any(chosen[number][0] not in self.axes(each, chosen, grid) for each in factor.places):
+                chosen[number] = ()
+        return chosen
+
+
+def _factor(shapes: Sequence[Shape], places: Sequence[Place], is_local: bool = True) -> Factor:
+    sizes = [shapes[array][axis] for array, axis in places]
+    return Factor(tuple(places), math.gcd(*(n if isinstance(n, int) else 1 for n in sizes)) or 1, is_local)
+
+
+def _aligned(shapes: Sequence[Shape], count: int, crossed: Sequence[int] = ()) -> list[Factor]:
+    """The first `count` axes of all arrays but scalars. The primitive moves elements along those that are `crossed`."""
+    arrays = [array for array, shape in enumerate(shapes) if shape]
+    return [_factor(shapes, [(array, axis) for array in arrays], axis not in crossed) for axis in range(count)]
+
+
+@lru_cache(maxsize=1024)
+def alike(shapes: tuple[Shape, ...], stacked: tuple[bool, ...] = ()) -> Rule:
+    """For arrays of one shape, and scalars. Those that are `stacked` have another axis in front."""
+    if not stacked:
+        return Rule(shapes, _aligned(shapes, max(map(len, shapes))))
+    places = lambda axis: [(array, axis + is_stacked) for array, is_stacked in enumerate(stacked)]
+    return Rule(shapes, [_factor(shapes, places(axis)) for axis in range(len(shapes[0]) - stacked[0])])
+
+
+def _reshape(old: Shape, new: Shape) -> Iterator[Factor]:
+    """Two axes share a factor where both have reached the same place in row-major order."""
+    if product(old) == 0:
+        return
+    reached = [[product(shape[:axis]) for axis in range(len(shape))] for shape in (old, new)]
+    left = [list(old), list(new)]
+    for i in range(len(old)):
+        for j in range(len(new)):
+            a, b = left[0][i], left[1][j]
+            if reached[0][i] == reached[1][j] and isinstance(a, int) and isinstance(b, int):
+                size = math.gcd(a, b)
+                if size > 1 or (old[i] == new[j] == 1 and i == j):
+                    yield Factor(((0, i), (1, j)), size)
+                    reached[0][i] = reached[1][j] = reached[0][i] * size
+                    left[0][i], left[1][j] = a // size, b // size
+
+
+def _dot(dot: Dot, shapes: Sequence[Shape], can_add: bool) -> Iterator[Factor]:
+    kept = [[(0, a), (1, b)] for a, b in zip(*dot.batched)]
+    kept += [[(side, axis)] for side in (0, 1) for axis in dot.free(side, len(shapes[side]))]
+    yield from (_factor(shapes, [*places, (2, axis)]) for axis, places in enumerate(kept))
+    yield from (_factor(shapes, [(0, a), (1, b)], can_add) for a, b in zip(*dot.contracted))
+
+
+def _convolve(convolve: Convolve, shapes: Sequence[Shape], can_add: bool) -> Iterator[Factor]:
+    """An image's axis is split if it advances in step with the result's, or, in a kernel's gradient, the kernel's."""
+    (image, kernel, result), last = shapes, len(shapes[0]) - 1
+    yield _factor(shapes, [(0, 0), (1, 0), (2, 0)])
+    yield _factor(shapes, [(0, 1), (2, 1)])
+    yield _factor(shapes, [(1, last), (2, last)])
+    yield _factor(shapes, [(0, last), (1, last - 1)], can_add)
+    for i, axis in enumerate(range(2, last)):
+        length = image[axis] * convolve.image_dilation[i]
+        is_plain = length != 0 and all(
+            isinstance(n, int) for n in (*convolve.padding[i], kernel[axis - 1], result[axis])
+        )
+        if is_plain and length == result[axis] * convolve.strides[i] and kernel[axis - 1] != 0:
+            yield _factor(shapes, [(0, axis), (2, axis)])
+        elif is_plain and length == kernel[axis - 1] * convolve.kernel_dilation[i] and result[axis] != 0:
+            yield _factor(shapes, [(0, axis), (1, axis - 1)], can_add)
+        else:
+            yield _factor(shapes, [(0, axis), (2, axis)], is_local=False)
+
+
+def counted_axis(atom: Atom, definitions: Definitions) -> int | None:
+    """The axis along which an array of integers holds each element's own position, if that is all it holds."""
+    if atom not in definitions or dtypes.kind(atom.type.dtype) not in "iu" or atom.type.dtype.itemsize < 4:
+        return None
+    primitive, inputs, _, _ = definitions[atom]
+    if isinstance(primitive, views.Iota):
+        return 0
+    if isinstance(primitive, elementwise.Select) and inputs[0] in definitions:  # Negative indices count from the end.
+        match definitions[inputs[0]]:
+            case (elementwise.Lt(), (index, Literal() as zero), _, _) if index is inputs[2] and not zero.value.any():
+                return counted_axis(index, definitions)
+    if not isinstance(primitive, views.Broadcast | views.Reshape | views.Transpose | elementwise.Convert):
+        return None
+    if (axis := counted_axis(inputs[0], definitions)) is None:
+        return None
+    rule, size = rule_of(definitions[atom], definitions), inputs[0].type.shape[axis]
+    assert rule is not None
+    found = [rule.factors[number].places[-1][1] for number in rule.along.get((0, axis), ())]
+    return found[0] if len(found) == 1 and atom.type.shape[found[0]] == size else None
+
+
+def is_constant(atom: Atom, definitions: Definitions) -> bool:
+    """Whether it is one number, repeated."""
+    return (
+        atom in definitions
+        and isinstance(definitions[atom].primitive, views.Broadcast)
+        and (definitions[atom].inputs[0].type.size == 1)
+    )
+
+
+def _indexed(equation: Equation, shapes: Sequence[Shape], definitions: Definitions, can_add: bool) -> Rule:
+    """An index that counts along an axis, as `vmap` and `take_along_axis` make, ties it to the axis that it indexes."""
+    primitive, inputs, _, _ = equation
+    assert isinstance(primitive, Indexed)
+    result, first = len(inputs), len(inputs) - len(primitive.axes)
+    tables, values = ([0, result], 1) if isinstance(primitive, Scatter) else ([0], result)
+    table, points = shapes[0], shapes[first]
+    is_large = estimate(product(table)) > estimate(product(shapes[values]))
+    tied: dict[int, int] = {}
+    for axis, size, index in zip(primitive.axes, primitive.sizes, inputs[first:]):
+        if size == 1 and (counted := counted_axis(index, definitions)) is not None and points[counted] == table[axis]:
+            tied.setdefault(counted, axis)
+    combines = True  # Whether ranks may each take some of the windows.
+    if isinstance(primitive, Scatter):
+        is_cheap = not is_large or is_constant(inputs[0], definitions)
+        combines = can_add and is_cheap and primitive.operation in ("add", "max", "min")
+    factors = []
+    for axis in range(len(points)):
+        places = [(array, axis) for array in (*range(first, result), values)]
+        places += [(array, tied[axis]) for array in tables if axis in tied]
+        factors.append(_factor(shapes, places, combines or axis in tied))
+    for axis in without(range(len(table)), list(tied.values())):
+        places = [(array, axis) for array in tables]
+        if shapes[values][len(points) + axis] == table[axis]:
+            factors.append(_factor(shapes, [*places, (values, len(points) + axis)]))
+        elif isinstance(shapes[values][len(points) + axis], int):
+            factors.append(_factor(shapes, places, can_add or isinstance(primitive, Scatter)))
+    return Rule(shapes, factors, tables[-1] if is_large else None)
+
+
+def rule_of(equation: Equation, definitions: Definitions) -> Rule | None:
+    """None if the primitive needs all its operands whole."""
+    primitive, inputs, outputs, _ = equation
+    if not outputs:
+        return None
+    shapes = tuple(atom.type.shape for atom in (*inputs, *outputs))
+    x, result, dtype = shapes[0], shapes[-1], outputs[0].type.dtype
+    can_add = dtypes.kind(dtype) in "biufc" and dtype not in dtypes.EMULATED
+    pairs = lambda axes, start=0: [_factor(shapes, [(0, a), (1, b)]) for b, a in enumerate(axes, start)]
+    match primitive:
+        case elementwise.Elementwise() | Identity() | views.Iota() | views.Uninitialized():
+            return alike(shapes)
+        case views.Broadcast():
+            start = len(result) - len(x)
+            source = lambda axis: [(0, axis - start)] if axis >= start and x[axis - start] == result[axis] else []
+            factors = [_factor(shapes, [*source(axis), (1, axis)]) for axis in range(len(result))]
+        case views.Transpose(order):
+            factors = pairs(order)
+        case views.Reshape():
+            factors = list(_reshape(x, result))
+        case views.Slice() | views.Pad():
+            factors = _aligned(shapes, len(x), [axis for axis in range(len(x)) if x[axis] != result[axis]])
+        case views.Flip(axes):
+            factors = _aligned(shapes, len(x), axes)
+        case views.Concatenate() | Running() | Fourier():
+            factors = _aligned(shapes, len(x), [primitive.axis])
+        case Unfold() | Fold():
+            image, count = (x, result) if isinstance(primitive, Unfold) else (result, x)
+            overlapping = [w.axis for w in primitive.windows if image[w.axis] != count[w.axis] * w.stride]
+            factors = _aligned(shapes, len(image), overlapping)
+        case Reduce() | ArgReduce():
+            factors = pairs(without(range(len(x)), primitive.axes))
+            if can_add and isinstance(primitive, Reduce):
+                factors += [_factor(shapes, [(0, axis)]) for axis in primitive.axes]
+        case Dot():
+            factors = list(_dot(primitive, shapes, can_add))
+        case Convolve():
+            factors = list(_convolve(primitive, shapes, can_add))
+        case Gather() | Scatter() if product(x) != 0:
+            return _indexed(equation, shapes, definitions, can_add)
+        case Sort() | PivotOrder():
+            factors = _aligned(shapes, len(x), [len(x) - 1])
+        case Search():
+            factors = [*_aligned(shapes, 1), _factor(shapes, [(1, 1), (2, 1)])]
+        case MatrixRoutine():
+            factors = _aligned(shapes, len(x) - 2)
+            if isinstance(primitive, Solve):
+                factors.append(_factor(shapes, [(1, len(x) - 1), (2, len(x) - 1)]))
+        case AllGather() | SumScatter():
+            return alike(shapes, (len(x) > len(result), len(x) < len(result)))
+        case Collective() if inputs:
+            is_local = lambda axis: axis > 0 or not isinstance(primitive, AllToAll)
+            factors = [_factor(shapes, [(0, axis), (len(inputs), axis)], is_local(axis)) for axis in range(len(x))]
+        case _:
+            return None
+    return Rule(shapes, factors)

@@ -1,0 +1,258 @@
+"""Writes one rank's program: each equation on pieces, with messages where neighbours are split differently."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import takewhile
+
+from fjax.compiler import dtypes
+from fjax.compiler.array import Array, Concrete
+from fjax.compiler.errors import Source
+from fjax.compiler.ir import Atom, Equation, Literal, Program, Var, reader_counts
+from fjax.compiler.lists import cut
+from fjax.compiler.partition.factors import Rule
+from fjax.compiler.partition.grid import Axes, Split, whole
+from fjax.compiler.partition.manual import Manual
+from fjax.compiler.partition.pieces import Piece, on_pieces, widened
+from fjax.compiler.partition.propagation import Propagation
+from fjax.compiler.partition.resharding import as_partial, reshard
+from fjax.compiler.primitives import elementwise, ranks, views
+from fjax.compiler.primitives.callbacks import EffectfulCallback
+from fjax.compiler.primitives.calls import Cond
+from fjax.compiler.primitives.checkpoint import Barrier
+from fjax.compiler.primitives.loops import Scan, While
+from fjax.compiler.primitives.reductions import Reduce
+from fjax.compiler.primitives.transfer import Transfer
+from fjax.compiler.tracing import ProgramTrace, close, keeping_sources, state, trace_closed
+
+Finish = Callable[["Writer"], Sequence[Array]]
+
+
+@contextmanager
+def _at(source: Source | None) -> Iterator[None]:
+    with keeping_sources():
+        state.source = source
+        yield
+
+
+def _is_power_of_two(atom: Atom) -> bool:
+    is_float = isinstance(atom, Literal) and not atom.type.shape and dtypes.kind(atom.type.dtype) == "f"
+    return is_float and abs(math.frexp(float(atom.value))[0]) == 0.5  # type: ignore[union-attr]
+
+
+def _summands(equation: Equation) -> Sequence[Atom]:
+    """The operands that it is linear in, if applying it to each term of a sum neither adds rounding nor makes a NaN."""
+    match equation.primitive, equation.inputs:
+        case (views.Reshape() | views.Transpose() | views.Slice() | views.Flip() | Reduce("add"), operands):
+            return operands
+        case (elementwise.Add() | elementwise.Sub() | elementwise.Neg(), operands):
+            return operands
+        case (elementwise.Mul() | elementwise.Div(), (x, scale)) if _is_power_of_two(scale):
+            return [x]
+    return []
+
+
+def _accumulators(body: Program, carry: Sequence[Var], tested: Collection[Atom]) -> dict[Atom, Atom]:
+    """The carries that each step only adds to, by their next values. They may stay partial until the loop ends."""
+    readers, sums = (
+        reader_counts(body),
+        {x.outputs[0]: x.inputs for x in body.equations if x.primitive is elementwise.Add()},
+    )
+    is_alone = lambda old, new: readers[old] == readers[new] == 1 and old not in tested
+    return {new: old for old, new in zip(carry, body.outputs) if old in sums.get(new, ()) and is_alone(old, new)}  # type: ignore[call-overload]
+
+
+class Writer:
+    """Writes one program or sub-program. Ranks along the axes `manual` hold unrelated values."""
+
+    def __init__(self, found: Propagation, program: Program, manual: Axes) -> None:
+        self.found, self.grid, self.program, self.manual = found, found.grid, program, manual
+        self.trace, self.readers = ProgramTrace("the partitioner"), reader_counts(program)
+        self.pieces: dict[Atom, Piece] = {}
+        self.accumulators: dict[Atom, Atom] = {}
+        self.accumulated: set[Atom] = set()  # The next values of those that did stay partial.
+        self._versions = defaultdict[Atom, dict[Split, Array]](dict)
+        self._born: dict[Atom, int] = {}  # For a partial sum, how many equations had been written when it was made.
+        self._inserted = defaultdict[int, list[Equation]](list)
+
+    def write(self, splits: Sequence[Split], finish: Finish) -> Program:
+        program = self.program
+        inputs = [self.trace.new_input(type) for type in map(self.grid.piece_type, program.input_types, splits)]
+        self.pieces.update(zip(program.inputs, map(Piece, inputs, splits)))
+        with self.trace:
+            for equation in program.equations:
+                if not (equation.outputs and self._is_deferred(equation.outputs[0])):
+                    with _at(equation.source):
+                        self.pieces.update(zip(equation.outputs, self._apply(equation), strict=True))
+                    self._born |= dict.fromkeys(equation.outputs, len(self.trace.equations))
+            outputs = finish(self)
+            written = [*self.trace.equations, None]
+            self.trace.equations = [x for n, own in enumerate(written) for x in (*self._inserted.get(n, ()), own) if x]
+            return close(self.trace.finish(inputs, outputs))
+
+    def _is_deferred(self, atom: Atom) -> bool:
+        """Whether each reader makes the piece that it needs, which is cheaper than sending it."""
+        equation = self.found.definitions.get(atom)
+        return atom in self.found.recipes or (equation is not None and isinstance(equation.primitive, views.Broadcast))
+
+    def read(self, atom: Atom, split: Split) -> Array:
+        """This rank's piece of a value, under a split."""
+        versions = self._versions[atom]
+        if split in versions:
+            return versions[split]
+        if isinstance(atom, Literal):
+            piece = Piece(Concrete(atom.value, atom.type), whole(atom.type.ndim))
+        elif self._is_deferred(atom):
+            equation = self.found.definitions[atom]
+            choice = self.found.choice(equation)
+            assert choice is not None
+            with _at(equation.source):
+                (piece,) = self._compute(equation, choice[0], self.found.shares(choice[0], len(equation.inputs), split))
+        else:
+            piece = self._summed(atom, split)
+            covers = lambda held: all(a == b[: len(a)] for a, b in zip(held, split))
+            if not covers(piece.split) and (held := next(filter(covers, versions), None)) is not None:
+                piece = Piece(versions[held], held)
+        array = reshard(piece.array, self.grid, piece.split, split)
+        versions[split] = elementwise.convert(array, atom.type.dtype, atom.type.weak)
+        return versions[split]
+
+    def result(self, atom: Atom, split: Split) -> Array:
+        """`read`, with any message on the line that computed the value."""
+        with _at(self.found.definitions[atom].source if atom in self.found.definitions else state.source):
+            return self.read(atom, split)
+
+    def _summed(self, atom: Atom, wanted: Split) -> Piece:
+        """A partial sum is finished right where it was made, since its terms may be much larger than its pieces."""
+        array, split, partial = piece = self.pieces[atom]
+        if not partial:
+            return piece
+        wanted, start = wanted if self.readers[atom] == 1 else self.found.split(atom), len(self.trace.equations)
+        with _at(self.found.definitions[atom].source):
+            array = reshard(array, self.grid, split, wanted, partial)
+            self.pieces[atom] = Piece(elementwise.convert(array, atom.type.dtype, atom.type.weak), wanted)
+        self._inserted[self._born[atom]] += self.trace.equations[start:]
+        del self.trace.equations[start:]
+        return self.pieces[atom]
+
+    def _unfinished(self, atom: Atom) -> Piece | None:
+        """Its piece, if that is a partial sum which nothing else reads."""
+        piece = self.pieces.get(atom)
+        return piece if piece and piece.partial and self.readers[atom] == 1 else None
+
+    def _held(self, atom: Atom, inner: Atom) -> Split:
+        """The split in which to hand a value to a sub-program, as its input `inner`: if possible, the one it has."""
+        piece = self.pieces.get(atom)
+        if piece is None or piece.partial:
+            return self.found.split(inner)
+        return piece.split[atom.type.ndim - inner.type.ndim :]
+
+    def _compute(self, equation: Equation, rule: Rule, chosen: Sequence[Axes]) -> list[Piece]:
+        chosen = rule.feasible(chosen, self.grid)
+        operands = list(map(self.read, equation.inputs, rule.splits(chosen, self.grid)))
+        return on_pieces(equation.primitive, operands, rule, chosen, self.grid)
+
+    def _keep_partial(self, equation: Equation, rule: Rule, chosen: Sequence[Axes]) -> Piece | None:
+        """The result, if the equation can be applied to the terms of partial sums."""
+        summands = _summands(equation)
+        if (total := self.accumulators.get(equation.outputs[0])) is not None:
+            term, old = self._unfinished(summands[summands[0] is total]), self.pieces[total]
+            if term and term.split == old.split and term.array.dtype == old.array.dtype:
+                self.accumulated.add(equation.outputs[0])
+                return term._replace(array=elementwise.add(old.array, term.array))
+        terms = list(filter(None, map(self._unfinished, summands)))
+        if not terms or len(terms) != len(summands) or len({frozenset(term.partial) for term in terms}) > 1:
+            return None
+        partial = terms[0].partial
+        chosen = rule.feasible([tuple(takewhile(lambda name: name not in partial, axes)) for axes in chosen], self.grid)
+        if any(term.split != split for term, split in zip(terms, rule.splits(chosen, self.grid))):
+            return None
+        operands = [*(term.array for term in terms), *(self.read(x, ()) for x in equation.inputs[len(terms) :])]
+        (piece,) = on_pieces(equation.primitive, list(map(widened, operands)), rule, chosen, self.grid)
+        return piece._replace(partial=partial + piece.partial)
+
+    def _apply(self, equation: Equation) -> Sequence[Piece]:
+        primitive, inputs, outputs, _ = equation
+        found = self.found
+        if (choice := found.choice(equation)) is not None:
+            kept = self._keep_partial(equation, *choice)
+            return [kept] if kept else self._compute(equation, *choice)
+        match primitive:
+            case Manual():
+                coarse = found.coarse
+                splits = [coarse.coarsen(found.all_axes(var)) for var in found.wished[id(equation)]]
+                pieces = [self.read(x, found.refine(split)) for x, split in zip(inputs, splits)]
+                results, result_splits = primitive.on_pieces(coarse, pieces, splits, found.constraint)
+                return list(map(Piece, results, map(found.refine, result_splits)))
+            case Transfer():
+                return [Piece(self.read(inputs[0], split := found.split(outputs[0])), split)]
+            case Barrier():
+                splits = list(map(self._held, inputs, outputs))
+                return list(map(Piece, primitive.bind(*map(self.read, inputs, splits)), splits))
+            case Cond(branches):
+                splits, ends = list(map(self._held, inputs[1:], branches[0].inputs)), list(map(found.split, outputs))
+                cond = primitive.map_programs(lambda branch: self._inner(branch).write(splits, returning(ends)))
+                return list(map(Piece, cond.bind(*map(self.read, inputs, [(), *splits])), ends))
+            case While() | Scan():
+                return self._loop(primitive, inputs)
+        operands = [self.read(x, whole(x.type.ndim)) for x in inputs]
+        results = (
+            self._once(primitive, operands) if isinstance(primitive, EffectfulCallback) else primitive.bind(*operands)
+        )
+        return [Piece(x, whole(x.ndim)) for x in results]
+
+    def _inner(self, program: Program) -> Writer:
+        return Writer(self.found, program, self.manual)
+
+    def _once(self, callback: EffectfulCallback, operands: Sequence[Array]) -> list[Array]:
+        """The first rank calls Python, and the others get its results."""
+        grid, types = self.found.coarse, [x.type for x in operands]
+        axes = tuple(name for name in grid.names if name not in self.manual)
+        branches = (
+            trace_closed(callback.bind, types),
+            trace_closed(lambda *_: list(map(views.zeros, callback.types)), types),
+        )
+        results = Cond(branches).bind(grid.own_position(axes), *operands)
+        rows = [ranks.gather(x, grid.rank_count, grid.groups(axes)) for x in results]
+        return [views.reshape(views.slice_along(each, 0, 0, 1), each.shape[1:]) for each in rows]
+
+    def _loop(self, loop: While | Scan, inputs: Sequence[Atom]) -> list[Piece]:
+        body, first = loop.body, loop.constant_count
+        count = loop.carry_count if isinstance(loop, Scan) else len(body.outputs)
+        carry, writer, ends = body.inputs[first : first + count], self._inner(body), list[Piece]()
+        splits = list(map(self._held, inputs, body.inputs))
+        splits[first : first + count] = map(self.found.split, carry)
+        tests = [] if isinstance(loop, Scan) else zip(body.inputs, loop.condition.inputs)
+        tested = {own for own, var in tests if reader_counts(loop.condition)[var]}  # type: ignore[union-attr]
+        writer.accumulators = _accumulators(body, carry, tested)
+
+        def finish(writer: Writer) -> list[Array]:
+            for position, atom in enumerate(body.outputs):
+                split = splits[first + position] if position < count else self.found.split(atom)
+                piece = writer._unfinished(atom)
+                if position < count:
+                    stays = piece is not None and atom in writer.accumulated
+                else:  # Rows are summed together, unless that keeps them from being split.
+                    stays = piece is not None and piece.split == split
+                ends.append(piece if piece and stays else Piece(writer.result(atom, split), split))
+            return [piece.array for piece in ends]
+
+        local = replace(loop, body=writer.write(splits, finish))
+        if isinstance(local, While):
+            local = replace(local, condition=self._inner(local.condition).write(splits, returning([()])))
+        stacked = lambda x, split: ((),) * (x.ndim - len(split)) + split
+        constants, starts, xs = cut(
+            [self.read(x, stacked(x.type, own)) for x, own in zip(inputs, splits)], first, count
+        )
+        starts = [as_partial(x, self.grid, end.partial) for x, end in zip(starts, ends)]
+        return [
+            Piece(x, stacked(x, end.split), end.partial) for x, end in zip(local.bind(*constants, *starts, *xs), ends)
+        ]
+
+
+def returning(splits: Sequence[Split]) -> Finish:
+    return lambda writer: list(map(writer.result, writer.program.outputs, splits))
