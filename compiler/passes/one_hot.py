@@ -1,6 +1,7 @@
 """A scatter of one element into each row, such as the gradient of a label's score, becomes a one-hot comparison.
 
 That fuses with what makes the array and with what reads it, where a scatter needs all of it in memory in between.
+The sum of such a row is its one element.
 An array that is in memory anyway keeps its scatter, which needs no care for collisions.
 """
 
@@ -11,13 +12,14 @@ from dataclasses import replace
 from functools import reduce
 
 from fjax.compiler import dtypes
-from fjax.compiler.array import Array, Concrete
+from fjax.compiler.array import Array, Concrete, scalar
 from fjax.compiler.ir import Program, all_equations
-from fjax.compiler.primitive import Primitive, without
+from fjax.compiler.primitive import Primitive, replaced, without
 from fjax.compiler.primitives import views
-from fjax.compiler.primitives.elementwise import Add, And, Elementwise, Eq, Lt, Max, Min, Mul, Select
+from fjax.compiler.primitives.elementwise import Add, And, Elementwise, Eq, Le, Lt, Max, Min, Mul, Neg, Select
 from fjax.compiler.primitives.indexing import Indexed, Scatter
-from fjax.compiler.symbolic.dims import estimate
+from fjax.compiler.primitives.reductions import Reduce
+from fjax.compiler.symbolic.dims import Shape, estimate
 from fjax.compiler.tracing import ProgramTrace, retrace
 
 _COMBINERS: dict[str, Elementwise] = {"add": Add(), "mul": Mul(), "max": Max(), "min": Min()}
@@ -27,6 +29,7 @@ class _OneHot(ProgramTrace):
     def __init__(self) -> None:
         super().__init__("the optimiser")
         self._made: dict[int, tuple[Array, Primitive, Sequence[Array]]] = {}  # By the id of the result.
+        self._row_sums: dict[int, tuple[Array, Reduce, Array]] = {}  # Of one-hot arrays, by their ids.
 
     def process(self, primitive: Primitive, operands: Sequence[Array]) -> list[Array]:
         if isinstance(primitive, Scatter) and (rows := self._row_axes(primitive, operands[0], operands[2:])):
@@ -35,8 +38,13 @@ class _OneHot(ProgramTrace):
             primitive = replace(primitive, unique=True)
         if isinstance(primitive, Select) and self._wraps_position(*operands):
             return [operands[2]]
+        _, total, sums = self._row_sums.get(id(operands[0]) if operands else 0, (None, None, None))
+        if sums is not None and primitive == total:
+            return [sums]
         results = self.record(primitive.map_programs(compare_instead_of_scattering), operands)
         self._made |= {id(result): (result, primitive, operands) for result in results}
+        if total and sums is not None and isinstance(primitive, Neg):
+            self._row_sums[id(results[0])] = results[0], total, primitive(sums)
         return results
 
     def _maker(self, x: Array) -> tuple[Primitive | None, Sequence[Array]]:
@@ -89,14 +97,26 @@ class _OneHot(ProgramTrace):
         chosen = [(axis, start) for axis, start in zip(scatter.axes, starts) if axis not in rows]
         sources = [rows.get(axis, len(points) + axis) for axis in range(x.ndim)]
 
-        def spread(each: Array) -> Array:
+        def spread(each: Array, shape: Shape = x.shape) -> Array:
             moved = views.transpose(each, [*sources, *without(range(each.ndim), sources)])
-            return views.broadcast_to(views.reshape(moved, moved.shape[: x.ndim]), x.shape)
+            return views.broadcast_to(views.reshape(moved, moved.shape[: x.ndim]), shape)
 
-        padded = lambda index: spread(views.reshape(index, (*points, *[1] * x.ndim)))
-        is_hit = reduce(And(), (Eq()(padded(index), views.iota(x.shape, axis, index.dtype)) for axis, index in chosen))
+        padded = lambda index: views.reshape(index, (*points, *[1] * x.ndim))
+        hits = (Eq()(spread(padded(index)), views.iota(x.shape, axis, index.dtype)) for axis, index in chosen)
         new = spread(values) if scatter.operation == "set" else _COMBINERS[scatter.operation](x, spread(values))
-        return Select()(is_hit, new, x)
+        result = Select()(reduce(And(), hits), new, x)
+        if len(chosen) == 1 and scatter.operation in ("set", "add") and self._is_zero(x):
+            ((axis, index),), zero = chosen, scalar(0, x.dtype)
+            at = spread(padded(index), column := replaced(x.shape, [axis], [1]))
+            is_inside = And()(Le()(scalar(0, at.dtype), at), Lt()(at, views.DimValue(x.shape[axis], at.dtype)()))
+            sums = Select()(is_inside, spread(values, column), zero)
+            self._row_sums[id(result)] = result, Reduce("add", (axis,)), views.reshape(sums, without(column, [axis]))
+        return result
+
+    def _is_zero(self, x: Array) -> bool:
+        primitive, operands = self._maker(x)
+        small = operands[0] if isinstance(primitive, views.Broadcast) else x
+        return isinstance(small, Concrete) and not small.shape and small.known_value() == 0
 
 
 def compare_instead_of_scattering(program: Program) -> Program:

@@ -149,6 +149,14 @@ def same_dtype(convert: Convert, operands: Sequence[Array], made: History) -> Ar
     return operands[0] if operands[0].dtype == convert.dtype else None
 
 
+@rewrites(Convert)
+def narrowed_again(convert: Convert, operands: Sequence[Array], made: History) -> Array | None:
+    """narrow(widen(x)) -> x."""
+    inner, sources = made(operands[0])
+    is_undone = isinstance(inner, Convert) and sources[0].dtype == convert.dtype
+    return sources[0] if is_undone and is_widening(convert.dtype, operands[0].dtype) else None
+
+
 @rewrites(Select)
 def known_condition(select: Select, operands: Sequence[Array], made: History) -> Array | None:
     condition = _number(operands[0])
@@ -182,8 +190,12 @@ def accumulate_by_scatter(_: Add, operands: Sequence[Array], made: History) -> A
 
 
 @rewrites(Add)
-def join_adjacent_pads(_: Add, operands: Sequence[Array], made: History) -> Array | None:
+def join_adjacent_pads(add: Add, operands: Sequence[Array], made: History) -> Array | None:
     """pad(x) + pad(y) -> pad(concatenate(x, y)) where y starts as x ends, as in the gradient of a split."""
+    narrow = [made(x).operands[0] for x in operands if isinstance(made(x).primitive, Convert)]
+    if len(narrow) == 2 and narrow[0].dtype == narrow[1].dtype and is_widening(narrow[0].dtype, operands[0].dtype):
+        joined = join_adjacent_pads(add, narrow, made)  # Cotangents of 16 bits are added in float32.
+        return None if joined is None else elementwise.convert(joined, operands[0].dtype)
     pads = [(pad, parts[0]) for pad, parts in map(made, operands) if isinstance(pad, Pad) and _number(parts[1]) == 0]
     for (first, x), (second, y) in itertools.permutations(pads, 2):
         axis, *others = [axis for axis in range(x.ndim) if first.widths[axis] != second.widths[axis]] or [0, 0]

@@ -127,11 +127,17 @@ class Block:
     def _routine(self, routine: Routine, operands: Sequence[Operand], types: Sequence[ArrayType]) -> list[Stored]:
         results = list(map(allocate, types))
         if routine.has_effects or any(result.buffer.bytes != 0 for result in results):
-            inputs = list(map(self.lowering.dense, operands))
+            inputs = list(map(self._dense, operands))
             reads, writes = ([value.buffer for value in values] for values in (inputs, results))
             kernel = routine_kernel(routine, [x.type for x in inputs], reads, writes, self.lowering.source)
             self._append(Node(step=kernel, reads=reads, writes=writes), routine)
         return results
+
+    def _dense(self, value: Operand) -> Stored:
+        """Routines that read one value, as a convolution and its gradient do, share its row-major copy."""
+        if id(value) not in self._copies:
+            self._copies[id(value)] = value, self.lowering.dense(value)  # Alive, it keeps its id.
+        return self._copies[id(value)][1]
 
     def passed(self, values: Sequence[Operand]) -> list[Operand]:
         """Values as an inner block can read them."""
@@ -202,6 +208,7 @@ class Block:
         self.shared.machine.before_fusion(self.graph, self._results)
         elide_copies(self.graph, self.shared.aliases, (fixed - set(self._writable)) | self._results)
         fuse_elementwise(self.graph, self.shared.aliases, self._results, self.shared.machine)
+        self.shared.machine.after_fusion(self.graph, self.shared.aliases, self._results)
         fuse_rows(self.graph, self.shared.aliases, self.shared.machine)
         return results
 

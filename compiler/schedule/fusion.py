@@ -31,9 +31,10 @@ def fuse_elementwise(graph: Graph, aliases: Aliases, results: Collection[Buffer]
     for node in filter(is_fusible, graph.in_order()):
         # A row that a scan stacks needs no launch of its own, even if it shares nothing with the map before it.
         stranger = last_maps.get(node.stages[0].size) if node.overwrites and machine.is_bound_by_memory else None
-        for other in [*_candidates(graph, node, last_scalars), *filter(None, [stranger])]:
+        cousins = _cousins(graph, node) if machine.is_bound_by_memory else []
+        for other in [*cousins, *_candidates(graph, node, last_scalars), *filter(None, [stranger])]:
             if is_fusible(other) and not aliases.collide(other, node) and graph.can_precede(node.before, other):
-                merged = _merge(other.stages[0], node.stages[0], machine, other is stranger)
+                merged = _merge(other.stages[0], node.stages[0], machine, other is stranger, other in cousins)
                 if merged and graph.absorb(other, node, [merged]):
                     _drop_unread(graph, other, results)
                     break
@@ -53,6 +54,16 @@ def _candidates(graph: Graph, node: Node, last_scalars: list[Node]) -> list[Node
     return list(islice(fitting, _MOST_CANDIDATES))
 
 
+def _cousins(graph: Graph, node: Node) -> list[Node]:
+    """For a reduction: the earlier ones that read other results of a reduction that it reads, as of partial sums."""
+    is_reduction = lambda each: len(each.stages) == 1 and bool(each.stages[0].reductions)
+    parents = filter(is_reduction, graph.last_writers(node)[:_MOST_CANDIDATES]) if is_reduction(node) else ()
+    written = [buffer for parent in parents for buffer in parent.writes if buffer not in node.reads]
+    found = dict.fromkeys(x for buffer in written for x in islice(graph.readers[buffer], _MOST_CANDIDATES))
+    earlier = (x for x in found if x.position < node.position and is_reduction(x))
+    return [x for x in earlier if x.stages[0].size == node.stages[0].size][:_MOST_CANDIDATES]
+
+
 def _drop_unread(graph: Graph, node: Node, results: Collection[Buffer]) -> None:
     (stage,) = node.stages
     kept = tuple(store for store in stage.stores if graph.readers[store.buffer] or store.buffer in results)
@@ -60,7 +71,7 @@ def _drop_unread(graph: Graph, node: Node, results: Collection[Buffer]) -> None:
         graph.restage(node, [replace(stage, stores=kept)])
 
 
-def _merge(first: Stage, second: Stage, machine: Machine, may_be_strangers: bool) -> Stage | None:
+def _merge(first: Stage, second: Stage, machine: Machine, may_be_strangers: bool, are_cousins: bool) -> Stage | None:
     """One stage that does the work of both, over the first one's positions."""
     is_small = len(first.nodes) + len(second.nodes) <= _MOST_NODES
     most_buffers = (
@@ -68,7 +79,7 @@ def _merge(first: Stage, second: Stage, machine: Machine, may_be_strangers: bool
     )
     if not is_small or len(first.buffers | second.buffers) > most_buffers:
         return None
-    aligned = _align_consumer(first, second, machine) or _align_sibling(first, second, machine)
+    aligned = _align_consumer(first, second, machine) or _align_sibling(first, second, machine, are_cousins)
     aligned = aligned or (_align_stranger(first, second) if may_be_strangers else None)
     if aligned is None:
         return None
@@ -123,8 +134,8 @@ def _align_stranger(first: Stage, second: Stage) -> tuple[Stage, Stage] | None:
     return first, second.substitute({old: new.index for old, new in zip(second.axes, first.axes)}, first.spans)
 
 
-def _align_sibling(first: Stage, second: Stage, machine: Machine) -> tuple[Stage, Stage] | None:
-    """Both stages over the same axes, if they step through an operand in the same way."""
+def _align_sibling(first: Stage, second: Stage, machine: Machine, are_cousins: bool) -> tuple[Stage, Stage] | None:
+    """Both stages over the same axes, if they step through an operand in the same way. Cousins each have their own."""
     if (
         bool(first.reductions) != bool(second.reductions)
         or machine.is_contraction(first)
@@ -141,7 +152,7 @@ def _align_sibling(first: Stage, second: Stage, machine: Machine) -> tuple[Stage
 
     for mine in first.loads:
         for theirs in second.loads:
-            if mine.buffer is theirs.buffer and (own := steps(first, mine)):
+            if (are_cousins or mine.buffer is theirs.buffer) and (own := steps(first, mine)):
                 other = steps(second, theirs)
                 if own.keys() == other.keys():
                     mapping: dict[Axis, Index] = {other[key]: own[key].index for key in own}

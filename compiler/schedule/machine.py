@@ -15,6 +15,7 @@ from fjax.compiler.symbolic.dims import Dim, estimate
 
 if TYPE_CHECKING:
     from fjax.compiler.primitives.loops import While
+    from fjax.compiler.schedule.aliasing import Aliases
     from fjax.compiler.schedule.blocks import Block
     from fjax.compiler.schedule.graph import Graph
 
@@ -89,6 +90,9 @@ class Machine(ABC):
 
     def before_fusion(self, graph: Graph, results: Collection[Buffer]) -> None:  # noqa: B027
         """Changes to a block's stages, while no two of its values share memory."""
+
+    def after_fusion(self, graph: Graph, aliases: Aliases, results: Collection[Buffer]) -> None:  # noqa: B027
+        """Changes to a block's fused stages, before they are joined by rows."""
 
     def finish(self, steps: list[Step], home: Callable[[Buffer], Buffer]) -> list[Step]:
         """Last changes to a whole program, before its memory is planned. Buffers of one `home` share memory."""

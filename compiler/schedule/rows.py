@@ -19,6 +19,7 @@ from fjax.compiler.schedule.stage import Stage, Store, coalesce_axes, dense_digi
 from fjax.compiler.symbolic.dims import Dim, divide_exactly, estimate, product
 
 _MOST_STAGES = 24
+_HEAVY_ITERATIONS = 1 << 22
 
 
 def stored_order(stage: Stage) -> list[Axis]:
@@ -66,6 +67,12 @@ def _cuts_lines(stage: Stage, rows: Dim) -> bool:
 
 
 def fuse_rows(graph: Graph, aliases: Aliases, machine: Machine) -> None:
+    """Where memory bounds the work, heavy chains form first: a light one might feed one and also wait for it."""
+    for fewest in (*[_HEAVY_ITERATIONS] * machine.is_bound_by_memory, machine.fewest_row_iterations):
+        _join_chains(graph, aliases, machine, fewest)
+
+
+def _join_chains(graph: Graph, aliases: Aliases, machine: Machine, fewest_iterations: int) -> None:
     for node in graph.in_order():
         if len(node.stages) != 1 or node.overwrites:
             continue
@@ -74,7 +81,7 @@ def fuse_rows(graph: Graph, aliases: Aliases, machine: Machine) -> None:
             stages = [*other.stages, stage]
             if not 1 < len(stages) <= _MOST_STAGES or other.overwrites or aliases.collide(other, node):
                 continue
-            if max(each.iterations for each in stages) < machine.fewest_row_iterations:
+            if max(each.iterations for each in stages) < fewest_iterations:
                 continue
             rows = other.rows if len(other.stages) > 1 else _shared_rows([], 0, other.stages[0], machine)
             rows = _shared_rows(other.stages, rows, stage, machine)

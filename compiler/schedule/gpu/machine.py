@@ -12,8 +12,9 @@ from fjax.compiler.passes.streaming import streamed_values
 from fjax.compiler.primitives.elementwise import Convert
 from fjax.compiler.primitives.loops import While
 from fjax.compiler.primitives.views import Pad
+from fjax.compiler.schedule.aliasing import Aliases
 from fjax.compiler.schedule.blocks import Block
-from fjax.compiler.schedule.gpu import libraries, spreading, staging, tensor_tiles, tiling
+from fjax.compiler.schedule.gpu import libraries, pooling, spreading, staging, tensor_tiles, tiling
 from fjax.compiler.schedule.gpu.carries import alternating_loop, without_idle_counter
 from fjax.compiler.schedule.gpu.grouping import Grouper
 from fjax.compiler.schedule.gpu.pairs import recompute_terms
@@ -110,6 +111,10 @@ class GpuMachine(Machine):
 
     def before_fusion(self, graph: Graph, results: Collection[Buffer]) -> None:
         recompute_terms(graph, results, self.target.is_forced)
+        pooling.unroll_windows(graph, self.target.is_forced)
+
+    def after_fusion(self, graph: Graph, aliases: Aliases, results: Collection[Buffer]) -> None:
+        pooling.recompute_taps(graph, aliases, results, self.target.is_forced)
 
     def finish(self, steps: list[Step], home: Callable[[Buffer], Buffer]) -> list[Step]:
         return Grouper(self.target, home)(steps)

@@ -24,7 +24,7 @@ _MOST_COMPONENTS = 8
 _MOST_SUMS = 12  # That a thread keeps in registers.
 _MOST_NODES = 600
 _BUSY_RESULTS = 1024  # A block for each fills any GPU.
-_INSTRUCTIONS_PER_BYTE = 10  # By the published rates of an H100. A cheaper GPU has less bandwidth for its arithmetic.
+INSTRUCTIONS_PER_BYTE = 10  # By the published rates of an H100. A cheaper GPU has less bandwidth for its arithmetic.
 
 
 def _unrolled(stage: Stage, axis: Axis, times: int) -> Stage:
@@ -59,24 +59,27 @@ def _is_sum(node: Node) -> bool:
     return len(node.stages) == 1 and not node.overwrites and bool(node.stages[0].reductions)
 
 
+def with_recomputed(stage: Stage, maker: Stage) -> Stage:
+    """The stage, computing for itself what it reads of a map's one result."""
+    (store,), axes = maker.stores, stored_order(maker)
+    term = lambda at: Substitution(dict(zip(axes, unflatten(at, [axis.extent for axis in axes]))))(store.value)
+    terms: dict[Expr, Expr] = {read: term(read.offset) for read in stage.loads if read.buffer is store.buffer}
+    sources = tuple(dict.fromkeys(maker.sources + stage.sources))
+    return split_axes(replace(stage.substitute(terms), sources=sources))
+
+
 def _inlined(maker: Stage, readers: Sequence[Stage]) -> list[Stage] | None:
     """The readers, computing the terms for themselves, unless that takes longer."""
-    (store,), axes = maker.stores, stored_order(maker)
+    (store,) = maker.stores
     readers = [_by_components(stage, store.buffer) for stage in readers]
     reads = [[read for read in stage.loads if read.buffer is store.buffer] for stage in readers]
     repeats = sum(stage.iterations * len(own) for stage, own in zip(readers, reads)) / maker.iterations
-    saved = (1 + min(repeats, len(readers))) * store.buffer.dtype.itemsize * _INSTRUCTIONS_PER_BYTE
+    saved = (1 + min(repeats, len(readers))) * store.buffer.dtype.itemsize * INSTRUCTIONS_PER_BYTE
     if (repeats - 1) * instructions(maker) / maker.iterations > saved or any(x.checked for own in reads for x in own):
         return None
     if any(len(stage.nodes) + len(own) * len(maker.nodes) > _MOST_NODES for stage, own in zip(readers, reads)):
         return None
-    term = lambda at: Substitution(dict(zip(axes, unflatten(at, [axis.extent for axis in axes]))))(store.value)
-    found = []
-    for stage, own in zip(readers, reads):
-        terms: dict[Expr, Expr] = {read: term(read.offset) for read in own}
-        sources = tuple(dict.fromkeys(maker.sources + stage.sources))
-        found.append(split_axes(replace(stage.substitute(terms), sources=sources)))
-    return found
+    return [with_recomputed(stage, maker) for stage in readers]
 
 
 def recompute_terms(graph: Graph, results: Collection[Buffer], is_forced: bool) -> None:
