@@ -1,9 +1,10 @@
-"""Which sharding a result reports: each axis stays split as the operands' axes that it comes from are.
+"""Which sharding a result reports: in a type, and after one operation, each axis stays split as the operands' axes
+that share its factors are (`compiler/partition/factors.py`).
 
 None stands for an array that is on no mesh.
 """
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -12,63 +13,37 @@ from fjax.backends.memory.devices import Place
 from fjax.backends.memory.placement import moved, place_of
 from fjax.compiler.array import Array, Concrete, Resident
 from fjax.compiler.config import settings
-from fjax.compiler.ir import ArrayType, Atom, Equation, Program
+from fjax.compiler.ir import ArrayType, Atom, Equation, Program, Var, all_equations
+from fjax.compiler.partition import Grid, Split, Wish, result_splits, whole
+from fjax.compiler.partition.factors import rule_of
 from fjax.compiler.primitive import Identity, Primitive
-from fjax.compiler.primitives import views
 from fjax.compiler.primitives.calls import Cond, Inlined
 from fjax.compiler.primitives.checkpoint import Barrier
-from fjax.compiler.primitives.contractions import Convolve, Dot
-from fjax.compiler.primitives.indexing import Gather, Scatter
 from fjax.compiler.primitives.loops import Scan, While
-from fjax.compiler.primitives.reductions import ArgReduce, Reduce
 from fjax.compiler.primitives.transfer import Transfer
-from fjax.compiler.symbolic.dims import product
 from fjax.compiler.tracing import ProgramTrace, ProgramTracer, concrete
 from fjax.compiler.transforms.forward import Dual
 
 Shardings = Sequence[Any]
 
 
-def _origins(primitive: Primitive, types: Sequence[ArrayType], result: ArrayType) -> list[tuple[int, int, int]]:
-    """Triples of an axis of the result, an operand, and the axis of that which it continues. The first ones win."""
-    x = types[0]
-    in_order = lambda axes, operand=0, start=0: [(at, operand, axis) for at, axis in enumerate(axes, start)]
-    but = lambda type, *dropped: [axis for axis in range(type.ndim) if axis not in dropped]
-    match primitive:
-        case views.Broadcast():
-            return in_order(range(x.ndim), start=result.ndim - x.ndim)
-        case views.Transpose(order):
-            return in_order(order)
-        case views.Reshape():
-            starts = lambda shape: {product(shape[:axis]): axis for axis in range(len(shape))}
-            old, new = starts(x.shape), starts(result.shape)
-            return [(new[start], 0, old[start]) for start in new.keys() & old.keys()]
-        case Reduce() | ArgReduce():
-            return in_order(but(x, *primitive.axes))
-        case Dot(contracted, batched):
-            left, right = (but(types[side], *contracted[side], *batched[side]) for side in (0, 1))
-            rest = in_order(batched[1], 1) + in_order(right, 1, result.ndim - len(right))
-            return in_order([*batched[0], *left]) + rest
-        case Convolve():
-            return [(1, 0, 1), (result.ndim - 1, 1, types[1].ndim - 1)]
-        case Gather():
-            points = result.ndim - x.ndim
-            indices = [each for i in range(1, len(types)) for each in in_order(range(types[i].ndim), i)]
-            return indices + [(points + axis, 0, axis) for axis in but(x, *primitive.axes)]
-        case Scatter():
-            return in_order(range(x.ndim))
-    return [each for i, y in enumerate(types) if y.ndim == result.ndim for each in in_order(range(y.ndim), i)]
+def _grid(mesh: Any) -> Grid:
+    """With a rank for each device."""
+    return Grid(mesh.axis_names, mesh.axis_sizes, tuple(range(mesh.size)))
 
 
-def _merged(primitive: Primitive, types: Sequence[ArrayType], shardings: Shardings, result: ArrayType) -> Any:
+def _is_on(sharding: Any, mesh: Any) -> bool:
+    return hasattr(sharding, "mesh") and sharding.mesh.shape_tuple == mesh.shape_tuple
+
+
+def _merged(
+    primitive: Primitive, types: Sequence[ArrayType], shardings: Shardings, results: Sequence[ArrayType]
+) -> Any:
     first = next(filter(None, shardings))
-    splits, sizes = [tuple[Hashable, ...]()] * result.ndim, first.mesh.shape
-    for at, operand, axis in _origins(primitive, types, result):
-        if (sharding := shardings[operand]) and sharding.mesh.shape_tuple == first.mesh.shape_tuple and not splits[at]:
-            names = sharding._splits(types[operand].ndim)[axis]
-            if set(names).isdisjoint(sum(splits, ())) and result.shape[at] % product(map(sizes.get, names)) == 0:
-                splits[at] = names
-    return first._with_splits(tuple(splits))
+    splits = [each._splits(type.ndim) if _is_on(each, first.mesh) else () for each, type in zip(shardings, types)]
+    rule = rule_of(Equation(primitive, tuple(map(Var, types)), tuple(map(Var, results)), None), {})
+    found = [whole(type.ndim) for type in results] if rule is None else rule.forward(splits, _grid(first.mesh))
+    return list(map(first._with_splits, found))
 
 
 def _shifted(sharding: Any, is_stacked: bool) -> Any:
@@ -92,17 +67,17 @@ def of_results(
         case Identity() | Barrier():
             return shardings
         case Inlined() if len(primitive.program.inputs) == len(types):
-            return of_outputs(primitive.program, shardings)
+            return _forward(primitive.program, shardings)
         case Cond(branches):
-            choices = zip(*(of_outputs(branch, shardings[1:]) for branch in branches))
+            choices = zip(*(_forward(branch, shardings[1:]) for branch in branches))
             return [next(filter(None, each), None) for each in choices]
         case While():
-            return of_outputs(primitive.body, shardings)
+            return _forward(primitive.body, shardings)
         case Scan(body, _, constants, carried):
             rows = [_shifted(each, False) for each in shardings[constants + carried :]]
-            found = of_outputs(body, [*shardings[: constants + carried], *rows])
+            found = _forward(body, [*shardings[: constants + carried], *rows])
             return [*found[:carried], *(_shifted(each, True) for each in found[carried:])]
-    return [_merged(primitive, types, shardings, result) if any(shardings) else None for result in results]
+    return _merged(primitive, types, shardings, results) if any(shardings) else [None] * len(results)
 
 
 def _advance(known: dict[Atom, Any], equations: Iterable[Equation]) -> None:
@@ -111,9 +86,34 @@ def _advance(known: dict[Atom, Any], equations: Iterable[Equation]) -> None:
         known.update(zip(outputs, of_results(primitive, types, list(map(known.get, inputs)), results)))
 
 
-def of_outputs(program: Program, shardings: Shardings) -> Shardings:
+def _forward(program: Program, shardings: Shardings) -> Shardings:
     _advance(known := dict[Atom, Any](zip(program.inputs, shardings)), program.equations)
     return list(map(known.get, program.outputs))
+
+
+def of_outputs(program: Program, shardings: Shardings) -> Shardings:
+    """Along a mesh's automatic axes the partitioner chooses, with the whole program in view."""
+    found = _forward(program, shardings)
+    asked = [x.primitive.place.sharding for x in all_equations(program) if isinstance(x.primitive, Transfer)]
+    first = next((each for each in (*shardings, *asked) if _on_mesh(each) and any(each.spec._splits())), None)
+    if first is None or not (mesh := first.mesh).auto_axes:
+        return found
+
+    def wish(sharding: Any, type: ArrayType) -> Wish | None:
+        if not _is_on(sharding, mesh):
+            return None
+        return tuple(names if isinstance(n, int) else () for n, names in zip(type.shape, sharding._wish(type.ndim)))
+
+    def chosen(old: Any, split: Split) -> Any:
+        if old is not None and not _is_on(old, mesh):
+            return old
+        own = whole(len(split)) if old is None else old._splits(len(split))
+        typed = lambda each: [[name for name in names if name in mesh.explicit_axes] for names in each]
+        return old if split == own or typed(split) != typed(own) else (old or first)._with_splits(split)
+
+    inputs = [wish(each, type) or whole(type.ndim) for each, type in zip(shardings, program.input_types)]
+    splits = result_splits(program, _grid(mesh), inputs, lambda place, type: wish(place.sharding, type))
+    return list(map(chosen, found, splits))
 
 
 class _Progress:

@@ -76,6 +76,17 @@ class Rule:
         axes = lambda array, shape: (self.axes((array, axis), chosen, grid) for axis in range(len(shape)))
         return [tuple(axes(array, shape)) for array, shape in enumerate(self.shapes)]
 
+    def forward(self, operands: Sequence[Split], grid: Grid) -> list[Split]:
+        """The results' splits, if those of the operands alone decide. The first ones win."""
+        chosen: list[Axes] = [()] * len(self.factors)
+        for array, split in enumerate(operands):
+            for axis, axes in enumerate(split):
+                for number, own in self.shares((array, axis), axes, grid).items():
+                    is_kept = max(self.factors[number].places)[0] >= len(operands)
+                    if is_kept and not chosen[number] and set(own).isdisjoint(sum(chosen, ())):
+                        chosen[number] = own
+        return self.splits(chosen, grid)[len(operands) :]
+
     def feasible(self, chosen: Sequence[Axes], grid: Grid) -> list[Axes]:
         """As much of a choice of axes for each factor as the ranks can compute with."""
         chosen = [axes if factor.is_local else () for axes, factor in zip(chosen, self.factors)]

@@ -47,9 +47,13 @@ def _is_power_of_two(atom: Atom) -> bool:
 def _summands(equation: Equation) -> Sequence[Atom]:
     """The operands that it is linear in, if applying it to each term of a sum neither adds rounding nor makes a NaN."""
     match equation.primitive, equation.inputs:
-        case (views.Reshape() | views.Transpose() | views.Slice() | views.Flip() | Reduce("add"), operands):
+        case (views.Reshape() | views.Transpose() | views.Slice() | views.Flip(), operands):
             return operands
         case (elementwise.Add() | elementwise.Sub() | elementwise.Neg(), operands):
+            return operands
+        case (_, (x, *_)) if x.type.dtype in (dtypes.FLOAT16, dtypes.BFLOAT16):  # Its terms are not yet rounded.
+            return []
+        case (Reduce("add"), operands):
             return operands
         case (elementwise.Mul() | elementwise.Div(), (x, scale)) if _is_power_of_two(scale):
             return [x]
