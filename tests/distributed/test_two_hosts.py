@@ -39,6 +39,7 @@ class Host:
         done = subprocess.run([*self.enter, "ip", *command.split()], capture_output=True, text=True)
         if done.returncode:
             pytest.skip(f"`ip {command}` is refused: {done.stderr}")
+        return done.stdout
 
     def processes(self):
         """Those that the test has started on it."""
@@ -70,12 +71,14 @@ def hosts():
         for host in (first, second):
             for command in (f"address add {host.address}/30 dev cable", "link set cable up", "link set lo up"):
                 host.ip(command)
+        # The kernel takes up to a second to notice, and MPI fails on a link that is not yet running.
+        wait_until(lambda: all("state UP" in host.ip("link show cable") for host in (first, second)))
         yield first, second
 
 
 def launch(hosts, folder, *arguments):
-    """On the first host, with a stand-in for `ssh`. Like that, it gives its command an open standard input."""
-    cases = "".join(f'{host.address}) shift; exec {" ".join(host.enter)} sh -c "$*" </dev/null;; ' for host in hosts)
+    """On the first host, with a stand-in for `ssh`."""
+    cases = "".join(f'{host.address}) shift; exec {" ".join(host.enter)} sh -c "$*";; ' for host in hosts)
     (shell := folder / "remote").write_text(f'#!/bin/sh\ncase "$1" in {cases} esac\nexit 1\n')
     shell.chmod(0o755)
     options = ["-launcher", "rsh", "-launcher-exec", shell, "-localhost", hosts[0].address, "-ppn", "1", "-n", "2"]
