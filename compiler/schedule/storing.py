@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from typing import NamedTuple
 
 from fjax.compiler.expr import is_unrolled
@@ -31,6 +31,7 @@ class _Work(NamedTuple):
     cost: float = 0
     bytes: float = 0
     depth: int = 0
+    sources: Mapping[Atom, float] = {}  # The bytes of each stored value, however many paths lead to it.
 
 
 def is_view(equation: Equation) -> bool:
@@ -155,12 +156,15 @@ def _work(equation: Equation, work: dict[Atom, _Work]) -> _Work:
     assert isinstance(equation.primitive, Operation)
     steps, size = _steps(equation), max(estimate(equation.outputs[0].type.size), 1)
     cost, bytes, depth = float(equation.primitive.cost), 0.0, 0
+    sources: dict[Atom, float] = {}
     for atom in dict.fromkeys(equation.inputs):
         if isinstance(atom, Var):
-            operand = work.get(atom) or _Work(bytes=atom.type.dtype.itemsize)
+            operand = work.get(atom) or _Work(bytes=(width := atom.type.dtype.itemsize), sources={atom: width})
             cost, depth = cost + operand.cost, max(depth, operand.depth)
-            bytes += operand.bytes * min(estimate(atom.type.size) / size, max(steps, 1))  # A broadcast stays in cache.
-    return _Work(cost * steps, bytes, depth + 1)
+            share = min(estimate(atom.type.size) / size, max(steps, 1))  # A broadcast stays in cache.
+            bytes += operand.bytes * share
+            sources |= {x: max(n * share, sources.get(x, 0)) for x, n in operand.sources.items()}
+    return _Work(cost * steps, bytes, depth + 1, sources)
 
 
 def _is_worth_storing(var: Var, work: _Work, readings: dict[Hashable, float], machine: Machine) -> bool:
@@ -170,5 +174,6 @@ def _is_worth_storing(var: Var, work: _Work, readings: dict[Hashable, float], ma
     if len(readings) <= 1:
         return False
     passes = max(sum(readings.values()) / size, 1.25)  # Slices that share no element still repeat the code.
-    once = work.bytes + work.cost * machine.bytes_per_instruction
+    moved = sum(work.sources.values()) if machine.is_bound_by_memory else work.bytes
+    once = moved + work.cost * machine.bytes_per_instruction
     return passes * once > once + (1 + passes) * var.type.dtype.itemsize
