@@ -133,6 +133,20 @@ class Reduction(Expr):
         return Reduction.intern(self.name, spans, body, self.allows_tf32)
 
 
+class RunningTotal(Expr):
+    """`body`, combined over the steps so far of the reduction that it is in, which `step` counts from 0.
+
+    Only a GPU's scheduler makes one. Floats are summed and multiplied in float64, as by `Cumulative`.
+    """
+
+    def __init__(self, name: str, body: Expr, step: Index) -> None:
+        super().__init__(body.dtype, (body, step))
+        self.name, self.body, self.step = name, body, step
+
+    def rebuild(self, children: Sequence[Any]) -> Expr:
+        return RunningTotal.intern(self.name, *children)
+
+
 def load(buffer: Buffer, offset: Index, checked: bool = False) -> Load:
     return Load.intern(buffer, offset, checked and not offset.within(buffer.size))
 

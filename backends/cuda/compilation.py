@@ -15,6 +15,8 @@ from fjax.compiler.config import settings
 from fjax.compiler.ir import Program
 from fjax.compiler.lazy import cached_property
 from fjax.compiler.passes import Pass, standard_passes
+from fjax.compiler.passes.gpu.inverse_roots import use_inverse_roots
+from fjax.compiler.passes.gpu.sorted_keys import carry_sorted_keys
 from fjax.compiler.passes.masking import carry_masks
 from fjax.compiler.passes.moments import shift_moments
 from fjax.compiler.passes.one_hot import compare_instead_of_scattering
@@ -39,6 +41,7 @@ class CudaCompilation(Compilation):
         target = self.target
         attention = partial(should_fuse, target) if target.allows(Path.ATTENTION) else None
         own: list[Pass] = [compare_instead_of_scattering, *[carry_masks] * target.allows(Path.LOOP_KERNELS)]
+        own += [carry_sorted_keys, use_inverse_roots]
         if target.has_fast_float64 or target.is_forced:
             own.append(partial(shift_moments, is_forced=target.is_forced))
         # cuFFT takes whole transforms. A scatter's branch is cheap only if the host need not wait for it.

@@ -60,12 +60,14 @@ _ROUNDED_FLOAT = {
     "fma": "fma{f}({0}, {1}, {2})",
     "pow": "pow{f}({0}, {1})",
     "atan2": "atan2{f}({0}, {1})",
-    "logistic": "1 / (1 + exp{f}(-{0}))",
+    "logistic": "logistic({0})",
+    "normal_rsqrt": "normal_rsqrt({0})",
     "erf_inv": "erfinv{f}({0})",
     "lgamma": "lgamma{f}({0})",
     "digamma": "({T})digamma({0})",
     **{name: name + "{f}({0})" for name in _LIBRARY},
 }
+_HEADERS = {"digamma": "gamma", "logistic": "maths", "normal_rsqrt": "maths"}
 
 
 def constant(value: Any, dtype: DType) -> str:
@@ -120,8 +122,8 @@ def apply(name: str, operands: Sequence[str], source: DType, result: DType, unit
     if kind == "f" and name in _EXACT_FLOAT:
         return str(fill(_EXACT_FLOAT[name]))
     if kind == "f" and name in _ROUNDED_FLOAT:
-        if name == "digamma":
-            unit.include("gamma")
+        if name in _HEADERS:
+            unit.include(_HEADERS[name])
         return _rounded(fill(_ROUNDED_FLOAT[name]), result)
     unit.include("integers")
     if name == "convert":

@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 from fjax.backends.cuda import elementwise
 from fjax.backends.cuda.elementwise import COMBINERS, exactly_to_memory, from_memory, to_memory
 from fjax.backends.cuda.unit import Unit, memory_type, register_type
+from fjax.compiler.dtypes import FLOAT32
 from fjax.compiler.expr import Apply, Buffer, Const, Load, Lookup, NotNegative, Position, Span, walk
 from fjax.compiler.index import Axis, Capped, Expr, Index, Quotient, Remainder
 from fjax.compiler.schedule.gpu.spreading import is_packed, positions
@@ -139,7 +140,8 @@ class Emitter:
             case Index():
                 return f"({text})" if " " in (text := self._sum(node)) else text
             case Apply():
-                text = elementwise.apply(node.name, values, node.children[-1].dtype, node.dtype, self.unit)
+                name = "normal_rsqrt" if node.name == "rsqrt" and _is_never_denormal(node.children[0]) else node.name
+                text = elementwise.apply(name, values, node.children[-1].dtype, node.dtype, self.unit)
                 if text == values[0]:
                     return text
             case Load():
@@ -206,7 +208,11 @@ class Emitter:
             for pack, store in zip(packs, stores):
                 self.line(f"{pack}.at[lane] = {exactly_to_memory(self.value(store.value), store.buffer.dtype)};")
         for pack, store in zip(packs, stores):
-            self.line(f"store({self.buffers[store.buffer]} + ({self._sum(store.offset)}), {pack});")
+            if store.combine:
+                self.unit.include("atomics")
+            address = f"{self.buffers[store.buffer]} + ({self._sum(store.offset)})"
+            text = f"{'add_atomically' if store.combine else 'store'}({address}, {pack});"
+            self.line(f"if ({self.value(store.guard)}) {text}" if store.guard else text)
 
     def _store(self, store: Store, collides: bool) -> None:
         dtype, value = store.buffer.dtype, self.values[store.value]
@@ -219,6 +225,13 @@ class Emitter:
                 value = f"{COMBINERS[store.combine]}::of({from_memory(element, dtype)}, {value})"
             text = f"{element} = {to_memory(value, dtype)};"
         self.line(f"if ({self.values[store.guard]}) {text}" if store.guard else text)
+
+
+def _is_never_denormal(x: Expr) -> bool:
+    """For a float32 such as `variance + epsilon`. What a constant term leaves is 0, or at least 2**-48 of it."""
+    if not isinstance(x, Apply) or x.dtype != FLOAT32 or x.name not in ("add", "fma"):
+        return False
+    return any(isinstance(y, Const) and abs(y.value) >= 2**-64 for y in x.children[2 * (x.name == "fma") :])
 
 
 def fits_32_bits(roots: Iterable[Expr]) -> bool:

@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from contextlib import ExitStack
 
-from fjax.backends.cuda.elementwise import COMBINERS, constant
+from fjax.backends.cuda.elementwise import COMBINERS, apply, constant
 from fjax.backends.cuda.expressions import Emitter
 from fjax.backends.cuda.tensor_cores import emit_tensor_product
 from fjax.backends.cuda.unit import register_type
-from fjax.compiler import expr
-from fjax.compiler.expr import Apply, Reduction, Span, walk
+from fjax.compiler import dtypes, expr
+from fjax.compiler.dtypes import DType
+from fjax.compiler.expr import Apply, Reduction, RunningTotal, Span, walk
 from fjax.compiler.schedule.gpu.spreading import WARP, positions
 from fjax.compiler.schedule.loops import (
     Choose,
@@ -150,15 +151,21 @@ def _reduce(
         declared = f"{name}[] = {{{', '.join([start] * lanes)}}}" if lanes > 1 else f"{name} = {start}"
         out.line(f"{register_type(total.dtype)} {declared};")
         out.values[total] = f"{name}[lane]" if lanes > 1 else name
+    running = {node: _start_running(out, node) for node in walk(bodies) if isinstance(node, RunningTotal)}
+    assert not running or (team is None and lanes == 1), "one thread must go along each line"
     with out.when(active), ExitStack() as stack:
         (first, step), groups = team or ("0", 1), [reduced] if team else [[span] for span in reduced]
         for group in groups:
             out.hoist(bodies)
             k = out.name("k")
             loop = f"for ({out.counter} {k} = {first}; {k} < {out.dim(positions(group))}; {k} += {step})"
-            stack.enter_context(out.scope(loop, unroll="4" if team else None))  # Several loads are then in flight.
+            stack.enter_context(out.scope(loop, unroll="4" if team or running else None))  # For loads in flight.
             stack.enter_context(out.when(out.unflatten(k, group)))
         with out.lanes(spans if lanes > 1 else reduced, bodies):
+            for node, (name, wide) in running.items():
+                out.line(f"{name} = {COMBINERS[node.name]}::of({name}, ({register_type(wide)}){out.value(node.body)});")
+                rounded = apply("convert", [name], wide, node.dtype, out.unit)
+                out.values[node] = out.define(register_type(node.dtype), "v", rounded)
             shared = {child for body in bodies for child in body.children}
             for total in totals:
                 old, body = out.values[total], total.body
@@ -166,6 +173,15 @@ def _reduce(
                     out.line(f"{old} = multiply_add({', '.join(map(out.value, body.children))}, {old});")
                 else:
                     out.line(f"{old} = {COMBINERS[total.name]}::of({old}, {out.value(body)});")
+
+
+def _start_running(out: Emitter, total: RunningTotal) -> tuple[str, DType]:
+    """Declares its variable. A sum of floats starts from -0, which changes no term."""
+    is_rounded = dtypes.kind(total.dtype) == "f" and total.name in ("add", "mul")
+    wide, name = dtypes.FLOAT64 if is_rounded else total.dtype, out.name("running")
+    start = -0.0 if is_rounded and total.name == "add" else expr.identity(total.name, wide)
+    out.line(f"{register_type(wide)} {name} = {constant(start, wide)};")
+    return name, wide
 
 
 def _combine(out: Emitter, totals: Sequence[Reduction], spread: ThreadNest) -> None:

@@ -14,21 +14,21 @@ from functools import reduce
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array, Concrete, scalar
 from fjax.compiler.ir import Program, all_equations
+from fjax.compiler.passes.remembering import Remembering
 from fjax.compiler.primitive import Primitive, replaced, without
 from fjax.compiler.primitives import views
 from fjax.compiler.primitives.elementwise import Add, And, Elementwise, Eq, Le, Lt, Max, Min, Mul, Neg, Select
 from fjax.compiler.primitives.indexing import Indexed, Scatter
 from fjax.compiler.primitives.reductions import Reduce
 from fjax.compiler.symbolic.dims import Shape, estimate
-from fjax.compiler.tracing import ProgramTrace, retrace
+from fjax.compiler.tracing import retrace
 
 _COMBINERS: dict[str, Elementwise] = {"add": Add(), "mul": Mul(), "max": Max(), "min": Min()}
 
 
-class _OneHot(ProgramTrace):
+class _OneHot(Remembering):
     def __init__(self) -> None:
-        super().__init__("the optimiser")
-        self._made: dict[int, tuple[Array, Primitive, Sequence[Array]]] = {}  # By the id of the result.
+        super().__init__()
         self._row_sums: dict[int, tuple[Array, Reduce, Array]] = {}  # Of one-hot arrays, by their ids.
 
     def process(self, primitive: Primitive, operands: Sequence[Array]) -> list[Array]:
@@ -41,35 +41,15 @@ class _OneHot(ProgramTrace):
         _, total, sums = self._row_sums.get(id(operands[0]) if operands else 0, (None, None, None))
         if sums is not None and primitive == total:
             return [sums]
-        results = self.record(primitive.map_programs(compare_instead_of_scattering), operands)
-        self._made |= {id(result): (result, primitive, operands) for result in results}
+        results = self.remember(primitive.map_programs(compare_instead_of_scattering), operands)
         if total and sums is not None and isinstance(primitive, Neg):
             self._row_sums[id(results[0])] = results[0], total, primitive(sums)
         return results
 
-    def _maker(self, x: Array) -> tuple[Primitive | None, Sequence[Array]]:
-        return self._made[id(x)][1:] if id(x) in self._made else (None, ())
-
-    def _counted_axis(self, x: Array) -> int | None:
-        """The axis along which an array holds each element's position, if that is all it holds."""
-        primitive, operands = self._maker(x)
-        if isinstance(primitive, views.Iota):
-            return 0 if x.dtype.itemsize >= 4 and dtypes.kind(x.dtype) in "iu" and estimate(x.size) < 2**31 else None
-        if not isinstance(primitive, views.Broadcast | views.Reshape | views.Transpose):
-            return None
-        if (axis := self._counted_axis(small := operands[0])) is None or small.shape[axis] == 1:
-            return None
-        if isinstance(primitive, views.Broadcast):
-            return axis + x.ndim - small.ndim
-        if isinstance(primitive, views.Transpose):
-            return primitive.order.index(axis)
-        old, new = ([n for n, extent in enumerate(each.shape) if extent != 1] for each in (small, x))
-        return new[old.index(axis)] if [small.shape[n] for n in old] == [x.shape[n] for n in new] else None
-
     def _wraps_position(self, is_negative: Array, _: Array, index: Array) -> bool:
         """Whether it wraps the negative ones among indices that have none, as in `x[arange(n), i]`."""
-        test, operands = self._maker(is_negative)
-        if not isinstance(test, Lt) or operands[0] is not index or self._counted_axis(index) is None:
+        test, operands = self.maker(is_negative)
+        if not isinstance(test, Lt) or operands[0] is not index or self.counted_axis(index) is None:
             return False
         return isinstance(zero := operands[1], Concrete) and not zero.shape and zero.known_value() == 0
 
@@ -77,7 +57,7 @@ class _OneHot(ProgramTrace):
         """If each window lands in a row of its own: for the axes of x that say which, the axis of the indices."""
         points, found = indices[0].shape, dict[int, int]()
         for axis, size, index in zip(scatter.axes, scatter.sizes, indices):
-            along = self._counted_axis(index)
+            along = self.counted_axis(index)
             if along is not None and along not in found.values() and size == 1 and points[along] == x.shape[axis]:
                 found[axis] = along
         return found if all(extent == 1 or axis in found.values() for axis, extent in enumerate(points)) else None
@@ -86,7 +66,7 @@ class _OneHot(ProgramTrace):
         self, scatter: Scatter, rows: dict[int, int], x: Array, values: Array, *indices: Array
     ) -> Array | None:
         points = indices[0].shape
-        is_computed = isinstance(self._maker(x)[0], views.Broadcast | Elementwise)  # Or else it changes in place.
+        is_computed = isinstance(self.maker(x)[0], views.Broadcast | Elementwise)  # Or else it changes in place.
         if not is_computed or set(scatter.sizes) != {1} or dtypes.kind(x.dtype) not in "iuf" or 0 in x.shape:
             return None
         if len(rows) == len(indices) or any(index.dtype.itemsize < 4 for index in indices):
@@ -114,7 +94,7 @@ class _OneHot(ProgramTrace):
         return result
 
     def _is_zero(self, x: Array) -> bool:
-        primitive, operands = self._maker(x)
+        primitive, operands = self.maker(x)
         small = operands[0] if isinstance(primitive, views.Broadcast) else x
         return isinstance(small, Concrete) and not small.shape and small.known_value() == 0
 

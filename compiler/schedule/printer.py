@@ -6,7 +6,19 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from fjax.compiler.dtypes import short_name
-from fjax.compiler.expr import Apply, Buffer, Const, Load, Lookup, NotNegative, Position, Reduction, Span, walk
+from fjax.compiler.expr import (
+    Apply,
+    Buffer,
+    Const,
+    Load,
+    Lookup,
+    NotNegative,
+    Position,
+    Reduction,
+    RunningTotal,
+    Span,
+    walk,
+)
 from fjax.compiler.index import Axis, Capped, Expr, Index, Quotient, Remainder
 from fjax.compiler.schedule.loops import (
     Choose,
@@ -158,6 +170,8 @@ class _KernelPrinter:
                 return f"{short_name(node.dtype)}({inner[0]})"
             case NotNegative():
                 return f"{inner[0]} >= 0"
+            case RunningTotal():
+                return f"running_{node.name}({inner[0]})"
             case Reduction():
                 return f"{node.name}({inner[0]} for {self.spans(node.spans)})"
         assert isinstance(node, Apply)

@@ -19,3 +19,13 @@ NATIVE_ATOMIC(Add, i32, atomicAdd) NATIVE_ATOMIC(Add, u32, atomicAdd) NATIVE_ATO
 NATIVE_ATOMIC(Max, i32, atomicMax) NATIVE_ATOMIC(Max, u32, atomicMax) NATIVE_ATOMIC(Max, i64, atomicMax)
 NATIVE_ATOMIC(Min, i32, atomicMin) NATIVE_ATOMIC(Min, u32, atomicMin) NATIVE_ATOMIC(Min, i64, atomicMin)
 DEVICE void combine_atomically(Add, i64* to, i64 value) { atomicAdd((u64*)to, (u64)value); }
+
+// A pack in global memory, in one instruction. Each element is atomic by itself.
+template <int N> DEVICE void add_atomically(float* to, const Pack<float, N>& x) {
+#if __CUDA_ARCH__ >= 900
+  if constexpr (N == 4) atomicAdd((float4*)to, float4{x.at[0], x.at[1], x.at[2], x.at[3]});
+  else atomicAdd((float2*)to, float2{x.at[0], x.at[1]});
+#else
+  for (int lane = 0; lane < N; lane++) atomicAdd(&((Pack<float, N>*)to)->at[lane], x.at[lane]);
+#endif
+}

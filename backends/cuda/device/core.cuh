@@ -69,6 +69,14 @@ DEVICE double add(double a, double b) { return a + b; }
 DEVICE double mul(double a, double b) { return a * b; }
 template <class T> DEVICE T maximum(T a, T b) { return a > b || a != a ? a : b; }
 template <class T> DEVICE T minimum(T a, T b) { return a < b || a != a ? a : b; }
+#if __CUDA_ARCH__ >= 800  // One instruction in place of three.
+template <> __device__ __forceinline__ float maximum(float a, float b) {
+  float y; asm("max.NaN.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b)); return y;
+}
+template <> __device__ __forceinline__ float minimum(float a, float b) {
+  float y; asm("min.NaN.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b)); return y;
+}
+#endif
 template <class T> DEVICE T multiply_add(T a, T b, T c) { return add(mul(a, b), c); }
 DEVICE float multiply_add(float a, float b, float c) { return fmaf(a, b, c); }
 DEVICE double multiply_add(double a, double b, double c) { return fma(a, b, c); }

@@ -1,10 +1,11 @@
 """`Sort`. Each row's list of positions is sorted stably by one key after another, the least significant first.
 
 A list that fits a block is sorted there by a bitonic network, and a longer one by radix. When only the first few are
-wanted, rounds of the network keep the first few of each tile, until what is left fits a block.
+wanted, rounds keep the first few of each tile, by selection or by the network, until what is left fits a block.
 """
 
 from dataclasses import dataclass, field
+from functools import partial
 from math import prod
 
 from fjax.backends.cuda.launches import Pointer
@@ -12,7 +13,8 @@ from fjax.backends.cuda.routines import Site, cumulative
 from fjax.backends.cuda.unit import memory_type
 from fjax.compiler import dtypes
 from fjax.compiler.dtypes import DType
-from fjax.compiler.schedule.gpu.spreading import WARP, power_above
+from fjax.compiler.passes.gpu.sorted_keys import SortKeys
+from fjax.compiler.schedule.gpu.spreading import WARP, power_above, power_below
 from fjax.compiler.symbolic.dims import static
 
 _ITEMS = 8  # The most entries that a thread holds.
@@ -21,7 +23,13 @@ _SMALLEST_BLOCK = 128
 _TILE_BYTES = 16 * 1024  # Of a block's words. Twice as many, with their places, would overflow shared memory.
 _SHRINKING = 8  # A round aims to keep at most one entry in this many, and is worth it if it keeps one in half as many.
 _MANY_ENTRIES = 2**20  # From here on, a round should save more work than its launch costs.
-_RADIX, _RADIX_TILE = 256, 2048  # As in radix.cuh.
+_RADIX = _SELECTING_THREADS = 256  # As in radix.cuh and selection.cuh.
+_RADIX_BYTES = 128  # Of the entries that a thread holds.
+_RADIX_ITEMS = 16
+_CHUNKS = 4  # Of a radix sort, for each multiprocessor: as many blocks as it holds at once.
+_MOST_SELECTED = _SELECTING_THREADS // 2  # With more, the threads' first entries would rule out too few.
+_SELECTING_BYTES = 128  # Of the words that a thread holds.
+_SHORTEST_SELECTION = 1024
 
 
 def _word_type(key: Pointer) -> DType:
@@ -44,16 +52,20 @@ class _Sorter:
             made.append(self.site.temporary(dtype, self.rows * width))
         return next(pointer for pointer in made if pointer != in_use)
 
-    def key_list(self, key: Pointer) -> tuple[str, dict[str, Pointer | int]]:
+    def key_list(self, key: Pointer, in_order: bool = False) -> tuple[str, dict[str, Pointer | int]]:
         """A line of C++ that declares `list`, and the arguments that it names."""
         order = {} if self.positions is None else {"positions": self.positions}
-        flags = f"{self.site.routine.descending}, {self.site.routine.by_bits}".lower()
+        flags = f"{in_order or not order}, {self.site.routine.descending}, {self.site.routine.by_bits}".lower()
         fields = f"keys, {'positions' if order else 'nullptr'}, length, listed, {flags}"
         arguments: dict[str, Pointer | int] = {"keys": key, **order, "length": self.length, "listed": self.listed}
         return f"const KeyList<{memory_type(key.dtype)}> list = {{{fields}}};\n", arguments
 
     def sort(self, key: Pointer, kept: int, result: Pointer | None) -> None:
         """Sorts the lists by one key, and leaves the first `kept` of each in `result`, or else in a temporary."""
+        while kept <= _MOST_SELECTED and self.listed > _SHORTEST_SELECTION:
+            self.select(key, kept, result)
+            if self.listed == kept:
+                return
         longest = _TILE_BYTES // _word_type(key).itemsize
         tile = min(max(power_above(_SHRINKING * kept), _SMALLEST_TEAM * _ITEMS), longest)
         if 2 * tile >= _SHRINKING * kept:
@@ -62,7 +74,21 @@ class _Sorter:
         if self.listed <= longest:
             self.sort_tiles(key, power_above(self.listed), kept, result)
         else:
-            self.sort_by_radix(key, kept, result)
+            self.sort_by_radix(key, kept, result or self.site.temporary(dtypes.INT32, self.rows * kept))
+
+    def select(self, key: Pointer, kept: int, result: Pointer | None) -> None:
+        """Keeps the first of each tile. They go to `result` if a row is one tile."""
+        word_bytes = _word_type(key).itemsize
+        items = min(power_above(-(-self.listed // _SELECTING_THREADS)), _SELECTING_BYTES // word_bytes)
+        tile, room = items * _SELECTING_THREADS, -(-kept // 16) * 16
+        width = self.listed // tile * kept + min(self.listed % tile, kept)
+        result = result if result and width == kept else self.spare(dtypes.INT32, width, self.positions)
+        declaration, arguments = self.key_list(key)
+        arguments |= {"result": result, "kept": kept, "width": width}
+        statement = f"{declaration}select_in_tiles<{items}, {room}>(list, result, kept, width);"
+        blocks, shared = self.rows * -(-self.listed // tile), room * items * (word_bytes + 2) + 4
+        self.site.launch("sorting/selection", statement, blocks, _SELECTING_THREADS, shared, **arguments)
+        self.positions, self.listed = result, width
 
     def sort_tiles(self, key: Pointer, tile: int, kept: int, result: Pointer | None) -> None:
         items = min(max(tile // _SMALLEST_TEAM, 1), _ITEMS)
@@ -79,38 +105,58 @@ class _Sorter:
         self.site.launch("sorting/bitonic", statement, blocks, threads, shared, **arguments)
         self.positions, self.listed = result, width
 
-    def sort_by_radix(self, key: Pointer, kept: int, result: Pointer | None) -> None:
-        """For each byte of the key: a histogram of each tile, a prefix sum of the counts, and a scatter."""
-        site, word, tiles = self.site, _word_type(key), -(-self.listed // _RADIX_TILE)
-        counts = self.spare(dtypes.unsigned(dtypes.INT32), tiles * _RADIX, None)
-        ends = self.spare(counts.dtype, tiles * _RADIX, counts)
-        # The sorted tile; then for each digit its move, a tally for each warp, and two totals of `scan_team`.
-        shared = _RADIX_TILE * (word.itemsize + 4) + _RADIX * (4 + 2 * _RADIX // WARP + 2 * 8)
-        (declaration, source), blocks, words = self.key_list(key), self.rows * tiles, None
-        for byte in range(key.dtype.itemsize):
-            source["shift"] = 8 * byte
-            statement = f"{declaration}count_digits(list, counts, shift);"
-            site.launch("sorting/radix", statement, blocks, _RADIX, 4 * _RADIX, **source, counts=counts)
-            cumulative.scan(site, "add", [counts], ends, (self.rows, tiles, _RADIX))
+    def sort_by_radix(
+        self, key: Pointer, kept: int, result: Pointer | None, sorted_keys: Pointer | None = None
+    ) -> None:
+        """For each byte of the key: a histogram of each chunk, a prefix sum of the counts, and a scatter.
 
-            is_last = byte == key.dtype.itemsize - 1
-            width, words = (kept, None) if is_last else (self.listed, self.spare(word, self.listed, words))
-            self.positions = result if result and is_last else self.spare(dtypes.INT32, width, self.positions)
-            targets = {"ends": ends, "new_positions": self.positions} | ({"new_words": words} if words else {})
-            new_words = "new_words" if words else "nullptr"
-            statement = f"{declaration}deal_digits(list, ends, {new_words}, new_positions, shift, kept);"
-            site.launch("sorting/radix", statement, blocks, _RADIX, shared, **source, **targets, kept=width)
-            if words:
-                declaration = f"const WordList<{memory_type(word)}> list = {{words, positions, listed}};\n"
-                source = {"words": words, "positions": self.positions, "listed": self.listed}
+        Positions move only if they have a `result`.
+        """
+        site, size = self.site, key.dtype.itemsize
+        entry_bytes = size + 4 * bool(result)
+        items = min(power_below(_RADIX_BYTES // entry_bytes), _RADIX_ITEMS)
+        tile = items * _RADIX
+        chunk_length = -(-self.listed // (tile * max(_CHUNKS * site.target.processors // self.rows, 1))) * tile
+        chunks = -(-self.listed // chunk_length)
+        counts = self.spare(dtypes.unsigned(dtypes.INT32), _RADIX * chunks, None)
+        ends = self.spare(counts.dtype, _RADIX * chunks, counts) if chunks > 1 else counts
+        # The sorted tile; then for each digit its move, a tally for each warp, and two totals of `scan_team`.
+        shared = tile * entry_bytes + _RADIX * 4 * (1 + _RADIX // WARP + 2)
+        listed = self.rows * self.listed
+        keys = [  # The last pass would write to the first of these.
+            sorted_keys or site.temporary(key.dtype, listed * (size > 2)),
+            site.temporary(key.dtype, listed * (size > 1)),
+        ]
+        for byte in range(size):
+            declaration, source = self.key_list(keys[(size - byte) % 2] if byte else key, in_order=byte > 0)
+            declaration += f"const RadixPass<{memory_type(key.dtype)}, {items}> pass = {{list, byte, chunk_length}};\n"
+            source |= {"byte": byte, "chunk_length": chunk_length}
+            launch = partial(site.launch, "sorting/radix", blocks=self.rows * chunks, threads=_RADIX)
+            launch(f"{declaration}pass.count(counts);", shared_bytes=4 * _RADIX, **source, counts=counts)
+            if chunks > 1:
+                cumulative.scan(site, "add", [counts], ends, (self.rows * _RADIX, chunks, 1))
+
+            is_last = byte == size - 1
+            if result:
+                self.positions = result if is_last else self.spare(dtypes.INT32, self.listed, self.positions)
+            moved = {
+                "new_keys": sorted_keys if is_last else keys[(size - 1 - byte) % 2],
+                "new_positions": self.positions,
+            }
+            flags = ", ".join(str(bool(x)).lower() for x in moved.values())
+            names = ", ".join(name if x else "nullptr" for name, x in moved.items())
+            source |= {"ends": ends, "kept": kept if is_last else self.listed} | {k: x for k, x in moved.items() if x}
+            launch(f"{declaration}pass.deal<{flags}>(ends, {names}, kept);", shared_bytes=shared, **source)
         self.listed = kept
 
 
 def plan(site: Site) -> None:
     *batch, length = static(site.types[0].shape)
-    (result,), rows = site.results, prod(batch)
-    if result.count:
-        sorter = _Sorter(site, rows, length, length)
+    (result, *others), rows = site.results, prod(batch)
+    sorter = _Sorter(site, rows, length, length)
+    if isinstance(site.routine, SortKeys):
+        sorter.sort_by_radix(site.operands[0], length, others[0] if others else None, result)
+    elif result.count:
         for key in site.operands[:0:-1]:
             sorter.sort(key, length, None)
         sorter.sort(site.operands[0], result.count // rows, result)

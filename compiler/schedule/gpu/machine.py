@@ -19,6 +19,7 @@ from fjax.compiler.schedule.gpu.carries import alternating_loop, without_idle_co
 from fjax.compiler.schedule.gpu.grouping import Grouper
 from fjax.compiler.schedule.gpu.pairs import recompute_terms
 from fjax.compiler.schedule.gpu.persistent import persistent_loop
+from fjax.compiler.schedule.gpu.running import fuse_running_totals
 from fjax.compiler.schedule.gpu.spreading import BLOCK_INSTRUCTIONS, THREADS, WARP, instructions, power_above, spread
 from fjax.compiler.schedule.gpu.target import GpuTarget, Path
 from fjax.compiler.schedule.graph import Graph
@@ -77,7 +78,7 @@ class GpuMachine(Machine):
         return tiling.fetch_orders(stage, found)[2] if found else super().reduction_order(stage)
 
     def most_rows(self, stage: Stage) -> Dim:
-        if tiling.matrices(stage) or staging.transposed_reads(coalesce_axes(stage)):
+        if tiling.matrices(stage) or spreading.running_totals(stage) or staging.transposed_reads(coalesce_axes(stage)):
             return 1
         axes, dealt = stored_order(stage), spreading.teams(stage, THREADS, False, self._processors)
         if stage.reduced and (dealt.step > 1 or dealt.team == 1) and dealt.spans and dealt.spans[-1].axis in axes:
@@ -111,6 +112,7 @@ class GpuMachine(Machine):
 
     def before_fusion(self, graph: Graph, results: Collection[Buffer]) -> None:
         recompute_terms(graph, results, self.target.is_forced)
+        fuse_running_totals(graph, results, self.target)
         pooling.unroll_windows(graph, self.target.is_forced)
 
     def after_fusion(self, graph: Graph, aliases: Aliases, results: Collection[Buffer]) -> None:
@@ -138,7 +140,8 @@ def _kernels(stage: Stage, target: GpuTarget) -> list[Kernel]:
     if not is_small and (transposed := staging.transposed_reads(stage)):
         squares, stages = staging.through_tiles(stage, *transposed)
         return [_block_kernel(squares, stages, [store.buffer for store in stages[0].stores], THREADS, [stage])]
-    tasks, statement = spread(stage, THREADS, is_small, spreading.processors_to_fill(target))
+    scatter = None if is_small and not target.is_forced else spreading.packed_scatter(stage, target)
+    tasks, statement = scatter or spread(stage, THREADS, is_small, spreading.processors_to_fill(target))
     return [make_kernel([stage], tasks, [statement], (), work, THREADS)]
 
 

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from itertools import takewhile
 from typing import NamedTuple
 
-from fjax.compiler.expr import Apply, Load, Span
+from fjax.compiler.dtypes import FLOAT32
+from fjax.compiler.expr import Apply, Load, RunningTotal, Span
 from fjax.compiler.index import Axis, Capped, Index, constant
 from fjax.compiler.ir import memoized
 from fjax.compiler.schedule.gpu.target import GpuTarget
@@ -47,6 +49,10 @@ class Teams(NamedTuple):
 def instructions(stage: Stage) -> int:
     costs = instruction_costs()
     return stage.iterations * (1 + sum(costs.get(x.name, 1) for x in stage.nodes if isinstance(x, Apply) and x.axes))
+
+
+def running_totals(stage: Stage) -> list[RunningTotal]:
+    return [node for node in stage.nodes if isinstance(node, RunningTotal)]
 
 
 def packs(spans: Iterable[Span]) -> int:
@@ -140,6 +146,10 @@ def teams(stage: Stage, threads: int, is_one_block: bool, processors: int = 1) -
     offsets = [leading.offset, stored] if leading else [stored]
     spans, reduced = tuple(by_spacing(stage.spans, *offsets)), tuple(by_spacing(stage.reduced, *offsets))
 
+    if running := running_totals(stage):  # One thread goes along each line, in order.
+        reduced = tuple(by_spacing(stage.reduced, running[0].step))
+        return Teams(spans, _packed(reduced, inner, _MOST_LANES, leading), 1, 1)
+
     nearest_first = by_spacing(stage.reduced + stage.spans, offsets[0])[::-1]
     is_along = not spans or (nearest_first[0] in reduced and volume(reduced[-1:]) >= _SHORTEST_RUN)
     if is_along:
@@ -176,6 +186,22 @@ def scratch_room(stages: Iterable[Stage], threads: int) -> int:
     """The bytes of shared memory left for scratch, once each thread has room for a partial result of each dtype."""
     combined = {total.dtype for stage in stages for total in stage.reductions}
     return min(_SCRATCH_BYTES, _SHARED_BYTES - threads * sum(max(dtype.itemsize, 4) for dtype in combined))
+
+
+def packed_scatter(stage: Stage, target: GpuTarget) -> tuple[tuple[Span, ...], ThreadNest] | None:
+    """As `spread`, for a scatter whose windows have rows of whole packs. From sm_90 on, float32 is added in packs."""
+    (store, *others), spans = stage.stores, by_spacing(stage.spans, stage.stores[0].offset)
+    adds_packs = (store.combine, store.buffer.dtype) == ("add", FLOAT32) and target.architecture >= 90
+    if not stage.ordered or others or stage.reduced or (store.combine and not adds_packs):
+        return None
+    if (axis := spans[-1].axis) in stage.ordered | stage.counting or (store.guard and axis in store.guard.axes):
+        return None
+    most = _MOST_LANES if target.is_forced else stage.iterations * 4 // (target.processors * _BUSY_THREADS)
+    packed = _packed(spans, [*stage.loads, replace(store, combine=None, guard=None)], most, None)
+    if packed[-1].lanes == 1:
+        return None
+    blocks = tiles(positions(packed), THREADS)
+    return (blocks,) if blocks else (), ThreadNest(packed, stage.stores, 1, 1, blocks.axis if blocks else None, True)
 
 
 def spread(stage: Stage, threads: int, is_one_block: bool, processors: int = 1) -> tuple[tuple[Span, ...], ThreadNest]:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from fjax.compiler.expr import Apply, Buffer, Load, Span, walk
 from fjax.compiler.index import ZERO, Expr
 from fjax.compiler.ir import memoized
-from fjax.compiler.schedule.gpu.spreading import THREADS, by_spacing, leading_load, tiles, widest_lanes
+from fjax.compiler.schedule.gpu.spreading import THREADS, by_spacing, leading_load, running_totals, tiles, widest_lanes
 from fjax.compiler.schedule.gpu.target import GpuTarget
 from fjax.compiler.schedule.loops import Contraction, Panel
 from fjax.compiler.schedule.stage import Stage, spacing, volume
@@ -74,6 +74,8 @@ def matrices(stage: Stage) -> Matrices | None:
 
 def any_matrices(stage: Stage) -> Matrices | None:
     """The stage's operands, if it is a sum of products with both rows and columns."""
+    if running_totals(stage):
+        return None
     match stage.reductions:
         case [total] if total.name == "add" and isinstance(total.body, Apply) and total.body.name == "mul":
             stored = stage.stores[0].offset

@@ -150,7 +150,36 @@ def test_top_k_is_exact_however_the_row_is_arranged(gpu, count):
 
 def test_top_k_in_several_rounds(gpu, monkeypatch):
     monkeypatch.setattr(sorting, "_MANY_ENTRIES", 1)
-    check(*((Sort(count), with_ties((3, length))) for count, length in ((1, 65), (5, 1000), (8, 4097))))
+    sizes = (1, 65), (5, 1000), (8, 4097), (129, 4097), (128, 70_000)
+    check(*((Sort(count), with_ties((2, length))) for count, length in sizes))
+
+
+@pytest.mark.parametrize("dtype", sample(("float32", "int64", "uint8"), "float32"))
+def test_top_k_when_a_few_threads_hold_all_the_best(gpu, dtype):
+    lanes = np.arange(8195) % 256
+    rows = np.stack([lanes, lanes // 64, np.full(8195, 255)]).astype(dtype)
+    check((Sort(128), rows), (Sort(3, descending=True), rows[:, :1025]))
+
+
+def sorts_of_values(x):
+    keys, order = fjax.lax.sort_key_val(x, fjax.lax.broadcasted_iota(np.int32, x.shape, 1))
+    return fjax.numpy.sort(x.T, 0), keys, order, fjax.lax.top_k(x[:1], x.shape[1])[0]
+
+
+@pytest.mark.parametrize("dtype", sample(DTYPES, "float32"))
+def test_sorted_values_keep_their_bits_and_the_order_of_ties(gpu, dtype, monkeypatch):
+    monkeypatch.setattr(sorting, "_CHUNKS", 0)  # Each block goes through several tiles.
+    x = with_ties((2, 4099), dtype)
+    with fjax.enable_x64(True):
+        got, want = (fjax.jit(sorts_of_values, backend=backend)(x) for backend in ("cuda", "reference"))
+    assert [np.asarray(y).tobytes() for y in got] == [np.asarray(y).tobytes() for y in want]
+
+
+@pytest.mark.no_gpu
+@pytest.mark.parametrize("axis", [0, 1])
+def test_values_alone_are_sorted_without_positions(axis):
+    source = fjax.jit(lambda x: fjax.numpy.sort(2 * x, axis)).lower(np.zeros((5000, 5000), "f")).as_text("cuda")
+    assert set(re.findall(r"pass.deal<(.*)>", source)) == {"true, false"}
 
 
 def test_searches_and_pivots_of_any_size(gpu):

@@ -1,114 +1,144 @@
 #include "cumulative.cuh"
 #include "sorting/words.cuh"
-// One pass of a radix sort. A block takes one tile of a row's list, and has a thread for each value of a digit.
-constexpr int RADIX = 256, RADIX_ITEMS = 8, RADIX_TILE = RADIX * RADIX_ITEMS;
+// One pass of a radix sort. A block goes through one chunk of a row's list, a tile at a time, and has a thread for each
+// value of a digit. Keys move as they are, so that equal ones, such as 0 and -0, keep their bits.
+constexpr int RADIX = 256;
 static_assert(RADIX == SCAN_THREADS, "a block scans its digits as one team");
 
-struct RadixTile { i64 row, start; u32 number, tiles, count; };
-DEVICE RadixTile find_radix_tile(i64 listed) {
-  const u32 tiles = (u32)((listed + RADIX_TILE - 1) / RADIX_TILE), number = blockIdx.x % tiles;
-  const i64 start = (i64)number * RADIX_TILE;
-  return {blockIdx.x / tiles, start, number, tiles, (u32)minimum<i64>(RADIX_TILE, listed - start)};
-}
-template <class W> DEVICE u32 digit_of(W word, i64 shift) { return (u32)(word >> shift) % RADIX; }
+template <class T, int ITEMS> struct RadixPass {
+  static constexpr int TILE = RADIX * ITEMS, WARPS = RADIX / 32;
+  KeyList<T> list;
+  i64 byte, chunk_length;
 
-// Fills `counts`, of the shape [rows, tiles, RADIX].
-template <class List> DEVICE void count_digits(List list, u32* counts, i64 shift) {
-  __shared__ u32 tally[RADIX];
-  const RadixTile tile = find_radix_tile(list.listed);
-  typename List::W words[RADIX_ITEMS];
-#pragma unroll
-  for (int item = 0; item < RADIX_ITEMS; item++)  // With no branch, the loads overlap.
-    words[item] = list.word(tile.row, tile.start + minimum(item * RADIX + threadIdx.x, tile.count - 1));
-  tally[threadIdx.x] = 0;
-  __syncthreads();
-#pragma unroll
-  for (int item = 0; item < RADIX_ITEMS; item++)
-    if (item * RADIX + threadIdx.x < tile.count) atomicAdd(&tally[digit_of(words[item], shift)], 1u);
-  __syncthreads();
-  counts[(i64)blockIdx.x * RADIX + threadIdx.x] = tally[threadIdx.x];
-}
-
-// How many times the warp has met this digit, in earlier calls and in lower lanes. `tally` is the warp's own.
-DEVICE u32 rank_in_warp(u32 digit, u16* tally) {
-  u32 peers = FULL_WARP;
-#pragma unroll
-  for (int bit = 1; bit < RADIX; bit *= 2) {
-    const u32 have_it = __ballot_sync(FULL_WARP, digit & bit);
-    peers &= digit & bit ? have_it : ~have_it;
+  __device__ u32 chunks() const { return (u32)(list.listed - 1) / (u32)chunk_length + 1; }
+  __device__ u32 row() const { return blockIdx.x / chunks(); }
+  __device__ u32 start() const { return blockIdx.x % chunks() * (u32)chunk_length; }
+  __device__ u32 end() const { return (u32)minimum(start() + chunk_length, list.listed); }
+  // Of this thread's digit in the row's first chunk, in an array of the shape [rows, RADIX, chunks].
+  __device__ i64 first_count() const { return ((i64)row() * RADIX + threadIdx.x) * chunks(); }
+  __device__ u32 digit(T key) const {
+    const Word<T> word = list.word_of_key(key);
+    return __byte_perm((u32)word, (u32)((u64)word >> 32), (u32)byte) % RADIX;
   }
-  const u32 lane = threadIdx.x % 32, rank = tally[digit] + __popc(peers & ((1u << lane) - 1));
-  __syncwarp(FULL_WARP);
-  if (peers >> lane == 1) tally[digit] = (u16)(rank + 1);
-  __syncwarp(FULL_WARP);
-  return rank;
-}
 
-// Moves each entry to its stable place by one digit, if that is among the first `kept`. `words` may be null.
-// `ends` is the running total of `counts` over a row's tiles. The tile is first put in order in shared memory, so that
-// neighbouring threads write to neighbouring places.
-template <class List>
-DEVICE void deal_digits(List list, const u32* ends, typename List::W* words, i32* positions, i64 shift, i64 kept) {
-  typedef typename List::W W;
-  constexpr int WARPS = RADIX / 32;
-  __shared__ W sorted_words[RADIX_TILE];
-  __shared__ i32 sorted_positions[RADIX_TILE];
-  __shared__ u32 moves[RADIX];  // From a place in the sorted tile to one in the row, modulo 2**32.
-  __shared__ u16 tallies[WARPS][RADIX];
-  const RadixTile tile = find_radix_tile(list.listed);
-  const u32 thread = threadIdx.x, warp = thread / 32;
+  // A warp takes a run of the tile, and its lanes lie side by side.
+  DEVICE u32 place(int item) { return (threadIdx.x / 32 * ITEMS + item) * 32 + threadIdx.x % 32; }
+  __device__ void read(T (&keys)[ITEMS], u32 row, u32 tile, u32 end) const {
+    const i64 first = tile + place(0);
+    const int left = (int)(end - tile - place(0));
+#pragma unroll
+    for (int item = 0; item < ITEMS; item++) keys[item] = item * 32 < left ? list.key(row, first + item * 32) : T();
+  }
 
-  W own_words[RADIX_ITEMS];
-  i32 own_positions[RADIX_ITEMS];
-  u32 ranks[RADIX_ITEMS];
+  __device__ void count(u32* counts) const {
+    __shared__ u32 tally[RADIX];
+    tally[threadIdx.x] = 0;
+    __syncthreads();
+    for (u32 tile = start(), last = end(); tile < last; tile += TILE) {
+      T keys[ITEMS];
+      read(keys, row(), tile, last);
+      const int left = (int)(last - tile - place(0));
 #pragma unroll
-  for (int item = 0; item < RADIX_ITEMS; item++) {
-    const u32 place = (warp * RADIX_ITEMS + item) * 32 + thread % 32;
-    const i64 at = tile.start + minimum(place, tile.count - 1);
-    own_words[item] = list.word(tile.row, at) | (place < tile.count ? 0 : ~(W)0);  // Padding ends up last.
-    own_positions[item] = list.position(tile.row, at);
+      for (int item = 0; item < ITEMS; item++)
+        if (item * 32 < left) atomicAdd(&tally[digit(keys[item])], 1u);
+    }
+    __syncthreads();
+    counts[first_count() + blockIdx.x % chunks()] = tally[threadIdx.x];
   }
-  const u32* row_ends = ends + tile.row * tile.tiles * RADIX + thread;
-  const u32 in_row = row_ends[(i64)(tile.tiles - 1) * RADIX];
-  const u32 in_earlier_tiles = tile.number ? row_ends[(i64)(tile.number - 1) * RADIX] : 0;
-#pragma unroll
-  for (int other = 0; other < WARPS; other++) tallies[other][thread] = 0;
-  __syncthreads();
-#pragma unroll
-  for (int item = 0; item < RADIX_ITEMS; item++)
-    ranks[item] = rank_in_warp(digit_of(own_words[item], shift), tallies[warp]);
-  __syncthreads();
 
-  // Each thread finds where its digit starts, in the row and in the tile, by one scan of both counts.
-  u32 in_tile = 0;
+  // The next free place for this digit, after those of lower lanes that have it too. `next` is the warp's own.
+  DEVICE u32 claim(u32 digit, u32* next) {
+    u32 peers = FULL_WARP;
 #pragma unroll
-  for (int other = 0; other < WARPS; other++) in_tile += tallies[other][thread];
-  const u64 scanned = scan_team<Add, RADIX, 1>(Stretch<u64, 1>{{(u64)in_row << 32 | in_tile}}).part[0];
-  const u64 starts = thread ? scanned : 0;
-  u32 next = (u32)starts;
-  moves[thread] = (u32)(starts >> 32) + in_earlier_tiles - next;
-#pragma unroll
-  for (int other = 0; other < WARPS; other++) {
-    const u32 count = tallies[other][thread];
-    tallies[other][thread] = (u16)next;
-    next += count;
+    for (int bit = 1; bit < RADIX; bit *= 2) peers &= lanes_that_agree(digit, bit);
+    const u32 lane = threadIdx.x % 32, claimed = next[digit] + __popc(peers & ((1u << lane) - 1));
+    __syncwarp(FULL_WARP);
+    if (!(peers & ~1u << lane)) next[digit] = claimed + 1;
+    __syncwarp(FULL_WARP);
+    return claimed;
   }
-  __syncthreads();
+  DEVICE u32 lanes_that_agree(u32 digit, u32 bit) {
+#ifdef __CUDACC__  // From C++, each bit takes twice the instructions.
+    u32 lanes;
+    asm volatile(
+        "{ .reg .pred p; and.b32 %0, %1, %2; setp.ne.u32 p, %0, 0;"
+        " vote.sync.ballot.b32 %0, p, 0xffffffff; @!p not.b32 %0, %0; }" : "=r"(lanes) : "r"(digit), "r"(bit));
+    return lanes;
+#else
+    return __ballot_sync(FULL_WARP, digit & bit) ^ (digit & bit ? 0 : FULL_WARP);
+#endif
+  }
+
+  // Moves each entry to its stable place by the digit. A row of the results holds its first `kept` entries.
+  // `ends` is the running total of `counts` along the chunks. A tile is first put in order in shared memory, so that
+  // neighbouring threads write to neighbouring places.
+  template <bool KEYS, bool POSITIONS>
+  __device__ void deal(const u32* ends, T* new_keys, i32* new_positions, i64 kept) const {
+    __shared__ T sorted_keys[TILE];
+    __shared__ i32 sorted_positions[POSITIONS ? TILE : 1];
+    __shared__ u32 moves[RADIX];  // From a place in the sorted tile to one in the row, modulo 2**32.
+    __shared__ u32 tallies[WARPS][RADIX];
+    const u32 thread = threadIdx.x, own_row = row(), last = end(), chunk = blockIdx.x % chunks();
+    u32* const own_tallies = tallies[thread / 32];
+    T keys[ITEMS];
+    read(keys, own_row, start(), last);
+    const u32 in_earlier_chunks = chunk ? ends[first_count() + chunk - 1] : 0;
+    u32 next_in_row = in_earlier_chunks + in_lower_digits(ends[first_count() + chunks() - 1]);
+
+    for (u32 tile = start(); tile < last; tile += TILE) {
+      const int left = (int)(last - tile - place(0));
+      u32 digits[ITEMS];
+#pragma unroll
+      for (int first = 0; first < RADIX; first += 32) own_tallies[first + thread % 32] = 0;
+      __syncwarp(FULL_WARP);
+#pragma unroll
+      for (int item = 0; item < ITEMS; item++) {
+        digits[item] = item * 32 < left ? digit(keys[item]) : RADIX - 1;  // Padding ends up last.
+        atomicAdd(&own_tallies[digits[item]], 1u);
+      }
+      __syncthreads();
+
+      u32 in_tile = 0;
+#pragma unroll
+      for (int warp = 0; warp < WARPS; warp++) in_tile += tallies[warp][thread];
+      u32 next = in_lower_digits(in_tile);
+      moves[thread] = next_in_row - next;
+      next_in_row += in_tile;
+#pragma unroll
+      for (int warp = 0; warp < WARPS; warp++) {
+        const u32 count = tallies[warp][thread];
+        tallies[warp][thread] = next;
+        next += count;
+      }
+      i32 positions[ITEMS];
+#pragma unroll
+      for (int item = 0; POSITIONS && item < ITEMS; item++)
+        positions[item] = item * 32 < left ? list.position(own_row, (i64)(tile + place(0)) + item * 32) : 0;
+      __syncthreads();
 
 #pragma unroll
-  for (int item = 0; item < RADIX_ITEMS; item++) {
-    const u32 place = tallies[warp][digit_of(own_words[item], shift)] + ranks[item];
-    sorted_words[place] = own_words[item];
-    sorted_positions[place] = own_positions[item];
-  }
-  __syncthreads();
+      for (int item = 0; item < ITEMS; item++) {
+        const u32 claimed = claim(digits[item], own_tallies);
+        sorted_keys[claimed] = keys[item];
+        if constexpr (POSITIONS) sorted_positions[claimed] = positions[item];
+      }
+      if (last - tile > TILE) read(keys, own_row, tile + TILE, last);  // They arrive while this tile leaves.
+      __syncthreads();
+
+      const int unwritten = (int)(last - tile - thread);
 #pragma unroll
-  for (int item = 0; item < RADIX_ITEMS; item++) {
-    const u32 place = item * RADIX + thread;
-    const W word = sorted_words[place];
-    const u32 target = place + moves[digit_of(word, shift)];
-    if (place >= tile.count || target >= kept) continue;
-    if (words) words[tile.row * kept + target] = word;
-    positions[tile.row * kept + target] = sorted_positions[place];
+      for (int item = 0; item < ITEMS; item++) {
+        const u32 from = item * RADIX + thread;
+        const T key = sorted_keys[from];
+        const u32 to = from + moves[digit(key)];
+        if (item * RADIX >= unwritten || (!KEYS && to >= (u32)kept)) continue;
+        if constexpr (KEYS) (new_keys + own_row * kept)[to] = key;
+        if constexpr (POSITIONS) (new_positions + own_row * kept)[to] = sorted_positions[from];
+      }
+    }
   }
-}
+  DEVICE u32 in_lower_digits(u32 count) {
+    const u32 before = scan_team<Add, RADIX, 1>(Stretch<u32, 1>{{count}}).part[0];
+    return threadIdx.x ? before : 0;
+  }
+};
