@@ -112,8 +112,8 @@ class GpuMachine(Machine):
 
     def before_fusion(self, graph: Graph, results: Collection[Buffer]) -> None:
         recompute_terms(graph, results, self.target.is_forced)
-        fuse_running_totals(graph, results, self.target)
         pooling.unroll_windows(graph, self.target.is_forced)
+        fuse_running_totals(graph, results, self.target)  # Last, since its steps may not be unrolled or reordered.
 
     def after_fusion(self, graph: Graph, aliases: Aliases, results: Collection[Buffer]) -> None:
         pooling.recompute_taps(graph, aliases, results, self.target.is_forced)
