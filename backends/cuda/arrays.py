@@ -1,14 +1,13 @@
-"""Arrays whose elements are in the memory of one GPU, or of several."""
+"""Arrays whose elements are in the memory of one GPU."""
 
-from collections.abc import Sequence
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
 from fjax.backends.cuda.runtime import Gpu, Memory
 from fjax.backends.memory.devices import Device, Place, defaults
-from fjax.backends.memory.placement import SMALL_SIZE, Remote, Spread, place_of, put
+from fjax.backends.memory.placement import SMALL_SIZE, Remote
 from fjax.compiler.array import Concrete, Resident
 from fjax.compiler.ir import ArrayType
 from fjax.compiler.symbolic.dims import static
@@ -74,49 +73,6 @@ class OnGpu(Remote):
         return self.memory
 
 
-class OnGpus(Spread):
-    """Sharded or replicated over GPUs, as `pmap` leaves them."""
-
-    __slots__ = ("gathered", "shards")
-
-    def __init__(self, place: Place, devices: tuple[Device, ...], shards: Sequence[OnGpu], axis: int | None) -> None:
-        self.place, self.devices, self.shards, self.axis = place, devices, shards, axis
-        self.gathered: OnGpu | None = None
-
-    def fetch(self, type: ArrayType) -> np.ndarray:
-        shape, axis = static(type.shape), self.axis
-        if axis is None:
-            return self.shards[0].read(type)
-        part = type.with_shape((*shape[:axis], *shape[axis + 1 :]))
-        return np.stack([shard.read(part) for shard in self.shards], axis)
-
-    def whole(self, type: ArrayType, device: Device) -> OnGpu:
-        """All elements on one GPU. If they have to be gathered for its own, it keeps them."""
-        if self.axis is None and device in self.devices:
-            return self.shards[self.devices.index(device)]
-        if device is not self.place.device:
-            return upload(self.fetch(type), Place(device, False))
-        if self.gathered is None:
-            self.gathered = upload(self.fetch(type), self.place)
-        return self.gathered
-
-    @property
-    def is_borrowed(self) -> bool:
-        return any(shard.is_borrowed for shard in self.shards)
-
-    def pieces(self) -> Sequence[Resident]:
-        return [
-            OnGpu(Place(device, True), x.gpu, x.share(), is_shared=True) for device, x in zip(self.devices, self.shards)
-        ]
-
-    def is_ready(self) -> bool:
-        return all(shard.is_ready() for shard in self.shards)
-
-    def wait(self) -> None:
-        for shard in self.shards:
-            shard.wait()
-
-
 def gpu_of(place: Place) -> Gpu:
     assert place.device.gpu is not None
     return place.device.gpu
@@ -145,27 +101,10 @@ def on_gpu(x: Concrete, device: Device) -> OnGpu:
     data = x.data
     if type(data) is OnGpu and data.place.device is device:
         return data
-    if type(data) is OnGpus:
-        return data.whole(x.type, device)
-    if place_of(x).is_global:
-        return on_gpu(put(x, Place(device, True)), device)
     resident = upload(x.known_value(), Place(device, False))
     if x.type.shape and not isinstance(data, Resident) and resident.place == defaults().home:
         x.data = resident
     return resident
-
-
-def scatter(x: Concrete, axis: int | None, devices: tuple[Device, ...]) -> OnGpus:
-    """The array's elements, spread over GPUs. What is not yet on the right one goes through the host."""
-    place, value = place_of(x), cache(x.known_value)
-
-    def shard(number: int, device: Device) -> OnGpu:
-        if axis is None and isinstance(x.data, Resident) and place.device is device:
-            return on_gpu(x, device)
-        part = value() if axis is None else np.moveaxis(value(), axis, 0)[number, ...]
-        return upload(part, Place(device, place.committed))
-
-    return OnGpus(place, devices, [shard(*pair) for pair in enumerate(devices)], axis)
 
 
 def duplicate(resident: OnGpu, type: ArrayType) -> Memory:

@@ -12,7 +12,7 @@ from fjax.backends.backend import Backend, Compilation, Executable, compiling, r
 from fjax.backends.cache import Recent
 from fjax.backends.cluster.topology import topology
 from fjax.backends.cuda import runtime
-from fjax.backends.cuda.arrays import OnGpu, OnGpus, duplicate, gpu_of, on_gpu, upload, uploaded_scalar
+from fjax.backends.cuda.arrays import OnGpu, duplicate, gpu_of, on_gpu, upload, uploaded_scalar
 from fjax.backends.cuda.libraries import OutOfMemoryError
 from fjax.backends.cuda.runtime import Gpu, Memory
 from fjax.backends.memory.devices import Device, Place, listed_device
@@ -172,9 +172,6 @@ class CudaBackend(Backend):
         return upload(value, place)
 
     def share(self, x: Concrete, type: ArrayType, place: Place) -> Resident | None:
-        if isinstance(data := x.data, OnGpus) and data.place == place and type is x.type:
-            shards = [OnGpu(shard.place, shard.gpu, shard.share(), is_shared=True) for shard in data.shards]
-            return OnGpus(place, data.devices, shards, data.axis)
         if not x.type.shape and is_bare(x):
             return None
         return OnGpu(place, gpu_of(place), on_gpu(x, place.device).share(), is_shared=True)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fjax.backends.memory.devices import Device, Place, defaults
+from fjax.backends.memory.devices import Place, defaults
 from fjax.compiler.array import Array, Concrete, Resident, committed_place
 from fjax.compiler.errors import PlacementError
 from fjax.compiler.ir import ArrayType
@@ -54,21 +54,6 @@ class Remote(Resident):
         raise NotImplementedError
 
     def wait(self) -> None:
-        raise NotImplementedError
-
-
-class Spread(Remote):
-    """Elements on several devices: on each, one slice along `axis`, or with None, all of them.
-
-    Its place is where any other computation finds it whole.
-    """
-
-    __slots__ = ("axis", "devices")
-    axis: int | None
-    devices: tuple[Device, ...]
-
-    def pieces(self) -> Sequence[Resident]:
-        """What each device holds, committed to it. The memory is shared."""
         raise NotImplementedError
 
 

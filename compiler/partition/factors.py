@@ -108,11 +108,11 @@ def _aligned(shapes: Sequence[Shape], count: int, crossed: Sequence[int] = ()) -
 
 
 @lru_cache(maxsize=1024)
-def alike(shapes: tuple[Shape, ...], stacked: tuple[bool, ...] = ()) -> Rule:
-    """For arrays of one shape, and scalars. Those that are `stacked` have another axis in front."""
+def alike(shapes: tuple[Shape, ...], stacked: tuple[int, ...] = ()) -> Rule:
+    """For arrays of one shape, and scalars. Each has as many further axes in front as `stacked` says."""
     if not stacked:
         return Rule(shapes, _aligned(shapes, max(map(len, shapes))))
-    places = lambda axis: [(array, axis + is_stacked) for array, is_stacked in enumerate(stacked)]
+    places = lambda axis: [(array, axis + extra) for array, extra in enumerate(stacked)]
     return Rule(shapes, [_factor(shapes, places(axis)) for axis in range(len(shapes[0]) - stacked[0])])
 
 

@@ -18,6 +18,7 @@ from fjax.compiler.lists import cut
 from fjax.compiler.partition.factors import Place, Rule, alike, rule_of
 from fjax.compiler.partition.grid import Axes, Constraint, Grid, Split, Wish
 from fjax.compiler.partition.manual import Manual
+from fjax.compiler.partition.preparing import prepare
 from fjax.compiler.primitive import Identity, Primitive
 from fjax.compiler.primitives import views
 from fjax.compiler.primitives.calls import Cond
@@ -131,11 +132,11 @@ class Propagation:
         self._link(atom, copy)
         return copy
 
-    def _link(self, *atoms: Atom) -> None:
-        """Of these, a scan's stacked arrays have one axis more."""
+    def _link(self, *atoms: Atom, barred: Axes = ()) -> None:
+        """Of these, stacks have further first axes. The `barred` axes count as used, so they do not pass."""
         ndim = min(atom.type.ndim for atom in atoms)
-        rule = alike(tuple(atom.type.shape for atom in atoms), tuple(atom.type.ndim > ndim for atom in atoms))
-        self._nodes.append(_Node(atoms, 1, rule, None, [()] * len(rule.factors)))
+        rule = alike(tuple(atom.type.shape for atom in atoms), tuple(atom.type.ndim - ndim for atom in atoms))
+        self._nodes.append(_Node(atoms, 1, rule, None, [*[()] * len(rule.factors), barred]))
 
     def _links(self, *columns: Sequence[Atom]) -> None:
         for atoms in zip(*columns, strict=True):
@@ -151,6 +152,10 @@ class Propagation:
                     self.wished[id(equation)] = list(map(self._wish, inputs, operands))
                     for var, wish in zip(outputs, results):
                         self._fix(var, wish, _Turn.CONSTRAINED)
+                    if inside := primitive.inside(self.coarse):
+                        self._add(block := prepare(inside[0]))
+                        for atoms in zip((*self.wished[id(equation)], *outputs), (*block.inputs, *block.outputs)):
+                            self._link(*atoms, barred=self.coarse.refine([inside[1]])[0] or ())
                 case Transfer(place) if (asked := self.constraint(place, inputs[0].type)) is not None:
                     self._fix(outputs[0], asked, _Turn.CONSTRAINED)
                     self._link(*inputs, *outputs)

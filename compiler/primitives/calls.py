@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import field, replace
 from functools import partial
 from typing import Any
@@ -11,14 +11,14 @@ import numpy as np
 
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array
-from fjax.compiler.ir import ArrayType, Atom, Program, Var
+from fjax.compiler.ir import ArrayType, Atom, Program, Var, all_equations, memoized
 from fjax.compiler.lists import chosen, cut, either, merge, others, present, spread
 from fjax.compiler.primitive import Flags, Interpreter, Primitive, Recorder, Tangents, Unknown, primitive
 from fjax.compiler.primitives import elementwise, views
 from fjax.compiler.symbolic import guards
 from fjax.compiler.symbolic.dims import Dim, symbol
 from fjax.compiler.symbolic.sizing import Sizes, resize, resized
-from fjax.compiler.tracing import ProgramTrace, evaluate, trace_closed
+from fjax.compiler.tracing import ProgramTrace, evaluate, state, trace_closed
 from fjax.compiler.transforms.batch import batch_program, evaluate_batched, force_mapped, needs_serializing
 from fjax.compiler.transforms.forward import jvp_program
 from fjax.compiler.transforms.linear import known_operands, linear_flags, split_linear, transpose_program
@@ -159,6 +159,11 @@ def _for_each_element(per_example: Array, mapped: Array) -> Array:
     return views.broadcast_mapped(per_example, mapped.shape[1:])
 
 
+@memoized
+def _names_an_axis(program: Program) -> bool:
+    return any(equation.primitive.named_axes() for equation in all_equations(program))
+
+
 @primitive
 class Cond(Primitive):
     """(index, *operands): runs one branch. The index is an int32 scalar, and is clamped."""
@@ -179,12 +184,26 @@ class Cond(Primitive):
     def interpret(self, run: Interpreter, operands: Sequence[np.ndarray]) -> list[np.ndarray]:
         return run(self.branch_at(operands[0]), operands[1:])
 
+    def _exchanged_axes(self) -> dict[Hashable, Dim]:
+        if not any(map(_names_an_axis, self.branches)):
+            return {}
+        from fjax.compiler.primitives.variance import exchanged_axes  # It imports this module.
+
+        return {name: size for branch in self.branches for name, size in exchanged_axes(branch).items()}
+
     def _joined(self, transform: Callable[[Program, Flags | None], tuple[Program, Flags]]) -> tuple[Cond, Flags]:
         """Transforms every branch, forcing each result's flag on where any branch sets it."""
         flags = either(*(transform(branch, None)[1] for branch in self.branches))
         return Cond(tuple(transform(branch, flags)[0] for branch in self.branches)), flags
 
     def push_forward(self, primals: Sequence[Array], tangents: Tangents) -> tuple[Sequence[Array], Tangents]:
+        if axes := self._exchanged_axes():
+            from fjax.compiler.primitives.variance import push_forward_together
+
+            return push_forward_together(self, axes, primals, tangents)
+        return self.push_forward_alone(primals, tangents)
+
+    def push_forward_alone(self, primals: Sequence[Array], tangents: Tangents) -> tuple[Sequence[Array], Tangents]:
         cond, flags = self._joined(lambda branch, forced: jvp_program(branch, present(tangents[1:]), forced))
         results, result_tangents = cut(cond.bind(*primals, *nonzero(tangents)), len(flags))
         return results, spread(result_tangents, flags)
@@ -244,11 +263,14 @@ class Cond(Primitive):
         flags = either(mapped[1:], [dtypes.is_inexact(x.dtype) for x in rest])
         rest = force_mapped(rest, mapped[1:], flags, size)
         everywhere, results = (True,) * len(self.branches[0].outputs), list[Array]()
+        is_apart = state.batched_axis not in self._exchanged_axes()  # Or all examples add to each branch's results.
         for number, branch in enumerate(self.branches):
             is_taken = partial(_for_each_element, index == number)
             # An untaken branch may have infinite slopes, which must not reach the gradient as 0 * inf.
             inputs = [
-                elementwise.select(is_taken(x), x, elementwise.DontCare()(x)) if dtypes.is_inexact(x.dtype) else x
+                elementwise.select(is_taken(x), x, elementwise.DontCare()(x))
+                if is_apart and dtypes.is_inexact(x.dtype)
+                else x
                 for x in rest
             ]
             values, found = evaluate_batched(branch, inputs, flags, size)

@@ -1,14 +1,13 @@
 """Operations across the examples of a named axis. The `vmap` that names the axis turns them into plain ones.
 
-If the axis is longer than what that `vmap` maps, the rest of it lies on other ranks, each with an equal run of it.
-They then also become messages (see `ranks`).
+Where the axis spans ranks, `partition.blocks` first takes out what passes between those.
 """
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
+from typing import ClassVar
 
 import numpy as np
 
@@ -16,9 +15,8 @@ from fjax.compiler import dtypes
 from fjax.compiler.array import Array, as_array
 from fjax.compiler.errors import UnboundAxisError
 from fjax.compiler.ir import ArrayType
-from fjax.compiler.primitive import Communication, Flags, Interpreter, Primitive, Tangents, primitive, shares_parameters
-from fjax.compiler.primitives import elementwise, ranks, reductions, views
-from fjax.compiler.primitives.custom import CustomFunction
+from fjax.compiler.primitive import Communication, Flags, Interpreter, Tangents, primitive, shares_parameters
+from fjax.compiler.primitives import elementwise, reductions, views
 from fjax.compiler.primitives.indexing import Gather
 from fjax.compiler.symbolic.dims import Dim, static
 from fjax.compiler.tracing import state
@@ -26,7 +24,8 @@ from fjax.compiler.tracing import state
 
 def unbound(axis_name: Hashable) -> UnboundAxisError:
     return UnboundAxisError(
-        f"no enclosing vmap or pmap has an axis named {axis_name!r}.", f"Pass `axis_name={axis_name!r}` to one."
+        f"no enclosing vmap, pmap or shard_map has an axis named {axis_name!r}.",
+        f"Pass `axis_name={axis_name!r}` to one.",
     )
 
 
@@ -56,28 +55,16 @@ class Collective(Communication):
         (x,) = operands
         if state.batched_axis != self.axis_name:
             return [self.beside(x)], mapped
-        result, is_mapped = self.across(views.with_batch_axis(x, mapped[0], size), rank_count(self.size, size))
+        if isinstance(size, int) and size != self.size:  # It is in a rule that runs after the messages were made.
+            raise unbound(self.axis_name)
+        result, is_mapped = self.across(views.with_batch_axis(x, mapped[0], size))
         return [result], (is_mapped,)
 
     def beside(self, x: Array) -> Array:
         """The result when some other axis is mapped, which stays first."""
         return self(x)
 
-    def across(self, x: Array, count: int) -> tuple[Array, bool]:
-        """The result, and whether it is mapped, for this rank's part of the named axis, which `count` ranks share."""
-        raise NotImplementedError
-
-
-def rank_count(whole: Dim, local: Dim) -> int:
-    return 1 if whole == local else static([whole // local])[0]
-
-
-def ranks_behind(primitive: Primitive, local: Dim) -> int:
-    """How many ranks the collectives in it, over the axis that is being mapped, reach."""
-    if isinstance(primitive, Collective) and primitive.axis_name == state.batched_axis:
-        return rank_count(primitive.size, local)
-    inner = (equation.primitive for _, program in primitive.programs() for equation in program.equations)
-    return max((ranks_behind(each, local) for each in inner), default=1)
+    across: ClassVar[Callable[..., tuple[Array, bool]]]  # From all examples' operands, the result, and if it is mapped.
 
 
 @primitive
@@ -88,15 +75,10 @@ class AxisIndex(Collective):
         return [ArrayType((), dtypes.INT32)]
 
     def vectorize(self, operands: Sequence[Array], mapped: Flags, size: Dim) -> tuple[Sequence[Array], Flags]:
-        positions, count = views.iota((size,), 0), rank_count(self.size, size)
-        return [positions if count == 1 else positions + ranks.RankIndex(count)() * size], (True,)
+        return [views.iota((size,), 0)], (True,)
 
-
-def _tangent_of_extreme(x: Array, extreme: Array, tangents: Tangents, total: Callable[[Array], Array]) -> Array:
-    """Those that tie for it share alike, as in a reduction."""
-    assert tangents[0] is not None
-    is_chosen = elementwise.convert(x == extreme, x.dtype)
-    return total(tangents[0] * is_chosen) / total(is_chosen)
+    def across(self) -> tuple[Array, bool]:
+        return views.iota((self.size,), 0), True
 
 
 @primitive
@@ -108,21 +90,13 @@ class AllReduce(Collective):
     def push_forward(self, primals: Sequence[Array], tangents: Tangents) -> tuple[Sequence[Array], Tangents]:
         if self.operation == "add":
             return super().push_forward(primals, tangents)
-        result = self(*primals)
-        return [result], [_tangent_of_extreme(primals[0], result, tangents, replace(self, operation="add"))]
+        assert tangents[0] is not None
+        result, total = self(*primals), replace(self, operation="add")
+        is_chosen = elementwise.convert(primals[0] == result, result.dtype)  # Those that tie share alike.
+        return [result], [total(tangents[0] * is_chosen) / total(is_chosen)]
 
-    def across(self, x: Array, count: int) -> tuple[Array, bool]:
-        def reduced(y: Array, operation: str = self.operation) -> Array:
-            total = reductions.reduce(operation, y, [0])
-            return total if count == 1 else ranks.reduce(operation, total, count)
-
-        def rule(primals: Sequence[Array], tangents: Tangents) -> tuple[Sequence[Array], Tangents]:
-            result = reduced(primals[0])  # Ties are counted over all examples at once, and not rank by rank.
-            return [result], [_tangent_of_extreme(primals[0], result, tangents, lambda y: reduced(y, "add"))]
-
-        if count == 1 or self.operation == "add":
-            return reduced(x), False
-        return CustomFunction(lambda y: [reduced(y)], rule)(x)[0], False
+    def across(self, x: Array) -> tuple[Array, bool]:
+        return reductions.reduce(self.operation, x, [0]), False
 
 
 @primitive
@@ -138,8 +112,8 @@ class AllGather(Collective):
     def beside(self, x: Array) -> Array:
         return views.move_axis(self(x), 1, 0)
 
-    def across(self, x: Array, count: int) -> tuple[Array, bool]:
-        return x if count == 1 else views.reshape(ranks.RankGather(count)(x), (self.size, *x.shape[1:])), False
+    def across(self, x: Array) -> tuple[Array, bool]:
+        return x, False
 
 
 @primitive
@@ -155,12 +129,8 @@ class SumScatter(Collective):
     def beside(self, x: Array) -> Array:
         return self(views.move_axis(x, 0, 1))
 
-    def across(self, x: Array, count: int) -> tuple[Array, bool]:
-        total = reductions.reduce("add", x, [0])
-        if count > 1:
-            parts = views.reshape(total, (count, x.shape[0], *x.shape[2:]))
-            total = ranks.sum_scatter(parts, count)
-        return total, True
+    def across(self, x: Array) -> tuple[Array, bool]:
+        return reductions.reduce("add", x, [0]), True
 
 
 @primitive
@@ -170,12 +140,8 @@ class AllToAll(Collective):
     def beside(self, x: Array) -> Array:
         return views.move_axis(self(views.move_axis(x, 0, 1)), 1, 0)
 
-    def across(self, x: Array, count: int) -> tuple[Array, bool]:
-        if count == 1:
-            return views.move_axis(x, 1, 0), True
-        local, _, *rest = x.shape
-        parts = views.move_axis(views.reshape(x, (local, count, local, *rest)), 1, 0)
-        return views.reshape(views.move_axis(ranks.RankExchange(count)(parts), 2, 0), x.shape), True
+    def across(self, x: Array) -> tuple[Array, bool]:
+        return views.move_axis(x, 1, 0), True
 
 
 @primitive
@@ -187,23 +153,11 @@ class Permute(Collective):
     def transpose(self, cotangent: Array) -> Array:
         return replace(self, pairs=tuple(sorted((to, source) for source, to in self.pairs)))(cotangent)
 
-    def across(self, x: Array, count: int) -> tuple[Array, bool]:
-        """Each pair of positions within a rank is one message. Zeros fill the last row of the table."""
-        (local,), routes = static(x.shape[:1]), defaultdict[tuple[int, int], list[tuple[int, int]]](list)
-        rows, picks = [x], np.full((count, local), -1, np.int32)
-        for source, to in self.pairs:
-            if source // local == to // local:
-                picks[divmod(to, local)] = source % local
-            else:
-                routes[source % local, to % local].append((source // local, to // local))
-        for (source, to), pairs in sorted(routes.items()):
-            picks[[rank for _, rank in pairs], to] = local + len(rows) - 1
-            rows.append(ranks.RankSend(count, tuple(sorted(pairs)))(views.slice_along(x, 0, source, 1)))
-        if (picks < 0).any():
-            picks[picks < 0] = local + len(rows) - 1
-            rows.append(views.zeros(x.type.with_shape((1, *x.shape[1:]))))
-        own = as_array(picks[0]) if count == 1 else rows_at(as_array(picks), ranks.RankIndex(count)())
-        return rows_at(views.Concatenate(0)(*rows) if len(rows) > 1 else x, own), True
+    def across(self, x: Array) -> tuple[Array, bool]:
+        (size,), sources = static(x.shape[:1]), {to: source for source, to in self.pairs}
+        if len(sources) < size:
+            x = views.Concatenate(0)(x, views.zeros(x.type.with_shape((1, *x.shape[1:]))))
+        return rows_at(x, as_array(np.array([sources.get(to, size) for to in range(size)], np.int32))), True
 
 
 def rows_at(x: Array, index: Array) -> Array:

@@ -15,9 +15,8 @@ from fjax.compiler.errors import DifferentiationError
 from fjax.compiler.ir import ArrayType, Atom, Literal, Program, Var, memoized
 from fjax.compiler.lists import chosen, cut, either, fixpoint, merge, others, present, spread
 from fjax.compiler.primitive import Flags, Interpreter, Primitive, Recorder, Tangents, Unknown, primitive
-from fjax.compiler.primitives import elementwise, ranks, reductions, views
+from fjax.compiler.primitives import elementwise, reductions, views
 from fjax.compiler.primitives.calls import Cond, Transformable, check_operands, nonzero
-from fjax.compiler.primitives.collectives import ranks_behind
 from fjax.compiler.primitives.indexing import Gather, Scatter
 from fjax.compiler.symbolic.dims import Dim, at_most, maximum, static
 from fjax.compiler.tracing import evaluate, trace_closed
@@ -127,7 +126,7 @@ class While(Primitive):
         moving = either(moving, [diverges and each for each in changes])
         condition = batch_program(self.condition, fixed + moving, size)[0]
         body = batch_program(self.body, fixed + moving, size, moving)[0]
-        loop = _until_all_stop(condition, body, ranks_behind(self, size)) if diverges else While(condition, body)
+        loop = _until_all_stop(condition, body) if diverges else While(condition, body)
         return loop.bind(*force_mapped(operands, mapped, fixed + moving, size)), moving
 
     def prune(self, used: Flags, operand_count: int) -> tuple[Primitive, Flags, Flags]:
@@ -143,8 +142,8 @@ def _without_residuals(split: Split) -> Program:
     return drop_dead_code(Program(known.inputs, known.equations, known.outputs[: split.known_count]))
 
 
-def _until_all_stop(condition: Program, body: Program, rank_count: int) -> While:
-    """A divergent loop, with a condition for each example. One that has stopped keeps its carry, on any rank."""
+def _until_all_stop(condition: Program, body: Program) -> While:
+    """A divergent loop, with a condition for each example. One that has stopped keeps its carry."""
 
     def step(*inputs: Array) -> list[Array]:
         (running,) = evaluate(condition, inputs)
@@ -153,8 +152,7 @@ def _until_all_stop(condition: Program, body: Program, rank_count: int) -> While
         return [old if new is old else masked(new, old) for new, old in pairs]
 
     def any_running(*inputs: Array) -> list[Array]:
-        here = reductions.reduce("max", evaluate(condition, inputs)[0], [0])
-        return [here if rank_count == 1 else ranks.reduce("max", here, rank_count)]
+        return [reductions.reduce("max", evaluate(condition, inputs)[0], [0])]
 
     return While(trace_closed(any_running, body.input_types), trace_closed(step, body.input_types))
 

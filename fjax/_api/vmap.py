@@ -20,6 +20,7 @@ from fjax.backends.memory.placement import meshes
 from fjax.compiler.array import Array
 from fjax.compiler.errors import ArgumentError, ShapeError
 from fjax.compiler.lists import chosen, merge, others, present, spread
+from fjax.compiler.primitive import Flags
 from fjax.compiler.primitives import views
 from fjax.compiler.symbolic.dims import Dim
 from fjax.compiler.tracebacks import boundary
@@ -98,10 +99,10 @@ def map_axis(
     axis_name: Hashable,
     axis_size: Dim | None,
     spmd_axis_name: Hashable = None,
-    over_devices: bool = False,
+    on_devices: Callable[..., tuple[list[Array], Flags]] | None = None,
 ) -> Function:
-    """What `vmap` and `pmap` share. `batch.vmap` explains `over_devices`."""
-    where = f"vmap of {name_of(fun)}"
+    """What `vmap` and `pmap` share. The latter maps `on_devices`, and None in its `out_axes` takes the first result."""
+    where = f"{'pmap' if on_devices else 'vmap'} of {name_of(fun)}"
     in_axes = tuple(in_axes) if isinstance(in_axes, list) else in_axes
     _check_axes(in_axes, "in_axes")
     _check_axes(out_axes, "out_axes")
@@ -129,13 +130,15 @@ def map_axis(
             from fjax._api.meshes import staging
 
             function = staging.declaring(flat, spread(staging.row_shardings(arrays), mapped))
-        results, are_mapped = batch.vmap(
-            function, merge(mapped, arrays, others(leaves, mapped)), mapped, size, where, names, axis_name, over_devices
-        )
+        arguments = merge(mapped, arrays, others(leaves, mapped))
+        results, are_mapped = (on_devices or batch.vmap)(function, arguments, mapped, size, where, names, axis_name)
 
         tree = flat.result_structure.unflatten(results)
         for position, axis in enumerate(result_axes(tree)):
             if axis is None and not are_mapped[position]:
+                continue
+            if axis is None and on_devices:
+                results[position] = results[position][0]
                 continue
             result = views.with_batch_axis(results[position], are_mapped[position], size)
             if axis is None or not -result.ndim <= axis < result.ndim:

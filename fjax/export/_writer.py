@@ -13,6 +13,7 @@ from fjax.compiler.errors import FjaxError, Source, UnsupportedError
 from fjax.compiler.ir import ArrayType, Atom, Literal, Program
 from fjax.compiler.primitives.calls import Call
 from fjax.compiler.primitives.external import decomposed
+from fjax.compiler.primitives.variance import DeviceMap
 from fjax.compiler.symbolic import dims, sizing
 from fjax.compiler.symbolic.dims import Dim
 from fjax.export import _operations as table
@@ -99,6 +100,8 @@ class _Writer:
                 numbers.update(zip(outputs, use(inputs)))
                 continue
             primitive = decomposed(primitive, inputs)
+            if isinstance(primitive, DeviceMap):
+                primitive = Call(primitive.program)
             if (name := table.NAMES.get(type(primitive))) is None:
                 what, advice = table.REFUSED.get(primitive.name, (f"the operation {primitive.name}", ""))
                 raise _at(UnsupportedError(f"a file cannot hold {what}.", advice), source)

@@ -53,7 +53,7 @@ Groups = Sequence[Sequence[int]] | None
 
 
 class _Axis:
-    """Named axes taken as one, from the side of one slice."""
+    """Named axes taken as one, from the side of one slice. With `groups`, all values are gathered and picked from."""
 
     def __init__(self, axis_name: Hashable, groups: Groups = None) -> None:
         names, sizes = axis_name if isinstance(axis_name, tuple | list) else [axis_name], dict(state.axes)
@@ -67,11 +67,6 @@ class _Axis:
             raise ArgumentError(
                 f"the groups {groups} do not divide up an axis of size {self.size}.", "List each position once."
             )
-
-    @property
-    def is_plain(self) -> bool:
-        """Whether one primitive reaches just the right slices. Otherwise all values are gathered, and picked from."""
-        return len(self.parts) == 1 and self.groups is None
 
     @property
     def positions(self) -> range:
@@ -134,9 +129,26 @@ class _Axis:
             x = views.reshape(x, (*x.shape[:axis], count, length // count, *x.shape[axis + 1 :]))
         return views.move_axis(x, axis, 0)
 
+    def scatter(self, shares: Array) -> Array:
+        """The sum over the group of this slice's share."""
+        if self.groups is not None:
+            return self.own_share(self.reduce("add", shares))
+        shares = views.reshape(shares, (*(size for _, size in self.parts), *shares.shape[1:]))
+        for name, size in self.parts:
+            shares = SumScatter(name, size)(shares)
+        return shares
+
+    def deal(self, shares: Array) -> Array:
+        """This slice's share from each one of its group."""
+        if self.groups is not None:
+            return self.own_share(views.move_axis(self.gather(shares), 1, 0))
+        x = views.reshape(shares, (*(size for _, size in self.parts), *shares.shape[1:]))
+        for axis, (name, size) in enumerate(self.parts):
+            x = views.move_axis(AllToAll(name, size)(views.move_axis(x, axis, 0)), 0, axis)
+        return views.reshape(x, shares.shape)
+
     def own_share(self, shares: Array) -> Array:
-        place = self.index() if self.groups is None else self.look_up(lambda own: self.group_of(own).index(own))
-        return rows_at(shares, place)
+        return rows_at(shares, self.look_up(lambda own: self.group_of(own).index(own)))
 
 
 def _each(function: Callable[[Array], Array], tree: Any, operation: str) -> Any:
@@ -221,8 +233,9 @@ def psum_scatter(
 ) -> Any:
     """Reduce-scatter: of the sum, each slice gets an entry along `scatter_dimension`, or if `tiled` a run."""
     axis = _Axis(axis_name, axis_index_groups)
-    scatter = SumScatter(*axis.parts[0]) if axis.is_plain else lambda y: axis.own_share(axis.reduce("add", y))
-    return _each(lambda leaf: scatter(axis.shares(leaf, scatter_dimension, tiled, "psum_scatter")), x, "psum_scatter")
+    return _each(
+        lambda leaf: axis.scatter(axis.shares(leaf, scatter_dimension, tiled, "psum_scatter")), x, "psum_scatter"
+    )
 
 
 def all_to_all(
@@ -239,10 +252,7 @@ def all_to_all(
     With `tiled`, it deals out runs of entries, and concatenates them.
     """
     axis = _Axis(axis_name, axis_index_groups)
-    deal = (
-        AllToAll(*axis.parts[0]) if axis.is_plain else lambda y: axis.own_share(views.move_axis(axis.gather(y), 1, 0))
-    )
-    received = lambda leaf: deal(axis.shares(leaf, split_axis, tiled, "all_to_all"))
+    received = lambda leaf: axis.deal(axis.shares(leaf, split_axis, tiled, "all_to_all"))
     return _each(lambda leaf: _joined(received(leaf), concat_axis, tiled), x, "all_to_all")
 
 
@@ -260,7 +270,7 @@ def ppermute(x: Any, axis_name: Hashable, perm: Sequence[tuple[int, int]]) -> An
                 f"ppermute cannot send along {pairs}, on an axis of size {axis.size}.",
                 "Use each position at most once as a source, and at most once as a destination.",
             )
-    if axis.is_plain:
+    if len(axis.parts) == 1:
         return _each(Permute(*axis.parts[0], tuple(sorted(pairs))), x, "ppermute")
     sources = {destination: source for source, destination in pairs}
 

@@ -34,13 +34,9 @@ def _format(self: Array) -> Any:
     return format_of(_sharding(self), self.ndim)
 
 
-def _spread(self: Array) -> placement.Spread | None:
-    return self.data if type(self) is Concrete and isinstance(self.data, placement.Spread) else None
-
-
 def _settle(self: Array) -> placement.Remote | None:
     if type(self) is Concrete:
-        return _spread(self) or placement.settle(self)
+        return placement.settle(self)
     self.known_value("array")  # A tracer has no memory, and explains that.
     return None
 
@@ -72,19 +68,12 @@ def _addressable_shards(self: Array) -> list[Shard]:
 
 def _shards(self: Array) -> list[Shard]:
     """The part on each device. An array on one device is its only shard."""
-    spread, index = _settle(self), (slice(None),) * self.ndim
+    _settle(self)
     if (sharding := placement.place_of(self).sharding) is not None:
         from fjax._api.meshes.assembly import shards_of
 
         return shards_of(concrete(self), sharding)
-    if not isinstance(spread, placement.Spread):
-        return [Shard(_device(self), index, 0, self)]
-    shards, axis = [], spread.axis
-    type = self.type.with_shape(tuple(1 if each == axis else size for each, size in enumerate(self.shape)))
-    for number, (device, part) in enumerate(zip(spread.devices, spread.pieces())):
-        own = tuple(slice(number, number + 1) if each == axis else slice(None) for each in range(self.ndim))
-        shards.append(Shard(device, own, number if axis is None else 0, Concrete(part, type)))
-    return shards
+    return [Shard(_device(self), (slice(None),) * self.ndim, 0, self)]
 
 
 def _to_device(self: Array, device: Any, /, *, stream: Any = None) -> Array:
@@ -109,13 +98,11 @@ MEMBERS: dict[str, Any] = {
     ),
     "copy_to_host_async": _copy_to_host_async,
     "device": property(lambda self: sharding if (sharding := _sharding(self)).num_devices > 1 else _device(self)),
-    "devices": lambda self: set(spread.devices) if (spread := _spread(self)) else _sharding(self).device_set,
+    "devices": lambda self: _sharding(self).device_set,
     "format": property(_format),
     "global_shards": property(_shards),
     "is_fully_addressable": property(lambda self: _sharding(self).is_fully_addressable),
-    "is_fully_replicated": property(
-        lambda self: spread.axis is None if (spread := _spread(self)) else _sharding(self).is_fully_replicated
-    ),
+    "is_fully_replicated": property(lambda self: _sharding(self).is_fully_replicated),
     "is_ready": _is_ready,
     "on_device_size_in_bytes": lambda self: self.nbytes,
     "platform": lambda self: _device(self).platform,

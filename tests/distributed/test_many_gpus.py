@@ -112,7 +112,7 @@ def test_a_step_is_made_once_and_then_neither_copies_nor_waits(machine, configur
     x = fjax.device_put_sharded(list(X), fjax.devices())
     first = fjax.device_put_replicated(np.zeros(6, np.float32), fjax.devices())
     state = step(first, np.zeros(6, np.float32), frozen, x)
-    addresses = lambda: [shard.memory.ptr for array in state for shard in array.data.shards]
+    addresses = lambda: [piece.data.memory.ptr for array in state for piece in array.data.pieces]
     before, homes = machine.counts.copy(), addresses()
     for _ in range(4):
         state = step(*state, frozen, x)

@@ -67,6 +67,14 @@ def test_gradients_pass_through_pmap():
     np.testing.assert_array_equal(fjax.grad(total)(X), 8 * X)
 
 
+@pytest.mark.parametrize("mapping", [fjax.vmap, fjax.pmap])
+def test_a_slice_that_skips_a_branch_has_its_part_in_the_gradient_of_its_collective(mapping):
+    f = lambda x: lax.cond(lax.axis_index("i") == 0, lambda: lax.psum(x, "i") * x, lambda: -x).sum()
+    wanted = np.vstack([X.sum(0) + X[0], *[X[0] - 1] * 3])
+    np.testing.assert_array_equal(mapping(fjax.grad(f), axis_name="i")(X), wanted)
+    np.testing.assert_array_equal(fjax.grad(lambda x: mapping(f, axis_name="i")(x).sum())(X), wanted)
+
+
 def test_values_are_stacked_for_the_devices():
     assert [device.id for device in fjax.devices()] == [0, 1, 2, 3]
     np.testing.assert_array_equal(fjax.device_put_sharded(list(X), fjax.devices()), X)

@@ -21,6 +21,7 @@ from fjax._command import inspect as inspect_command
 from fjax.compiler import primitives
 from fjax.compiler.primitive import Primitive
 from fjax.compiler.primitives.external import External
+from fjax.compiler.primitives.variance import DeviceMap
 from fjax.export import ExportFileError, _container, _reader
 from fjax.export._operations import IDENTITIES, NAMES, OPERATIONS, REFUSED
 
@@ -37,7 +38,7 @@ def test_every_primitive_has_a_row_with_its_fields_or_is_refused():
         importlib.import_module(f"{primitives.__name__}.{module.name}")
     classes = {x for x in subclasses(Primitive) if "name" in vars(x) and x.__module__.startswith("fjax.")}
     classes = {x for x in classes if not x.__module__.startswith("fjax.backends.")}  # Made only as a back end compiles.
-    classes -= subclasses(External)  # A file holds their decompositions.
+    classes -= subclasses(External) | subclasses(DeviceMap)  # A file holds their decompositions.
     assert {x.name for x in classes - NAMES.keys()} == {*REFUSED, *(x.name for x in IDENTITIES)}
     left_out = {"call": {"sizes", "title"}, "checkpoint": {"policy"}, "custom_jvp": {"rule", "kind", "title"}}
     left_out["while"] = {"carries_mask"}  # Only the optimiser sets it.

@@ -21,6 +21,7 @@ from fjax.compiler.ir import Program, all_equations
 from fjax.compiler.primitives.callbacks import Callback
 from fjax.compiler.primitives.collectives import Collective
 from fjax.compiler.primitives.matrices import SMALL_SIDE
+from fjax.compiler.primitives.variance import DeviceMap
 from fjax.compiler.schedule.loops import Invocation, Kernel, Plan, all_steps
 from fjax.compiler.symbolic import dims
 from fjax.compiler.symbolic.ranges import ranges_of
@@ -89,8 +90,9 @@ def _refusal(what: str, source: Source | None, advice: str) -> UnsupportedError:
 
 
 def _refuse_collectives(program: Program) -> None:
+    mapped = {name for x in all_equations(program) if isinstance(x.primitive, DeviceMap) for name in x.primitive.names}
     for primitive, _, _, source in all_equations(program):
-        if isinstance(primitive, Collective):
+        if isinstance(primitive, Collective) and primitive.axis_name not in mapped:
             what = f"the collective {primitive.name} over {primitive.axis_name!r}"
             raise _refusal(what, source, "Export the function together with the vmap that names this axis.")
 

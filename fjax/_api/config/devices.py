@@ -203,9 +203,9 @@ def device_put_sharded(shards: Sequence[Any], devices: Sequence[Device]) -> Any:
 
     def stack(*leaves: Any) -> Array:
         if is_spread:
-            from fjax.backends.cluster import multi_gpu
+            from fjax._api.meshes import slices
 
-            return multi_gpu.stack(list(map(concrete, promote_dtypes(*map(to_array, leaves)))), named, is_committed)
+            return slices.stack(list(map(concrete, promote_dtypes(*map(to_array, leaves)))), named)
         parts = promote_dtypes(*(gather(to_array(leaf)) for leaf in leaves))
         return views.Concatenate(0)(*(views.reshape(x, (1, *x.shape)) for x in parts))
 

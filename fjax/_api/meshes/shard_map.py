@@ -1,4 +1,4 @@
-"""`shard_map`. The devices of a mesh share one processor, so it is a `vmap` over each named axis."""
+"""`shard_map`: cuts the arguments into blocks, traces the function on one device's, and joins the results."""
 
 import functools
 import math
@@ -6,7 +6,16 @@ import operator
 from collections.abc import Collection, Hashable, Sequence
 from typing import Any
 
-from fjax._api.arguments import Flattened, Function, argument_names, check_callable, leaf_names, name_of, to_arrays
+from fjax._api.arguments import (
+    Flattened,
+    Function,
+    Names,
+    argument_names,
+    check_callable,
+    leaf_names,
+    name_of,
+    to_arrays,
+)
 from fjax._api.config.devices import placed, to_device
 from fjax._api.meshes.constraints import without_axes
 from fjax._api.shapes import typeof
@@ -16,12 +25,18 @@ from fjax.compiler.array import Array
 from fjax.compiler.config import changed, settings
 from fjax.compiler.errors import ArgumentError
 from fjax.compiler.lists import chosen, merge, others, present
+from fjax.compiler.partition.shard_map import ShardMap
+from fjax.compiler.primitive import Primitive
 from fjax.compiler.primitives import views
+from fjax.compiler.primitives.calls import Call
 from fjax.compiler.primitives.collectives import unbound
+from fjax.compiler.primitives.custom import CustomFunction
 from fjax.compiler.primitives.variance import Vary
+from fjax.compiler.symbolic.dims import Shape
 from fjax.compiler.tracebacks import boundary
-from fjax.compiler.tracing import EAGER, FlatFunction, state
-from fjax.compiler.transforms import batch
+from fjax.compiler.tracing import EAGER, ProgramTrace, Tracer, naming_axes, state, trace_closed, trace_program
+from fjax.compiler.transforms.batch import uses_axis
+from fjax.compiler.transforms.prune import has_effects
 from fjax.sharding._context import get_abstract_mesh
 from fjax.sharding._mesh import AbstractMesh, AxisType, Mesh
 from fjax.sharding._named import NamedSharding, PartitionSpec, Splits
@@ -37,22 +52,43 @@ class _Infer:
 _INFER: Any = _Infer()
 
 
+def _leading(splits: Splits, sizes: dict[Hashable, int]) -> tuple[Hashable, ...]:
+    return tuple(name for name in sizes if name in sum(splits, ()))
+
+
+def _block_shape(x: Array, splits: Splits, sizes: dict[Hashable, int]) -> Shape:
+    return tuple(size // math.prod(sizes[name] for name in names) for size, names in zip(x.shape, splits))
+
+
 def _cut(x: Array, splits: Splits, sizes: dict[Hashable, int]) -> Array:
     """The blocks of an array, along one leading axis for each of the mesh's that it is split over, in their order."""
     shape, labels = [], list[Hashable]()
-    for size, names in zip(x.shape, splits):
-        shape += [*(sizes[name] for name in names), size // math.prod(sizes[name] for name in names)]
+    for size, names in zip(_block_shape(x, splits, sizes), splits):
+        shape += [*(sizes[name] for name in names), size]
         labels += [*names, None]
-    order = [labels.index(name) for name in sizes if name in labels]
+    order = map(labels.index, _leading(splits, sizes))
     return views.transpose(views.reshape(x, tuple(shape)), [*order, *(i for i, x in enumerate(labels) if x is None)])
 
 
 def _joined(blocks: Array, splits: Splits, sizes: dict[Hashable, int]) -> Array:
     """The inverse of `_cut`."""
-    leading = [name for name in sizes if name in sum(splits, ())]
+    leading = _leading(splits, sizes)
     groups = [[*map(leading.index, names), len(leading) + axis] for axis, names in enumerate(splits)]
     shape = tuple(math.prod(blocks.shape[axis] for axis in group) for group in groups)
     return views.reshape(views.transpose(blocks, [axis for group in groups for axis in group]), shape)
+
+
+class _Eagerly(ProgramTrace):
+    """Outside all transforms, what every device shares is computed at once, so that Python can branch on it."""
+
+    def process(self, primitive: Primitive, operands: Sequence[Array]) -> list[Array]:
+        waits = has_effects(primitive) or any(uses_axis(primitive, name) for name, _ in state.axes)
+        if waits or any(isinstance(x, Tracer) for x in operands):
+            return self.record(primitive, operands)
+        return self.parent.process(primitive, operands)
+
+    def process_custom(self, custom: CustomFunction, operands: Sequence[Array]) -> list[Array]:
+        return list(custom.function(*operands))  # Nothing outside can ask for the rule.
 
 
 class _Call:
@@ -87,63 +123,72 @@ class _Call:
             raise ArgumentError(f"`{role}` of {self.where} names {stray}, which it does not map.", "See `axis_names`.")
         return splits
 
-    def over(
-        self, axes: Sequence[Hashable], body: FlatFunction, splits: Sequence[Splits], names: Any, *blocks: Array
-    ) -> Sequence[Array]:
-        if not axes:
-            return body(*blocks)
-        name, size = axes[0], self.sizes[axes[0]]
-        inner, mapped = (
-            functools.partial(self.over, axes[1:], body, splits, names),
-            [name in sum(x, ()) for x in splits],
-        )
-        results, are_mapped = batch.vmap(
-            inner, blocks, tuple(mapped), size, self.where, axis_name=name, over_devices=True
-        )
-        for position, (x, varies) in enumerate(zip(results, are_mapped)):
-            if name in sum(self.out_splits[position], ()):
-                results[position] = views.with_batch_axis(x, varies, size)
-            elif varies and self.check_vma and size > 1:
-                raise ArgumentError(
-                    f"{names()[position]} of {self.where} may vary along the axis {name!r}, "
-                    f"which its entry {self.out_specs[position]} in `out_specs` does not name.",
-                    "Name the axis there, reduce over it with `lax.psum`, or pass `check_vma=False`.",
-                )
-            elif varies:
-                results[position] = views.reshape(views.slice_along(x, 0, 0, 1), x.shape[1:])
-        return results
-
     def run(self, f: Function, args: tuple[Any, ...], in_specs: Any, out_specs: Any) -> Any:
         leaves, structure = tree_flatten((args, {}))
         specs = repeat_prefix(in_specs, args, "`in_specs`", "the tuple of positional arguments")
         given = present(specs)  # The others reach the function as they are.
-        arrays = to_arrays(chosen(leaves, given), lambda: chosen(argument_names(f, args, {}), given), self.where)
+        names = lambda: chosen(argument_names(f, args, {}), given)
+        arrays = to_arrays(chosen(leaves, given), names, self.where)
         specs = [self.inferred(x) if spec is _INFER else spec for x, spec in zip(arrays, chosen(specs, given))]
         splits = [self.splits(x, spec, "in_specs") for x, spec in zip(arrays, specs)]
         flat = Flattened(f, structure, self.where)
         tree = lambda: flat.result_structure.unflatten(range(flat.result_structure.num_leaves))
 
+        is_traced = [any(each) or state.trace is not EAGER for each in splits]
+        traced, traced_splits = chosen(arrays, is_traced), chosen(splits, is_traced)
+
         def body(*blocks: Array) -> Sequence[Array]:
-            for block, x, each in zip(blocks, arrays, splits):
-                if any(each) and (sharding := sharding_of(x)):
-                    declare([block], [without_axes(sharding, self.sizes)])
-            with changed(**self.inside):
-                results = flat(*merge(given, blocks, others(leaves, given)))
+            declare(blocks, [(sharding := sharding_of(x)) and without_axes(sharding, self.sizes) for x in traced])
+            with changed(**self.inside), naming_axes((*state.axes, *self.sizes.items())):
+                results = flat(
+                    *merge(given, merge(is_traced, blocks, others(arrays, is_traced)), others(leaves, given))
+                )
             self.out_specs = repeat_prefix(out_specs, tree(), "`out_specs`", "the result")
             self.out_splits = [self.splits(x, spec, "out_specs") for x, spec in zip(results, self.out_specs)]
             self.rest = [self.not_mapped(x) for x in results]
             return results
 
-        blocks = [_cut(x, each, self.sizes) for x, each in zip(arrays, splits)]
-        results = self.over(list(self.sizes), body, splits, lambda: leaf_names(tree(), "result"), *blocks)
-        whole = [_joined(x, each, self.sizes) for x, each in zip(results, self.out_splits)]
+        types = [x.type.with_shape(_block_shape(x, each, self.sizes)) for x, each in zip(traced, traced_splits)]
+        trace = _Eagerly(self.where) if state.trace is EAGER else None
+        input_names = lambda: chosen(names(), is_traced)
+        block, captured = trace_program(body, types, self.where, trace=trace, input_names=input_names)
+        operands, splits = [*captured, *traced], [*(((),) * x.ndim for x in captured), *traced_splits]
+        in_axes, out_axes = (tuple(_leading(each, self.sizes) for each in all) for all in (splits, self.out_splits))
+        mesh = self.mesh if isinstance(self.mesh, Mesh) else None
+        axes, enclosing = tuple(self.sizes.items()), get_abstract_mesh().manual_axes
+        mapped = ShardMap(block, axes, in_axes, out_axes, self.check_vma, enclosing=enclosing, mesh=mesh)
+        if self.check_vma:
+            self.check_variance(mapped, lambda: leaf_names(tree(), "result"))
+        return flat.result_structure.unflatten(self.apply(mapped, operands, splits))
+
+    def check_variance(self, mapped: ShardMap, names: Names) -> None:
+        for position, (found, named) in enumerate(zip(mapped.giving_all().out_axes, mapped.out_axes)):
+            if stray := [name for name in found if name not in named and self.sizes[name] > 1]:
+                raise ArgumentError(
+                    f"{names()[position]} of {self.where} may vary along the axis {stray[0]!r}, "
+                    f"which its entry {self.out_specs[position]} in `out_specs` does not name.",
+                    "Name the axis there, reduce over it with `lax.psum`, or pass `check_vma=False`.",
+                )
+
+    def apply(self, mapped: ShardMap, operands: Sequence[Array], splits: Sequence[Splits]) -> list[Array]:
         joined = [tuple(map(operator.add, *pair)) for pair in zip(self.out_splits, self.rest)]
         shardings = list(map(NamedSharding(self.mesh, PartitionSpec())._with_splits, joined))
         if state.trace is EAGER:  # JAX then keeps the spelling of `out_specs`.
             shardings = [
                 x if any(rest) else x.update(spec=y) for x, y, rest in zip(shardings, self.out_specs, self.rest)
             ]
-        return flat.result_structure.unflatten([placed(x, each, self.where) for x, each in zip(whole, shardings)])
+        elif not self.sizes.keys() >= set(self.mesh.auto_axes):  # The compiler may yet split them along the others.
+            free = PartitionSpec.UNCONSTRAINED
+            shardings = [x.update(spec=[names or free for names in each]) for x, each in zip(shardings, joined)]
+
+        def whole(*arrays: Array) -> list[Array]:
+            stacks = mapped.bind(*(_cut(x, each, self.sizes) for x, each in zip(arrays, splits)))
+            results = [_joined(x, each, self.sizes) for x, each in zip(stacks, self.out_splits)]
+            return [placed(x, each, self.where) for x, each in zip(results, shardings)]
+
+        # As one call, it is one compiled program outside `jit` too, and so is each of its derivatives.
+        results = Call(trace_closed(whole, [x.type for x in operands]), title="shard_map").bind(*operands)
+        return [placed(x, each, self.where) for x, each in zip(results, shardings)]
 
     def not_mapped(self, block: Array) -> Splits:
         """How a block is split further, over the other axes of the mesh."""

@@ -16,6 +16,7 @@ from primitive_cases import CASES, DIFFERENTIABLE, DTYPES, TYPED, build, build_i
 
 import fjax
 from fjax.backends.cpu.target import runnable_targets
+from fjax.compiler.partition.shard_map import ShardMap
 from fjax.compiler.primitive import PRIMITIVES
 from fjax.compiler.primitives.external import External
 from fjax.compiler.primitives.variance import Follow, Vary
@@ -94,7 +95,7 @@ def test_every_primitive_has_a_case():
     # Only symbolic sizes keep the first (test_symbolic_sizes.py). vmap and grad use up the others while tracing
     # (test_named_axes.py, test_custom_vjp.py).
     collectives = {"axis_index", "all_reduce", "all_gather", "sum_scatter", "all_to_all", "permute"}
-    collectives |= {Vary.name, Follow.name}  # Those of shard_map (test_meshes.py).
+    collectives |= {Vary.name, Follow.name, ShardMap.name}  # Those of shard_map (test_meshes.py).
     messages = {p.name for p in PRIMITIVES if p.name.startswith("rank_")}  # They need a job (test_distributed.py).
     fused = {"attention", "attention_gradient"}  # Only a GPU's optimiser makes them (test_attention_fusion.py).
     assert set(missing) == {"dim_value", "opaque_linear", "check", *collectives, *messages, *fused}

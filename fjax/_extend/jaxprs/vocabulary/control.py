@@ -10,6 +10,7 @@ from fjax._extend.jaxprs.vocabulary.movement import number
 from fjax._extend.wrapped import DebugInfo
 from fjax.compiler.ir import Program
 from fjax.compiler.lists import chosen
+from fjax.compiler.partition.shard_map import ShardMap
 from fjax.compiler.primitives.callbacks import Callback, EffectfulCallback
 from fjax.compiler.primitives.calls import Call, Cond
 from fjax.compiler.primitives.checkpoint import Barrier, Checkpoint, Label
@@ -49,6 +50,9 @@ def _call(emit: Emitter, p: Call, *operands: Atom) -> None:
         inline=False,
         compiler_options_kvs=(),
     )
+
+
+shows(ShardMap)(lambda emit, p, *operands: _call(emit, Call(p.program, title=p.name), *operands))
 
 
 @shows(Checkpoint)

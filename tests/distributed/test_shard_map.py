@@ -1,0 +1,194 @@
+"""`shard_map` on simulated ranks. The answers come from nested `vmap`s, and the messages are counted."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+from collective_cases import COLLECTIVES, energy
+from numpy.testing import assert_allclose, assert_array_equal
+from simulator import messages_of, simulate
+
+import fjax
+import fjax.numpy as jnp
+from fjax import P, lax
+from fjax.compiler.ir import all_equations
+from fjax.compiler.partition import Grid, partition, whole
+from fjax.compiler.tracing import trace_closed
+from fjax.compiler.transforms.prune import drop_dead_code
+from fjax.errors import ArgumentError
+from fjax.sharding import AbstractMesh
+
+X = np.random.default_rng(0).standard_normal((4, 4, 8), np.float32)
+W = np.random.default_rng(1).standard_normal((8, 8), np.float32) / 3
+LINE, SQUARE = AbstractMesh((4,), ("i",)), AbstractMesh((2, 2), ("x", "y"))
+EACH = Grid(("x", "y"), (2, 2), (2, 0, 3, 1))
+
+
+def reference(function, *arguments):
+    return fjax.jit(function, backend="reference")(*arguments)
+
+
+def on_grid(function, grid, *arguments, splits=None):
+    """The results, and one rank's program. By default the arguments start whole, and the partitioner places results."""
+    types = [jnp.asarray(x).type for x in arguments]
+    splits = splits or [whole(x.ndim) for x in types]
+    program = drop_dead_code(trace_closed(lambda *xs: fjax.tree.leaves(function(*xs)), types))
+    own, found = partition(program, grid, splits)
+    ranks = range(grid.rank_count)
+    pieces = simulate(own, [[x[grid.box(r, x.shape, split)] for x, split in zip(arguments, splits)] for r in ranks])
+    results = [np.zeros(type.shape, type.dtype) for type in program.output_types]
+    for check in (False, True):  # Ranks that hold the same piece must agree.
+        for rank in ranks:
+            for x, split, piece in zip(results, found, pieces[rank]):
+                box = grid.box(rank, x.shape, split)
+                assert_array_equal(x[box], piece) if check else x.__setitem__(box, piece)
+    return results, own
+
+
+def sent(program):
+    return [(message.name, message.members, type.size) for message, type in messages_of(program)]
+
+
+def close(found, wanted):
+    for a, b in zip(fjax.tree.leaves(found), fjax.tree.leaves(wanted), strict=True):
+        assert_allclose(a, b, 2e-4, 2e-4)
+
+
+@pytest.mark.parametrize("name", COLLECTIVES)
+@pytest.mark.parametrize("ranks", [(0,), (1, 0), (2, 0, 3, 1)], ids=len)
+def test_each_collective_and_its_gradient_match_vmap(name, ranks):
+    f = partial(COLLECTIVES[name], n=4)
+    with_gradient = lambda g: g if name == "while" else lambda x: (g(x), fjax.grad(energy(g))(x))
+    mapped = fjax.shard_map(lambda x: f(x[0])[None], mesh=LINE, in_specs=P("i"), out_specs=P("i"), check_vma=False)
+    found, _ = on_grid(with_gradient(mapped), Grid(("i",), (len(ranks),), ranks), X)
+    close(found, reference(with_gradient(fjax.vmap(f, axis_name="i")), X))
+
+
+BOTH = ("x", "y")
+ON_TWO_AXES = {
+    "psum": lambda x: lax.psum(x, BOTH) * lax.pmax(x, "x") + lax.pmin(x, ("y", "x")) * lax.axis_index(BOTH),
+    "gather": lambda x: lax.all_gather(x, ("y", "x"), tiled=True) * lax.all_gather(x, "y").sum(),
+    "scatter": lambda x: lax.psum_scatter(x, ("y", "x")) * lax.psum_scatter(x, "x", tiled=True),
+    "all_to_all": lambda x: lax.all_to_all(x, BOTH, 0, 1) * lax.all_to_all(x, "y", 0, 0, tiled=True).T,
+    "ppermute": lambda x: lax.ppermute(x, "x", [(0, 1)]) + lax.ppermute(x, BOTH, [(0, 3), (3, 1), (2, 2)]),
+    "branch": lambda x: lax.switch(lax.axis_index("x") * 3, [partial(lax.psum, axis_name="y"), jnp.sin], x),
+    "loop": lambda x: lax.fori_loop(0, lax.axis_index("x") + 1, lambda _, y: lax.pmean(y, "y") + y * y, x),
+}
+
+
+@pytest.mark.parametrize("name", ON_TWO_AXES)
+@pytest.mark.parametrize(
+    "grid", [EACH, Grid(BOTH, (1, 2), (0, 1)), Grid(BOTH, (2, 1), (0, 1))], ids=["2x2", "1x2", "2x1"]
+)
+def test_collectives_over_two_axes_match_nested_vmaps(name, grid):
+    f = ON_TWO_AXES[name]
+    with_gradient = lambda g: g if name == "loop" else lambda x: (g(x), fjax.grad(energy(g))(x))
+    mapped = fjax.shard_map(lambda x: f(x[0])[None], mesh=SQUARE, in_specs=P(BOTH), out_specs=P(BOTH))
+    nested = lambda x: fjax.vmap(fjax.vmap(f, axis_name="y"), axis_name="x")(x.reshape(2, 2, 4, 8))
+    found, _ = on_grid(with_gradient(mapped), grid, X)
+    close(found, reference(with_gradient(lambda x: jnp.concatenate(nested(x))), X))
+
+
+def test_scatters_and_exchanges_over_two_axes_count_them_as_one():
+    f = lambda x, name: (lax.psum_scatter(x, name), lax.all_to_all(x, name, 0, 1))
+    nested = fjax.vmap(fjax.vmap(partial(f, name=BOTH), axis_name="y"), axis_name="x")(X.reshape(2, 2, 4, 8))
+    close([x.reshape(4, *x.shape[2:]) for x in nested], [X.sum(0), X.transpose(1, 2, 0)])
+
+
+def test_the_messages_are_the_collectives_whose_results_are_used():
+    def f(x):
+        lax.pmax(x, "x")
+        shifted = lax.ppermute(x, "y", [(0, 1), (1, 0)])
+        rest = lax.psum_scatter(x, "x", tiled=True).sum() + lax.all_to_all(x, "y", 0, 0).sum()
+        return lax.psum(shifted, BOTH) * rest + lax.all_gather(x, "x").sum(0)
+
+    mapped = fjax.shard_map(f, mesh=SQUARE, in_specs=P(BOTH), out_specs=P(BOTH))
+    _, own = on_grid(mapped, EACH, W, splits=[(BOTH, ())])
+    wanted = [("rank_send", 4, 16), ("rank_scatter", 2, 16), ("rank_exchange", 2, 16)]
+    assert sent(own) == [*wanted, ("rank_reduce", 4, 16), ("rank_gather", 2, 16)]
+
+
+@pytest.mark.parametrize("where", ["inside", "outside"])
+def test_a_data_parallel_gradient_is_one_message(where):
+    local = lambda w, x: jnp.mean(jnp.tanh(x @ w) ** 2)
+    mean = lambda w, x: lax.pmean(local(w, x), BOTH)
+    mapped = partial(fjax.shard_map, mesh=SQUARE, in_specs=(P(), P(BOTH)), out_specs=P())
+    gradient = mapped(fjax.grad(mean)) if where == "inside" else fjax.grad(mapped(mean))
+    found, own = on_grid(gradient, EACH, W, X, splits=[whole(2), (BOTH, (), ())])
+    close(found, reference(fjax.grad(local), W, X))
+    assert sent(own) == [("rank_reduce", 4, 64)]
+
+
+@fjax.custom_vjp
+def _summed(x):
+    return lax.psum(x, "y")
+
+
+_summed.defvjp(lambda x: (_summed(x), None), lambda _, g: (lax.pcast(g, "y", to="varying"),))
+
+
+@pytest.mark.parametrize("total", [partial(lax.psum, axis_name="y"), _summed], ids=["psum", "custom"])
+def test_a_tensor_parallel_layer_has_its_first_and_second_derivatives(total):
+    layer = lambda x, a, b, total=lambda y: y: x + total(fjax.checkpoint(jnp.tanh)(x @ a) @ b)
+    specs = P("x"), P(None, "y"), P("y")
+    mapped = fjax.shard_map(partial(layer, total=total), mesh=SQUARE, in_specs=specs, out_specs=P("x"))
+
+    def derivatives(f):
+        first = fjax.grad(lambda *xs: jnp.sin(f(*xs)).sum(), (0, 1, 2))
+        return lambda *xs: (first(*xs), fjax.grad(lambda *ys: (first(*ys)[1] ** 2).sum(), 2)(*xs))
+
+    close(on_grid(derivatives(mapped), EACH, X, W, W.T)[0], reference(derivatives(layer), X, W, W.T))
+
+
+def test_each_rank_takes_only_its_own_branch_and_steps():
+    seen = []
+
+    def f(x):
+        index = lax.axis_index("i")
+        note = lambda: fjax.debug.callback(lambda i: seen.append(int(i)), lax.axis_index("i"))
+        lax.cond(index % 2 == 1, note, lambda: None)
+        return lax.fori_loop(0, index, lambda _, y: 2 * y, x)
+
+    mapped = fjax.shard_map(f, mesh=LINE, in_specs=P("i"), out_specs=P("i"))
+    found, own = on_grid(mapped, Grid(("i",), (4,), (0, 1, 2, 3)), X, splits=[(("i",), (), ())])
+    close(found, X * np.float32([1, 2, 4, 8])[:, None, None])
+    assert sorted(seen) == [1, 3] and not sent(own)
+    assert {"cond", "while"} <= {x.primitive.name for x in all_equations(own)}
+
+
+def test_the_other_axes_of_a_partly_manual_map_are_partitioned():
+    f = lambda x, w: lax.pmean(jnp.tanh(x @ w), "x")
+    mapped = fjax.shard_map(f, mesh=SQUARE, in_specs=(P("x"), P()), out_specs=P(), axis_names={"x"})
+    found, own = on_grid(mapped, EACH, W, W, splits=[(("x",), ()), ((), ("y",))])
+    close(found, np.tanh(W @ W).reshape(2, 4, 8).mean(0))
+    assert sent(own) == [("rank_reduce", 2, 16)]
+
+
+def test_maps_nest_and_are_mapped():
+    body = lambda x: lax.cond(lax.axis_index("y") == 0, lambda: lax.psum(x, "x") * x, lambda: x - lax.pmean(x, "y"))
+    inner = fjax.shard_map(body, in_specs=P(None, "y"), out_specs=P(None, "y"), axis_names={"y"})
+    nested = fjax.shard_map(inner, mesh=SQUARE, in_specs=P("x"), out_specs=P("x"), axis_names={"x"})
+    flat = fjax.shard_map(body, mesh=SQUARE, in_specs=P("x", "y"), out_specs=P("x", "y"))
+    with_gradient = lambda g: lambda x: (g(x), fjax.grad(energy(g))(x))
+    wanted = reference(with_gradient(lambda xs: jnp.stack([flat(x) for x in xs])), X)
+    close(on_grid(with_gradient(fjax.vmap(nested, axis_name="x")), EACH, X)[0], wanted)
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: lax.all_gather(x, "i").sum(),
+        lambda x: lax.cond(x.sum() > 0, lambda: 1.0, lambda: 2.0),
+        lambda x: lax.while_loop(lambda n: n < x.sum(), lambda n: n + 1, 0),
+        lambda x: lax.scan(lambda c, _: ((c[1], x.sum()), None), (0.0, 0.0), length=2)[0][0],
+        lambda x: fjax.jit(lambda: lax.axis_index("i"))(),
+    ],
+)
+def test_a_result_that_may_vary_must_name_the_axis(f):
+    with pytest.raises(ArgumentError, match="may vary along the axis 'i'"):
+        fjax.eval_shape(fjax.shard_map(f, mesh=LINE, in_specs=P("i"), out_specs=P()), X)
+
+
+def test_outside_jit_python_may_branch_on_what_all_devices_share():
+    f = fjax.shard_map(lambda x, n: x * 2 if n > 0 else x, mesh=LINE, in_specs=(P("i"), P()), out_specs=P("i"))
+    assert_array_equal(f(X, jnp.ones(())), 2 * X)
