@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from emulation import run_sanitized
+from hunt import sharding
 from hunt.comparing import WAYS, difference, report, shrunk
 from hunt.programs import Program, Step, generate
 from launching import finish, start
@@ -23,6 +24,24 @@ def test_every_way_of_running_a_program_gives_the_same_numbers(seed):
 def test_a_program_with_messages_does_so_on_two_ranks(seed):
     status, output = finish(start(2, "-m", "hunt", seed, seed + 1, "--jobs", 0, "--ways", "avx2", "donating", "eager"))
     assert status == 0 and output.count("way:eager") == 2 and " rank_" in output and "differs" not in output, output
+
+
+@pytest.mark.parametrize("first", [0, *(pytest.param(x, marks=pytest.mark.slow) for x in range(10, 60, 10))])
+def test_a_random_sharding_changes_no_number(first):
+    for seed in range(first, first + 10):
+        assert (problem := report(sharding.generate(seed), "simulated")) is None, problem
+
+
+@pytest.mark.slow
+def test_nor_does_it_on_gpus():
+    for seed in range(60, 63):
+        assert (problem := report(sharding.generate(seed), "gpus")) is None, problem
+
+
+@pytest.mark.slow
+def test_nor_does_it_in_a_job():
+    status, output = finish(start(2, "-m", "hunt", 70, 76, "--jobs", 0, "--ways", "job"))
+    assert status == 0 and output.count("way:job") == 12 and " rank_" in output and "differs" not in output, output
 
 
 def pooled(m, x):

@@ -18,9 +18,10 @@ _BATCH = 250  # Seeds in one process, which keeps JAX's caches small.
 
 
 def hunt(seeds, ways, forks):
+    from hunt import programs, sharding
     from hunt.comparing import WAYS, difference, difference_in_child, noting_primitives, report, share_of
-    from hunt.programs import generate
 
+    generate = programs.generate if sharding.WAYS.keys().isdisjoint(ways) else sharding.generate
     gc.freeze()
     for seed in seeds:
         program, chosen = generate(seed), list(WAYS) if ways == ["all"] else ways or share_of(seed)
@@ -55,6 +56,7 @@ def main():
     parser.add_argument("stop", type=int)
     parser.add_argument("--jobs", type=int, default=1, help="processes; 0 hunts in this one")
     ways = "of avx512, avx2, donating, eager, jax, cuda and forced; or all. By default each seed takes its share"
+    ways += ". On meshes: simulated, gpus, and under mpiexec with --jobs 0, job"
     parser.add_argument("--ways", nargs="*", default=[], help=ways)
     parser.add_argument("--fork", action="store_true", help="with --jobs 0, shrinks a program that crashes")
     parser.add_argument("--gpu", action="store_true", help="takes a real GPU for the ways cuda and forced")

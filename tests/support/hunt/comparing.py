@@ -19,6 +19,7 @@ from fjax.backends.cpu.target import named_target, portable_target
 from fjax.compiler import passes
 from fjax.compiler.primitive import Operation, Primitive
 from fjax.compiler.schedule.gpu.target import Path
+from hunt import sharding
 from hunt.guards import run_guarded
 from hunt.programs import OPEN, Step, symbolic
 
@@ -95,7 +96,7 @@ def difference(program, way):
     with _settings(program), np.errstate(all="ignore"):
         expected = jitted(program, backend="reference")(*program.arguments)
         try:
-            results = WAYS[way](program)
+            results = (WAYS | sharding.WAYS)[way](program)
         except Exception as error:
             return f"{type(error).__name__}: {error}"
         for number, (got, wanted) in enumerate(zip(map(np.asarray, results), map(np.asarray, expected), strict=True)):

@@ -113,7 +113,7 @@ class Builder:
     def inner(self, x, is_linear=False):
         """A random function of (library, array) that keeps the type of x, for a loop, a branch or a transform."""
         makers = [each for each in STEPS if not each.is_final and each.is_linear >= is_linear]
-        inner = Builder(self.between(0, 2**31), False, False, makers, self.depth + 1)
+        inner = type(self)(self.between(0, 2**31), False, False, makers, self.depth + 1)
         inner.largest = 2 * max(x.size, 8)
         inner.argument(x.shape, x.dtype)
         for _ in range(self.between(1, 2 if is_linear else 4)):
@@ -163,6 +163,10 @@ def generate(seed):
     """A program of 10 to 60 steps, nested ones included, with its own mix of x64 and a symbolic size."""
     x64, is_dynamic = seed % 3 == 0, seed % 4 == 1
     builder = Builder(seed, x64, is_dynamic, STEPS + [nesting.message] * 25 * sends_messages(seed))
+    return build(builder, seed, x64)
+
+
+def build(builder, seed, x64):
     with fjax.enable_x64(x64):
         builder.argument(builder.shape(), builder.pick(builder.dtypes))
         count = round(10 * 6 ** builder.rng.random() ** 2.5)  # More often short than long.
@@ -171,4 +175,4 @@ def generate(seed):
     steps = builder.steps
     read = {i for step in steps for i in step.operands}
     results = [i for i, step in enumerate(steps) if step.function and (i not in read or builder.chance(0.1))]
-    return Program(seed, tuple(steps), tuple(results), x64, is_dynamic).pruned()
+    return Program(seed, tuple(steps), tuple(results), x64, builder.is_dynamic).pruned()

@@ -427,7 +427,7 @@ def checked(b, x, axis):
 
 @step(weight=2, takes_empty=True)
 def placed(b, x, axis):
-    return [lambda m, x: m.device_put(x, m.devices("cpu")[0])]
+    return [lambda m, x: m.device_put(x, m.local_devices(backend="cpu")[0])]
 
 
 @step("iuf", rank=1, weight=2)

@@ -1,0 +1,125 @@
+"""Runs a random program on a random mesh, with random shardings of its arguments, results and other values."""
+
+import contextvars
+import math
+import zlib
+from contextlib import contextmanager
+from unittest import mock
+
+import numpy as np
+from emulation import emulated_gpus
+from simulator import simulate
+
+import fjax
+from fjax.backends.cluster.topology import topology
+from fjax.compiler.passes.messages import join_messages
+from fjax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from hunt import programs
+from hunt.steps import step
+
+SIZES = (1, 2, 2, 3, 4, 4, 4, 5, 6, 6, 8, 8, 8, 12, 12, 16, 24)
+MESHES = [(2,), (2,), (3,), (4,), (2, 2), (2, 2), (2, 2), (1, 2), (2, 3), (3, 2), (4, 2), (2, 1, 2), (2, 2, 2)]
+
+_mesh = contextvars.ContextVar("mesh", default=None)  # There is none for the expected values.
+
+
+def random_sharding(mesh, shape, *seed, is_open=False):
+    """One that `is_open` may leave axes to the partitioner."""
+    rng, entries = np.random.default_rng([*seed, *shape]), [() for _ in shape]
+    for name in map(str, rng.permutation(mesh.axis_names)):
+        parts = lambda axis: math.prod(mesh.shape[each] for each in (*entries[axis], name))  # noqa: B023
+        if (fitting := [axis for axis, size in enumerate(shape) if size % parts(axis) == 0]) and rng.random() < 0.8:
+            entries[rng.choice(fitting)] += (name,)
+    unsplit = lambda: PartitionSpec.UNCONSTRAINED if is_open and rng.random() < 0.3 else None
+    return NamedSharding(mesh, PartitionSpec(*(entry or unsplit() for entry in entries)))
+
+
+@step(rank=1, weight=0, is_linear=True)
+def constrained(b, x, axis):
+    seed = b.between(0, 2**31)
+    sharding = lambda x: random_sharding(_mesh.get(), x.shape, seed, is_open=True)
+    return [lambda m, x: m.lax.with_sharding_constraint(x, sharding(x)) if _mesh.get() else x]
+
+
+class Builder(programs.Builder):
+    """Its arrays are small, and most of their sizes can be divided."""
+
+    def __init__(self, seed, x64, is_dynamic, makers, depth=0):
+        super().__init__(seed, x64, False, [*makers, *[constrained] * (len(makers) // 12)], depth)
+        self.largest = self.pick([60, 600, 600, 3000])
+
+    def size(self, most=129):
+        return self.pick([n for n in SIZES if n <= most])
+
+
+def generate(seed):
+    return programs.build(Builder(seed, seed % 3 == 0, False, programs.STEPS), seed, x64=seed % 3 == 0)
+
+
+def _joined(x):
+    """The whole array, from the shards of all processes. Those that are copies must be equal."""
+    shards = [(shard.index, np.asarray(shard.data)) for shard in x.addressable_shards]
+    if fjax.process_count() > 1:
+        from fjax.backends.cluster import mpi
+
+        shards = [shard for each in mpi.gather_objects(shards, "compares") for shard in each]
+    whole = np.zeros(x.shape, x.dtype)
+    for index, data in shards:
+        whole[index] = data
+    for index, data in shards:
+        assert ((whole[index] == data) | (data != data)).all(), f"the copies of {index} differ, under {x.sharding}"
+    return whole
+
+
+def on_mesh(program, devices, shapes):
+    """A sharding depends on its array, and not on the position of that, so it lasts through shrinking."""
+    rng = np.random.default_rng([program.seed, 1])
+    shape = shapes[rng.integers(len(shapes))]
+    order = (rng.permutation if rng.random() < 0.4 else np.arange)(math.prod(shape))
+    grid = np.array([devices[number] for number in order]).reshape(shape)
+    mesh = Mesh(grid, tuple("xyz"[: len(shape)]), axis_types=(AxisType.Auto,) * len(shape))
+    place = lambda x: fjax.device_put(x, random_sharding(mesh, x.shape, program.seed, zlib.crc32(x.tobytes())))
+
+    def function(*arguments):
+        results = program(fjax, *arguments)
+        fix = lambda x: fjax.lax.with_sharding_constraint(x, random_sharding(mesh, x.shape, program.seed))
+        return list(map(fix, results)) if program.seed % 2 else results
+
+    context = contextvars.copy_context()
+    context.run(_mesh.set, mesh)
+    return list(map(_joined, context.run(fjax.jit(function), *map(place, program.arguments))))
+
+
+@contextmanager
+def _cpu_devices(count):
+    before = fjax.config.jax_num_cpu_devices
+    fjax.config.update("jax_num_cpu_devices", count)
+    try:
+        yield fjax.devices("cpu")
+    finally:
+        fjax.config.update("jax_num_cpu_devices", before)
+
+
+def simulated(program):
+    bucketed = lambda own, arguments: simulate(join_messages(own), arguments)
+    with _cpu_devices(8) as devices, mock.patch.object(topology, "simulator", bucketed):
+        return on_mesh(program, devices, MESHES)
+
+
+def _filling(count):
+    return [(count,), *((n, count // n) for n in range(1, count) if count % n == 0), *[(2, 2, 2)] * (count == 8)]
+
+
+def in_a_job(program):
+    """Compiled, on the ranks that a launcher has started. For one seed in three, each has two devices."""
+    fjax.distributed.initialize()
+    with _cpu_devices(1 + (program.seed % 3 == 1)) as devices:
+        return on_mesh(program, devices, _filling(len(devices)))
+
+
+def on_emulated_gpus(program):
+    with emulated_gpus(4):
+        return on_mesh(program, fjax.devices("gpu"), [(2,), (3,), (4,), (2, 2), (2, 2)])
+
+
+WAYS = {"simulated": simulated, "job": in_a_job, "gpus": on_emulated_gpus}
