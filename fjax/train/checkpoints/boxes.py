@@ -59,8 +59,7 @@ def fill(target: np.ndarray, box: Box, shape: Sequence[int], first: int, run: np
 
 def slabs(shape: Sequence[int], most: int, pieces: Iterable[Box]) -> Iterator[Box]:
     """Boxes of at most so many elements that lie end to end. Where it can, a slab ends with one of the `pieces`."""
-    if not shape or 0 in shape:
-        yield from [()] * (not shape)
+    if 0 in shape:
         return
     axis = next(axis for axis in range(len(shape)) if math.prod(shape[axis + 1 :]) <= most)
     step, stretches = most // math.prod(shape[axis + 1 :]), sorted({piece[axis] for piece in pieces}, key=min)
@@ -84,11 +83,10 @@ def sharding_of(leaf: Any) -> NamedSharding | None:
 
 
 def is_split(leaf: Any) -> bool:
-    """Whether a leaf is spread over processes, of which some lack a part of it."""
-    if topology.count == 1 or (sharding := sharding_of(leaf)) is None or sharding.is_fully_addressable:
+    """Whether a leaf is on a mesh of several processes, and not whole on each device."""
+    if topology.count == 1 or (sharding := sharding_of(leaf)) is None:
         return False
-    ranks = {device.process_index for device in sharding.device_set}
-    return not sharding.is_fully_replicated or len(ranks) < topology.count
+    return not (sharding.is_fully_addressable or sharding.is_fully_replicated)
 
 
 def holds_split(tree: Any) -> bool:
@@ -115,4 +113,4 @@ def needed(leaf: Any) -> Box | None:
         return None
     own = [box_of(index, leaf.shape) for index in sharding.addressable_devices_indices_map(leaf.shape).values()]
     ends = lambda axis, end: (getattr(box[axis], end) for box in own)
-    return tuple(range(min(ends(i, "start"), default=0), max(ends(i, "stop"), default=0)) for i in range(leaf.ndim))
+    return tuple(range(min(ends(i, "start")), max(ends(i, "stop"))) for i in range(leaf.ndim))

@@ -9,11 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fjax._api.meshes.assembly import make_array_from_callback
 from fjax._kit.conventions import path_text
+from fjax.backends.cluster.global_arrays import assemble
 from fjax.backends.cluster.topology import topology
-from fjax.compiler.array import Array
+from fjax.backends.memory.devices import Place
+from fjax.compiler.array import Array, as_array
 from fjax.compiler.errors import ArgumentError, DistributedError, ShapeError
+from fjax.compiler.tracing import concrete
 from fjax.data import Pipeline, from_arrays, from_generator
 from fjax.data.elements import to_numpy
 from fjax.experimental.multihost_utils import gather_objects
@@ -124,6 +126,14 @@ def _has_many_memories(sharding: NamedSharding) -> bool:
     return topology.count > 1 or any(device.platform != "cpu" for device in sharding.device_set)
 
 
+@lru_cache(maxsize=64)
+def _placed(by_rows: NamedSharding, rows: int) -> tuple[Place, range]:
+    """Where a batch goes, and the rows of it that this process needs."""
+    sharding = by_rows if _divides(by_rows, rows) else by_rows.update(spec=())
+    shares = [range(rows)[index] for (index,) in sharding.addressable_devices_indices_map((rows,)).values()]
+    return sharding._place(), range(min(each.start for each in shares), max(each.stop for each in shares))
+
+
 def spread(batch: FlatBatch, by_rows: NamedSharding | None, rows: int | None = None, first: int = 0) -> GlobalBatch:
     """A batch on a mesh, if there is one. It is whole on each device if they cannot have equal shares.
 
@@ -132,11 +142,12 @@ def spread(batch: FlatBatch, by_rows: NamedSharding | None, rows: int | None = N
     rows = rows or batch.rows
     if by_rows is None:
         return GlobalBatch(batch.structure.unflatten(batch.leaves), rows)
-    sharding = by_rows if _divides(by_rows, rows) else by_rows.update(spec=())
+    place, own = _placed(by_rows, rows)
 
     def array(leaf: np.ndarray) -> Array:
-        share = lambda index: leaf[(own := range(-first, rows - first)[index[0]]).start : own.stop]
-        return make_array_from_callback((rows, *leaf.shape[1:]), sharding, share)
+        share = concrete(as_array(leaf[own.start - first : own.stop - first]))
+        type, box = share.type.with_shape((rows, *leaf.shape[1:])), (own, *map(range, leaf.shape[1:]))
+        return assemble(type, place, [(box, share)])
 
     return GlobalBatch(batch.structure.unflatten(list(map(array, batch.leaves))), rows)
 

@@ -3,11 +3,14 @@
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 import running
+from emulation import as_default, emulated_gpus
 from running import X, Y, batches, bits, check_evaluated, check_trained, evaluate, noisy_step, run, shuffled, step
+from simulated_meshes import simulated_ranks
 
 import fjax
 import fjax.numpy as jnp
@@ -40,12 +43,30 @@ def test_it_trains_evaluates_and_calls_hooks(mode, capsys):
     assert [line.split(":")[0] for line in capsys.readouterr().out.splitlines()] == ["step 2", "step 3", "step 4"]
 
 
-def test_a_step_sees_the_whole_batch_and_the_whole_model():
+@pytest.mark.parametrize("memory", [nullcontext, simulated_ranks])
+def test_a_step_sees_the_whole_batch_and_the_whole_model(memory):
+    fjax.distributed.initialize()
     fjax.config.update("jax_num_cpu_devices", 4)
     try:
-        running.check_whole_batch()
+        with memory():
+            running.check_whole_batch()
     finally:
         fjax.config.update("jax_num_cpu_devices", -1)
+
+
+@pytest.mark.slow
+@pytest.mark.no_gpu
+def test_two_gpus_train_a_sharded_model_and_resume(tmp_path):
+    def init(key):
+        params, state = running.init(key)
+        return fjax.distributed.shard(params | {"idle": jnp.ones(4)}), state
+
+    with emulated_gpus(2), as_default():
+        for steps in (1, 2):
+            progress = run(batches([8, 8]), init, logdir=tmp_path, max_steps=steps)
+        check_trained(progress, batches([8, 8]))
+        pieces = {shard.device: shard.data.shape for shard in progress.params["idle"].addressable_shards}
+        assert pieces == dict.fromkeys(fjax.devices("gpu"), (2,))
 
 
 def test_arrays_are_shuffled_and_repeated_until_the_last_step(monkeypatch):
