@@ -414,6 +414,7 @@ def on_two_ranks(directory):
 
 
 def on_three_ranks(directory):
+    check_memory()
     fjax.config.update("jax_num_cpu_devices", 2)
     check_shapes()
     check_lookup(12)
