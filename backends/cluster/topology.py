@@ -1,7 +1,7 @@
 """This process's rank in its job, and what share of its host's cores and GPUs it has."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from fjax.compiler.errors import BackendError
@@ -20,7 +20,7 @@ class Topology:
     gpu_order: tuple[int, ...] = ()  # Where it lists each GPU of the first of them.
     chosen_gpus: tuple[int, ...] | None = None
     # From a program and each rank's arguments to each one's results. If tests set it, every CPU device is a rank.
-    simulator: Callable[..., Any] | None = None
+    simulator: Callable[..., Any] | None = field(default=None, compare=False)
 
     def own_gpus(self, visible: Sequence[_Gpu]) -> Sequence[_Gpu]:
         """An equal run of them, or if there are too few, one that it shares."""

@@ -45,7 +45,6 @@ def test_it_trains_evaluates_and_calls_hooks(mode, capsys):
 
 @pytest.mark.parametrize("memory", [nullcontext, simulated_ranks])
 def test_a_step_sees_the_whole_batch_and_the_whole_model(memory):
-    fjax.distributed.initialize()
     fjax.config.update("jax_num_cpu_devices", 4)
     try:
         with memory():
