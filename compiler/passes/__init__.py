@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from fjax.compiler.ir import Program, verify
 from fjax.compiler.passes.crowding import widen_crowded_sums
+from fjax.compiler.passes.early_updates import update_early
 from fjax.compiler.passes.hints import choose_hints
 from fjax.compiler.passes.invariants import hoist_invariants
 from fjax.compiler.passes.messages import join_messages
@@ -52,6 +53,7 @@ def standard_passes(
         *fusing,  # After that, which goes by the size of the scores.
         *own,
         join_messages,
+        update_early,
         functools.partial(hoist_invariants, packs=packs),
         drop_dead_code,  # A dead reader would force a value into memory.
         functools.partial(split_complex, kept=kept),  # Simplifies again, if there is any complex value.
