@@ -1,4 +1,4 @@
-"""Softmax regression on digits. The same script runs alone, and as `mpiexec -n 3 python distributed.py`.
+"""Softmax regression on digits. The same script runs alone, and as `mpiexec -n 2 python distributed.py`.
 
 FJAX_MAX_STEPS sets the number of steps, which is otherwise that of 15 epochs. With FJAX_LOGDIR, it saves checkpoints
 there and resumes from them, and with fjax[tensorboard] it also writes summaries and histograms of the weights.

@@ -225,10 +225,11 @@ def check_memory():
 
         assert temporaries(fjax.jit(step, donate_argnums=0), state, shard(np.ones((12, WIDTH), "f4"))) < 4 * matrix
 
-    rows = fjax.jit(fjax.value_and_grad(lambda table, ids: jnp.sum(lookup(table, ids) ** 2)))
-    for shape in (120_000, 12), (120_001, 12):  # Split by rows, and by features. The table has 6 MB.
-        answers = 24 * 12 * 4  # The bytes of the rows that all ranks ask for.
-        assert temporaries(rows, *shard((fjax.ShapeDtypeStruct(shape, "f4"), np.ones(24, "i4")))) < 8 * answers
+    rows = fjax.value_and_grad(lambda table, ids: jnp.sum(lookup(table, ids) ** 2))
+    answers = 24 * 12 * 4  # The bytes of the rows that all ranks ask for. The table has 6 MB.
+    for shape in (120_000, 12), (120_001, 12):  # Split by rows, and by features.
+        table, ids = shard((fjax.ShapeDtypeStruct(shape, "f4"), np.ones(24, "i4")))
+        assert temporaries(fjax.jit(rows, out_shardings=(None, table.sharding)), table, ids) < 4 * answers
 
 
 def example(ranks):
