@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from fjax._api.arguments import Flattened, Function, argument_names, flatten_arrays, leaf_names
+from fjax._api.shapes import with_typed_shardings
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array
 from fjax.compiler.errors import DTypeError, ShapeError
@@ -38,8 +39,12 @@ def trace_body(
     types: Sequence[ArrayType],
     names: Callable[[], Sequence[str]],
     loop: str,
+    stacks: Sequence[Array] = (),
 ) -> Body:
-    """Traces `step(carry, *inputs)`, which returns the next carry and a list of arrays. The inputs have `types`."""
+    """Traces `step(carry, *inputs)`, which returns the next carry and a list of arrays.
+
+    The inputs have `types`, and may be rows of `stacks`.
+    """
     carry, structure = flatten_arrays(init, "carry", loop)
     where, count = f"the body of {loop}", len(carry)
 
@@ -53,7 +58,8 @@ def trace_body(
 
     while True:
         input_names = lambda: [*leaf_names(init, "carry"), *names()]
-        closure = trace_program(flat, [*(x.type for x in carry), *types], where, input_names=input_names)
+        typed, _ = with_typed_shardings(flat, carry, stacks)
+        closure = trace_program(typed, [*(x.type for x in carry), *types], where, input_names=input_names)
         found = closure.program.output_types[:count]
         # A Python number such as 0 takes the dtype that the body gives it. It is then no longer weak, so this ends.
         promoted = [_promoted(x, type) for x, type in zip(carry, found)]
@@ -83,7 +89,8 @@ def trace_branches(
     def trace(name: str) -> tuple[Closure, PyTreeDef]:
         flat = Flattened(branches[name], arguments, f"{name} of {operation}")
         names = lambda: argument_names(branches[name], operands, {})
-        return trace_program(flat, [x.type for x in arrays], flat.where, input_names=names), flat.result_structure
+        typed, _ = with_typed_shardings(flat, arrays)
+        return trace_program(typed, [x.type for x in arrays], flat.where, input_names=names), flat.result_structure
 
     closures, structures = zip(*map(trace, branches))
     first, expected = next(iter(branches)), closures[0].program.output_types

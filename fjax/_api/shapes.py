@@ -1,6 +1,7 @@
 """Arrays known by their types alone."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from inspect import isfunction
 from typing import Any, Self
 
@@ -218,14 +219,32 @@ def describe_results(program: Program, shardings: Sequence[Any], on_devices: boo
     return [x.update(sharding=sharding) for x, sharding in zip(results, found)]
 
 
-def with_typed_shardings(function: FlatFunction, leaves: Sequence[Any]) -> tuple[FlatFunction, tuple[Any, ...]]:
-    """The function, for tracing with inputs whose types hold the leaves' shardings; and those, if there are any."""
+def with_typed_shardings(
+    function: FlatFunction, leaves: Sequence[Any], stacks: Sequence[Array] = ()
+) -> tuple[FlatFunction, tuple[Any, ...]]:
+    """The function, for tracing with inputs whose types hold the leaves' shardings; and those, if there are any.
+
+    Rows of the `stacks` follow the leaves.
+    """
     if not meshes:
         return function, ()
-    from fjax._api.meshes.staging import declaring, in_types
+    from fjax._api.meshes.staging import declaring, in_types, row_shardings
 
-    shardings = in_types(leaves)
+    shardings = (*in_types(leaves), *row_shardings(stacks))
     return (declaring(function, shardings), shardings) if any(shardings) else (function, ())
+
+
+def retyping(originals: Sequence[Any]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    """Gives later values, such as tangents, the shardings that the types of these hold. They may be None."""
+    if not meshes:
+        return _as_they_are
+    from fjax._api.meshes.staging import in_types, retyped
+
+    return partial(retyped, shardings) if any(shardings := in_types(originals)) else _as_they_are
+
+
+def _as_they_are(values: Sequence[Any]) -> Sequence[Any]:
+    return values
 
 
 def types_of(leaves: Sequence[Any], names: Names, where: str) -> list[ArrayType]:

@@ -89,9 +89,7 @@ def host_local_array_to_global_array(local_inputs: Any, global_mesh: Any, pspecs
     from fjax._api.meshes.assembly import from_local
 
     where = "host_local_array_to_global_array"
-    convert = lambda x, sharding: (
-        from_local(x, sharding, None, where) if x.is_fully_addressable or x.is_fully_replicated else x
-    )
+    convert = lambda x, sharding: from_local(x, sharding, None, where) if x.is_fully_addressable else x
     return _map_on_mesh(convert, local_inputs, global_mesh, pspecs, where)
 
 

@@ -16,6 +16,7 @@ from fjax._api.arguments import (
     to_arrays,
 )
 from fjax._api.bodies import share_captured, trace_body, trace_branches
+from fjax._api.shapes import with_typed_shardings
 from fjax._api.vmap import vmap
 from fjax.backends.memory.devices import defaults
 from fjax.compiler import dtypes
@@ -99,7 +100,8 @@ def scan(
         row_structures.append(found)
         return pair[0], ys
 
-    body = trace_body(step, init, [x.type.with_shape(x.shape[1:]) for x in arrays], lambda: leaf_names(xs, "x"), "scan")
+    rows = [x.type.with_shape(x.shape[1:]) for x in arrays]
+    body = trace_body(step, init, rows, lambda: leaf_names(xs, "x"), "scan", arrays)
     program, captured = body.closure
     loop = Scan(program, steps, len(captured), len(body.carry), bool(reverse))
     carry, ys = cut(loop.bind(*captured, *body.carry, *arrays), len(body.carry))
@@ -135,7 +137,8 @@ def while_loop(cond_fun: Function, body_fun: Function, init_val: Any) -> Any:
         return [_scalar(result, "the result of `cond_fun`", "while_loop", "b", "a boolean")]
 
     types, names = [x.type for x in body.carry], lambda: leaf_names(init_val, "carry")
-    condition = trace_program(test, types, "the condition of while_loop", input_names=names)
+    typed, _ = with_typed_shardings(test, body.carry)
+    condition = trace_program(typed, types, "the condition of while_loop", input_names=names)
     programs, captured = share_captured([condition, body.closure])
     return body.structure.unflatten(While(*programs).bind(*captured, *body.carry))
 

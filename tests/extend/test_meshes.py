@@ -30,10 +30,9 @@ def mesh():
 @pytest.mark.slow
 def test_programs_on_four_devices_match_jax():
     names = ["parts_of_arrays", "explicit_types", "automatic_results", "collectives", "gradients_inside_and_outside"]
-    program, names = (
-        Path(__file__).with_name("programs") / "meshes.py",
-        [*names, "descriptions", "arrays_made_under_a_mesh", "explicit_gradients_and_abstract_meshes"],
-    )
+    names += ["descriptions", "arrays_made_under_a_mesh", "explicit_gradients_and_abstract_meshes"]
+    names += ["explicit_types_in_bodies"]
+    program = Path(__file__).with_name("programs") / "meshes.py"
     got, wanted = (results_on(library, program, names) for library in ("fjax", "jax"))
     for name in names:
         assert_same(got[name], wanted[name], rtol=1e-4, atol=1e-4)

@@ -20,7 +20,7 @@ from fjax._api.arguments import (
 from fjax._api.autodiff.closures import held_tracers
 from fjax._api.autodiff.gradients import export_tangents
 from fjax._api.jit import statics
-from fjax._api.shapes import ShapedArray
+from fjax._api.shapes import ShapedArray, retyping, with_typed_shardings
 from fjax.compiler.array import Array
 from fjax.compiler.errors import ArgumentError, DifferentiationError
 from fjax.compiler.ir import ArrayType
@@ -82,8 +82,10 @@ class CustomDerivative:
         call = CustomCall(self, [self._fixed.has_position(position, len(args)) for position in range(len(args))])
         operands, rules = call.flatten(args), self._rules()
         held = lambda: held_tracers([*rules, *call.constants])
-        rule = functools.partial(self._push_forward, call, *rules)
-        results = CustomFunction(call.function, rule, held, self.kind, call.title)(*operands)
+        typed = retyping(operands)
+        rule = lambda primals, tangents: self._push_forward(call, *rules, typed(primals), typed(tangents))
+        function, _ = with_typed_shardings(call.function, operands)
+        results = CustomFunction(function, rule, held, self.kind, call.title)(*operands)
         assert call.result_structure is not None
         return call.result_structure.unflatten(results)
 

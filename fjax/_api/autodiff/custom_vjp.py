@@ -9,7 +9,7 @@ from typing import Any
 from fjax._api.arguments import Flattened, Function, argument_names, check_callable, leaf_names, name_of, to_arrays
 from fjax._api.autodiff.closures import held_tracers
 from fjax._api.autodiff.custom_calls import CustomCall, CustomDerivative, SymbolicZero
-from fjax._api.shapes import ShapeDtypeStruct, types_of
+from fjax._api.shapes import ShapeDtypeStruct, retyping, types_of
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array
 from fjax.compiler.config import settings
@@ -76,12 +76,15 @@ class custom_vjp(CustomDerivative):
         is_array = [isinstance(leaf, Array) for leaf in leaves]
         constants, result_types = others(leaves, is_array), [x.type for x in results]
         is_inexact = [dtypes.is_inexact(x.dtype) for x in results]
+        as_residuals, as_results = retyping(chosen(leaves, is_array)), retyping(results)
 
         @naming_axes(state.axes)
         def backward(saved: Sequence[Array], cotangents: Tangents) -> Tangents:
             arrays, traced = cut(saved, sum(is_array))
-            residuals = structure.unflatten(merge(is_array, arrays, constants))
-            cotangent = result_structure.unflatten(call.export(spread(cotangents, is_inexact), result_types))
+            residuals = structure.unflatten(merge(is_array, as_residuals(arrays), constants))
+            cotangent = result_structure.unflatten(
+                call.export(as_results(spread(cotangents, is_inexact)), result_types)
+            )
             shares = bwd(*merge(call.is_traced, traced, call.constants), residuals, cotangent)
             return chosen(_import_cotangents(shares, call, types), given)
 

@@ -46,17 +46,29 @@ def in_types(leaves: Sequence[Any]) -> tuple[NamedSharding | None, ...]:
     return tuple(in_type(each, x.ndim) if is_typed(each) else None for x, each in zip(leaves, shardings_of(leaves)))
 
 
+def _as_constraint(typed: NamedSharding) -> NamedSharding:
+    """A type says nothing about automatic axes."""
+    rest = PartitionSpec.UNCONSTRAINED if typed.mesh.auto_axes else None
+    return typed.update(spec=[names or rest for names in typed.spec._splits()])
+
+
 def gradient_shardings(primals: Sequence[Array]) -> Shardings:
     """Along explicit axes, a gradient has the type of its primal. None where there are no such axes."""
+    shardings = shardings_of(primals)
+    typed = [in_type(each, x.ndim) for x, each in zip(primals, shardings)]
+    return [
+        _as_constraint(each).update(mesh=(own or each).mesh) if each.mesh.explicit_axes else None
+        for each, own in zip(typed, shardings)
+    ]
 
-    def typed(x: Array, sharding: Any) -> NamedSharding | None:
-        found = in_type(sharding, x.ndim)
-        if not found.mesh.explicit_axes:
-            return None
-        rest = PartitionSpec.UNCONSTRAINED if found.mesh.auto_axes else None
-        return (sharding or found).update(spec=[names or rest for names in found._splits(x.ndim)])
 
-    return list(map(typed, primals, shardings_of(primals)))
+def retyped(shardings: Shardings, values: Sequence[Any]) -> list[Any]:
+    """The values, with the shardings from `in_types`."""
+    is_due = lambda x, each: each and x is not None and in_types([x]) != (each,)
+    return [
+        placed(x, _as_constraint(each), "a custom derivative") if is_due(x, each) else x
+        for x, each in zip(values, shardings)
+    ]
 
 
 def declaring(function: FlatFunction, shardings: Shardings) -> FlatFunction:

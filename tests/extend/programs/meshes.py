@@ -84,6 +84,26 @@ def explicit_gradients_and_abstract_meshes():
     return list(map(_parts, [*results, *(jax.jit(f)(x) for f in constrained)]))
 
 
+def explicit_types_in_bodies():
+    """`shard_map` takes its `in_specs` from them, so they decide values."""
+    centred = lambda x: jax.shard_map(lambda z: z - z.mean(0), out_specs=P("x"))(x)
+    custom = jax.custom_jvp(centred)
+    custom.defjvp(lambda xs, ts: (custom(*xs), centred(*ts)))
+    reverse = jax.custom_vjp(centred)
+    reverse.defvjp(lambda x: (centred(x), x), lambda x, g: (centred(g) + centred(x),))
+    bodies = [
+        lambda x: lax.scan(lambda carry, row: (centred(carry), centred(row)), x, jnp.stack([x, 2 * x])),
+        lambda x: lax.while_loop(lambda pair: pair[0] < 1, lambda pair: (pair[0] + 1, centred(pair[1])), (0, x)),
+        lambda x: lax.fori_loop(0, 2, lambda _, y: centred(y * y), x),
+        lambda x: lax.cond(x.sum() > 0, centred, centred, x),
+        jax.checkpoint(centred),
+        custom,
+        jax.grad(jax.jit(lambda x: jnp.sum(custom(x) ** 3) + jnp.sum(reverse(x)))),
+    ]
+    with jax.set_mesh(EXPLICIT):
+        return jax.jit(lambda x: [f(x) for f in bodies])(jax.device_put(X, P("x")))
+
+
 def automatic_results():
     rows, columns = NamedSharding(AUTO, P("x")), NamedSharding(AUTO, P(None, "y"))
     x, w = jax.device_put(X, rows), jax.device_put(W, columns)
