@@ -188,8 +188,10 @@ class _Planner:
 
         routine, types = resized((call.routine, call.types), self.sizes) if self.sizes else (call.routine, call.types)
         operands, results = map(whole, call.operands, types), map(whole, call.results, routine.result_types(types))
+        if call.views:
+            operands, results = map(self.pointer, call.operands), map(self.pointer, call.results)
         site = Site(
-            routine, types, [*(map(self.pointer, call.operands) if call.views else operands)], [*results],
+            routine, types, [*operands], [*results],
             kernel.sources, self.unit, self.size(self.plan.arena_bytes), self.target,
             resized(call.views, self.sizes), bool(self.sizes),
         )  # fmt: skip

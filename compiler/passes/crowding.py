@@ -73,7 +73,7 @@ class _Widening(ProgramTrace):
             self._cheap[id(results[0])] = results[0], primitive, operands
         return results
 
-    def _recipe(self, values: Array) -> tuple[list[Array], list[tuple[Array, Primitive, Sequence[Array]]]]:
+    def _recipe(self, values: Array, most: int) -> tuple[list[Array], list[tuple[Array, Primitive, Sequence[Array]]]]:
         """The last cheap steps that made the values, in order, and what those read."""
         leaves, steps, seen = list[Array](), [], set[int]()
 
@@ -87,12 +87,15 @@ class _Widening(ProgramTrace):
                 else:
                     leaves.append(x)
 
-        visit(values, _DEEPEST_RECIPE)
+        visit(values, most)
         return leaves, steps
 
     def _branch(self, scatter: Scatter, x: Array, values: Array, *indices: Array) -> list[Array]:
         """A branch's operands are stored. So each branch rematerialises the values, which fuse with its scatter."""
-        leaves, steps = self._recipe(values)
+        leaves, steps = self._recipe(values, _DEEPEST_RECIPE)
+        if any(id(leaf) in self._cheap for leaf in leaves):  # It is cut short somewhere, so best where least is stored.
+            recipes = [self._recipe(values, depth) for depth in range(_DEEPEST_RECIPE, -1, -1)]
+            leaves, steps = min(recipes, key=lambda each: sum(estimate(x.size) * x.dtype.itemsize for x in each[0]))
         operands = list({id(each): each for each in (x, *indices, *leaves)}.values())
 
         def branch(add: FlatFunction) -> Program:

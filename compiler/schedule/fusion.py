@@ -17,6 +17,7 @@ from fjax.compiler.symbolic.dims import Dim, estimate
 _MOST_NODES = 400  # Bounds register pressure, and the work of merging.
 _SHORT_STAGE = 8192  # Elements. It ends before prefetchers have found its streams, and another pass costs more.
 _MOST_CANDIDATES = 6
+_MOST_OVERTAKING = 4  # Products.
 
 
 def fuse_elementwise(graph: Graph, aliases: Aliases, results: Collection[Buffer], machine: Machine) -> None:
@@ -33,7 +34,7 @@ def fuse_elementwise(graph: Graph, aliases: Aliases, results: Collection[Buffer]
         stranger = last_maps.get(node.stages[0].size) if node.overwrites and machine.is_bound_by_memory else None
         cousins = _cousins(graph, node) if machine.is_bound_by_memory else []
         for other in [*cousins, *_candidates(graph, node, last_scalars), *filter(None, [stranger])]:
-            if is_fusible(other) and not aliases.collide(other, node) and graph.can_precede(node.before, other):
+            if is_fusible(other) and not aliases.collide(other, node) and _may_move_up(graph, node, other, machine):
                 merged = _merge(other.stages[0], node.stages[0], machine, other is stranger, other in cousins)
                 if merged and graph.absorb(other, node, [merged]):
                     _drop_unread(graph, other, results)
@@ -42,6 +43,14 @@ def fuse_elementwise(graph: Graph, aliases: Aliases, results: Collection[Buffer]
             last_scalars = last_scalars if node.stages[0].spans or node.stages[0].reduced else [node]
             if not node.stages[0].reduced:
                 last_maps[node.stages[0].size] = node
+
+
+def _may_move_up(graph: Graph, node: Node, other: Node, machine: Machine) -> bool:
+    """On a GPU, an epilogue is not worth reordering a whole backward pass, whose values would then all stay alive."""
+    moved = graph.must_move(node.before, other)
+    if moved is None or not (machine.is_bound_by_memory and machine.is_contraction(other.stages[0])):
+        return moved is not None
+    return sum(any(map(machine.is_contraction, each.stages)) for each in moved) <= _MOST_OVERTAKING
 
 
 def _candidates(graph: Graph, node: Node, last_scalars: list[Node]) -> list[Node]:

@@ -85,6 +85,12 @@ class Graph:
         node.stages, node.reads, node.writes = fresh.stages, fresh.reads, fresh.writes
         self._register(node)
 
+    def redirect(self, node: Node, step: Step, writes: Iterable[Buffer]) -> None:
+        """Gives a scheduled node a step that writes other buffers, whose readers already wait for it."""
+        self._unregister(node)
+        node.step, node.writes = step, dict.fromkeys(writes)
+        self._register(node)
+
     def remove(self, node: Node) -> None:
         """Drops a node. What came after it still comes after what came before it."""
         self._unregister(node)
@@ -96,13 +102,10 @@ class Graph:
             for earlier in node.before:
                 self._link(earlier, later)
 
-    def can_precede(self, earlier: Iterable[Node], node: Node) -> bool:
-        return self._must_move(earlier, node) is not None
-
     def precede(self, earlier: Iterable[Node], node: Node) -> bool:
         """Makes nodes run before `node`, if possible, by moving them and what they need up to just before it."""
         earlier = [other for other in earlier if other is not node]
-        moved = self._must_move(earlier, node)
+        moved = self.must_move(earlier, node)
         if moved is None:
             return False
         if moved:
@@ -124,7 +127,7 @@ class Graph:
 
         No message is moved for that. Gathered layers and their gradients would then all be alive at once.
         """
-        moved = self._must_move(second.before, first) if first.position < second.position else None
+        moved = self.must_move(second.before, first) if first.position < second.position else None
         if moved is None or any(node.is_message for node in moved) or not self.precede(second.before, first):
             return False
         first.overwrites += second.overwrites
@@ -137,7 +140,7 @@ class Graph:
         self.restage(first, stages)
         return True
 
-    def _must_move(self, earlier: Iterable[Node], node: Node) -> dict[Node, None] | None:
+    def must_move(self, earlier: Iterable[Node], node: Node) -> dict[Node, None] | None:
         """Those of `earlier` and their ancestors that do not yet come before `node`; None if it is one itself."""
         stack = [other for other in earlier if other is not node and other.position >= node.position]
         found = dict.fromkeys(stack)

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from fjax.compiler.dtypes import INT64
-from fjax.compiler.expr import Buffer, Load, Operand, Position
-from fjax.compiler.index import ZERO, At, Expr, Index, new_axes, weighted_sum
+from fjax.compiler.expr import Buffer, Load, Operand, Position, Substitution
+from fjax.compiler.index import ZERO, At, Expr, Index, new_axes, unflatten, weighted_sum
 from fjax.compiler.ir import ArrayType
 from fjax.compiler.primitives.attention import Attention, OverScores
+from fjax.compiler.schedule.graph import Graph
 from fjax.compiler.schedule.loops import Invocation, Kernel, View, routine_kernel
 from fjax.compiler.schedule.lower import Lowering, Stored, allocate
+from fjax.compiler.schedule.stage import Stage, dense_digits, is_copy
 from fjax.compiler.symbolic.dims import divide_exactly, estimate
 
 _PACK = 16  # Bytes.
@@ -78,3 +80,42 @@ def strided_kernel(
     (call,) = kernel.body
     assert isinstance(call, Invocation)
     return replace(kernel, body=(replace(call, views=tuple(views)),)), [*reads], results
+
+
+def _place_of_copy(copy: Stage, view: View, type: ArrayType) -> View | None:
+    """Where a matrix that lies in `view` ends up, if the stage copies all of it into part of a buffer, in packs."""
+    (store, *_), read = copy.stores, copy.stores[0].value
+    if not (is_copy(copy) and isinstance(read, Load) and copy.size == type.size != store.buffer.size):
+        return None
+    if (digits := dense_digits(read.offset, copy.axes)) is None:
+        return None
+    _, at = new_axes(type.shape)
+    places = unflatten(weighted_sum(zip(at, view.strides)), [axis.extent for axis in digits])
+    offset = Substitution(dict(zip(digits, places)))(store.offset)
+    strides = tuple(offset.stride(*position.axes) or 0 if position.axes else 0 for position in at)
+    sizes = (offset.constant, type.shape[-1], *strides[:-1])
+    in_packs = all(n == 0 or divide_exactly(n * type.dtype.itemsize, _PACK) is not None for n in sizes)
+    return View(view.number, offset.constant, strides) if offset.is_affine and strides[-1] == 1 and in_packs else None
+
+
+def write_parts_in_place(graph: Graph, results: Collection[Buffer]) -> None:
+    """Gradients that are only concatenated, as those of a projection's three parts are, go straight to their places."""
+    for node in graph.in_order():
+        if not (isinstance(kernel := node.step, Kernel) and isinstance(call := kernel.body[0], Invocation)):
+            continue
+        if not isinstance(routine := call.routine, OverScores):
+            continue
+        views, buffers = list(call.views), list(call.results)
+        for number, (how, type) in enumerate(zip(routine.sums, routine.result_types(call.types))):
+            readers, own = list(graph.readers[buffers[number]]), len(call.types) + number
+            if how.matrix is None or buffers[number] in results or len(readers) != 1 or len(readers[0].stages) != 1:
+                continue
+            (copy,) = readers[0].stages
+            if readers[0].before.keys() == {node} and (view := _place_of_copy(copy, views[own], type)):
+                views[own], buffers[number] = view, copy.stores[0].buffer
+                graph.remove(readers[0])
+        if tuple(buffers) != call.results:
+            call = replace(call, results=tuple(buffers), views=tuple(views))
+            graph.redirect(
+                node, replace(kernel, body=(call,), buffers=(*call.operands, *dict.fromkeys(buffers))), buffers
+            )

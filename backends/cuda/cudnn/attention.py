@@ -28,6 +28,7 @@ from fjax.compiler.schedule.gpu.target import Path
 _FEWEST_PRODUCTS = 2**32  # Of the forward pass. With fewer, the kernels that check cost what cuDNN gains.
 _FEWEST_QUERIES = 128  # With fewer, memory bounds it, and our kernels split the keys.
 _LARGEST_STATISTIC = 1e4  # Up to here a float32 log-sum-exp gives weights to three digits, and masked scores none.
+_MOST_BLOCKS = 512  # Of a kernel that checks. Every block of our own kernels reads a flag of each.
 
 
 def offer(site: Site) -> None:
@@ -92,17 +93,16 @@ def _call(site: Site, operation: str, given: Sequence[Tensor], count: int, **opt
 
 
 class _Kernel:
-    """Has a thread for each query, and for each element of a row that it checks."""
+    """Runs through the queries, and through the elements of the rows that it checks."""
 
-    def __init__(self, site: Site, standard: Standard, statistics: Tensor, is_amiss: Pointer) -> None:
-        self.out, self.threads, self.standard, self.statistics = Source(site), 1, standard, statistics
-        self.is_amiss = f"*{self.out.pointer(is_amiss, is_written=True)}"
-        self.out(f"const i64 at = blockIdx.x * (i64){THREADS} + threadIdx.x;")
+    def __init__(self, site: Site, standard: Standard, statistics: Tensor) -> None:
+        self.out, self.standard, self.statistics = Source(site), standard, statistics
+        self.blocks = min(-(-math.prod(statistics.shape) // THREADS), _MOST_BLOCKS)
 
     def _for_each(self, shape: Sequence[int], *lines: str) -> None:
         batch, heads, count = shape
-        self.threads = max(self.threads, batch * heads * count)
-        with self.out.scope(f"if (at < {batch * heads * count})"):
+        first, step = f"blockIdx.x * {THREADS} + threadIdx.x", self.blocks * THREADS
+        with self.out.scope(f"for (u32 at = {first}; at < {batch * heads * count}; at += {step})"):
             self.out.name_heads(f"at / {count}", (batch, heads))
             self.out(f"const i64 i = at % {count};", *lines)
 
@@ -113,16 +113,20 @@ class _Kernel:
         return f"({self.out.at_head(x, 2, is_written)})[i * {x.strides[2]}]"
 
     def check(self, *rows: tuple[Tensor, int]) -> None:
-        """Scores that overflow the program's dtype count as amiss too."""
+        """Launches it, and sets the site's condition. Scores that overflow the program's dtype are amiss too."""
         most = min(_LARGEST_STATISTIC, float(ml_dtypes.finfo(self.standard.query.dtype).max) * self.standard.scale / 2)
-        self.for_each_query(f"if (!(fabsf({self.of_query(self.statistics)}) < {most})) {self.is_amiss} = 1;")
+        self.out("bool is_amiss = false;")
+        self.for_each_query(f"is_amiss |= !(fabsf({self.of_query(self.statistics)}) < {most});")
         for x, row in rows:
             element = f"widen(({self.out.at_head(x, 2)})[{row * x.strides[2]} + i])"
-            line = f"if (!(fabsf({element}) < infinity<float>())) {self.is_amiss} = 1;"
-            self._for_each((*x.shape[:2], x.width), line)
-
-    def launch(self, stem: str) -> None:
-        self.out.launch(stem, -(-self.threads // THREADS))
+            self._for_each((*x.shape[:2], x.width), f"is_amiss |= !(fabsf({element}) < infinity<float>());")
+        site = self.out.site
+        site.condition = site.temporary(INT32, self.blocks)  # Each block has a flag, so none needs clearing first.
+        self.out(
+            "is_amiss = __syncthreads_or(is_amiss);",
+            f"if (threadIdx.x == 0) {self.out.pointer(site.condition, is_written=True)}[blockIdx.x] = is_amiss;",
+        )
+        self.out.launch("attention_check", self.blocks)
 
 
 def _by_query(x: Tensor, standard: Standard) -> Tensor:
@@ -138,20 +142,15 @@ def _forward(site: Site, standard: Standard) -> None:
     statistics, options = _statistics(site, standard), {"attn_scale": scale, "use_causal_mask": is_causal}
     if not (call := _call(site, "sdpa", [query, key, value, result, statistics], 2, generate_stats=True, **options)):
         return
-    is_amiss = site.temporary(INT32, 1)
-    before, after = (_Kernel(site, standard, statistics, is_amiss) for _ in range(2))
-    before.out(f"if (at == 0) {before.is_amiss} = 0;")
-    before.launch("attention_start")
     site.commands.append(call)
-    after.check((result, query.shape[2] - 1))
+    after = _Kernel(site, standard, statistics)
     if site.routine.keeps_statistics:  # The program may round the peak, so it is rounded here, and the total makes up.
         peak, total = (after.of_query(_by_query(x, standard), is_written=True) for x in tensors(site)[1][:2])
         after.for_each_query(
             f"const float exact = {after.of_query(statistics)}, peak = rounded<{memory_type(query.dtype)}>(exact);",
             f"{peak} = peak, {total} = expf(exact - peak);",
         )
-    after.launch("attention_check")
-    site.condition = is_amiss
+    after.check((result, query.shape[2] - 1))
 
 
 def _backward(site: Site, standard: Standard, kept: Sequence[Tensor]) -> None:
@@ -177,13 +176,9 @@ def _backward(site: Site, standard: Standard, kept: Sequence[Tensor]) -> None:
     everything = [*given[:5], statistics, *given[5:]]
     if not (call := _call(site, "sdpa_backward", everything, 3, use_deterministic_algorithm=True, **options)):
         return
-    is_amiss = site.temporary(INT32, 1)
-    before, after = (_Kernel(site, standard, statistics, is_amiss) for _ in range(2))
+    before, after = (_Kernel(site, standard, statistics) for _ in range(2))
     peak, total = (before.of_query(_by_query(x, standard)) for x in kept)
-    before.out(f"if (at == 0) {before.is_amiss} = 0;")
     before.for_each_query(f"{before.of_query(statistics, is_written=True)} = {peak} + logf({total});")
-    before.launch("attention_start")
+    before.out.launch("attention_statistics", before.blocks)
     site.commands.append(call)
     after.check((given[5], query.shape[2] - 1), (given[6], 0), (given[7], 0))
-    after.launch("attention_check")
-    site.condition = is_amiss

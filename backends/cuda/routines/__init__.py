@@ -31,7 +31,7 @@ class Site:
     target: GpuTarget = field(default_factory=GpuTarget)
     views: Sequence[View] = ()
     is_symbolic: bool = False  # Whether the program will be planned for other sizes too.
-    condition: Pointer | None = None  # An int32. Where it is 0, a library has done the work, and kernels may return.
+    condition: Pointer | None = None  # Some int32s. If all are 0, a library has done the work, and kernels may return.
     commands: list[Command] = field(default_factory=list)
 
     def temporary(self, dtype: DType, count: int) -> Pointer:

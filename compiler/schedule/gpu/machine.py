@@ -27,6 +27,7 @@ from fjax.compiler.schedule.loops import Kernel, Step, make_kernel
 from fjax.compiler.schedule.machine import Machine
 from fjax.compiler.schedule.rows import by_rows, joined_rows, stored_order
 from fjax.compiler.schedule.stage import Stage, coalesce_axes
+from fjax.compiler.schedule.strided import write_parts_in_place
 from fjax.compiler.symbolic.dims import Dim, divide_exactly, estimate, product
 
 _BLOCK_ITERATIONS = 4096  # One block does this many in about the time of a launch.
@@ -59,7 +60,7 @@ class GpuMachine(Machine):
 
     def column(self, stage: Stage, at: At, natural: int | None) -> int | None:
         """Tiles store well along any axis. A convolution keeps its features last, where the next one reads packs."""
-        return natural if len(stage.reduced) == 1 else len(at) - 1
+        return natural if len(coalesce_axes(stage).reduced) == 1 else len(at) - 1
 
     def partial_terms(self, stage: Stage) -> int | None:
         if (found := tiling.matrices(stage)) is None:
@@ -112,6 +113,7 @@ class GpuMachine(Machine):
 
     def before_fusion(self, graph: Graph, results: Collection[Buffer]) -> None:
         recompute_terms(graph, results, self.target.is_forced)
+        write_parts_in_place(graph, results)
         pooling.unroll_windows(graph, self.target.is_forced)
         fuse_running_totals(graph, results, self.target)  # Last, since its steps may not be unrolled or reordered.
 

@@ -120,6 +120,26 @@ def test_heads_are_read_where_they_lie_and_our_kernels_do_nothing():
 
 
 @pytest.mark.slow
+@pytest.mark.gpu
+def test_gradients_are_written_straight_into_their_concatenation():
+    def both(x, cotangent):
+        attend = lambda x: causal(*(part.reshape(cotangent.shape) for part in jnp.split(x, 3, -1)))
+        result, pull_back = fjax.vjp(attend, x)
+        return result, *pull_back(cotangent)
+
+    q, k, v, cotangent = operands()
+    arguments = [np.concatenate([x.reshape(*x.shape[:2], -1) for x in (q, k, v)], -1), cotangent]
+    types = [ArrayType(x.shape, x.dtype) for x in arguments]
+    plan = compilation(both, types, is_forced=True, paths=PATHS)[0].launch_plan()
+    _, backward = (x for x in all_commands(plan.commands) if isinstance(x, HostCall))
+    first, second, third = sorted(x.offset for x in backward.pointers[-4:-1])
+    assert second - first == third - second == q[0, 0].nbytes
+    for paths in (PATHS, PATHS - {Path.CUDNN_ATTENTION}):
+        with some_gpu(is_forced=True, paths=paths):
+            assert_agrees(both, arguments)
+
+
+@pytest.mark.slow
 def test_values_that_are_not_finite_spread_as_in_the_written_out_program():
     function = with_gradient(causal)
     with gpu() as machine:

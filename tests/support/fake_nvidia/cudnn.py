@@ -177,7 +177,7 @@ class pygraph:
             [x._view(tensor_to_device_buffer[x._uid]) for x in xs] for xs in (case.operands, case.results)
         )
         written = [*results, scratch := machine.array(workspace, room, _np.uint8, "cuDNN's workspace")]
-        if any(_np.may_share_memory(x, y) for x in written for y in operands + written if x is not y):
+        if any(_np.shares_memory(x, y) for x in written for y in operands + written if x is not y):
             raise _machine.Misuse("what cuDNN writes overlaps another of its tensors")
         rounds = numerical_note.TENSOR_CORE in notes and operands[0].dtype == _np.float32
 

@@ -51,11 +51,11 @@ def usual_values(roots: Sequence[Expr], products: Sequence[Expr], by_key: Sequen
 
 
 def measure(site: Site, operands: Sequence[Tensor], inputs: Sequence[Expr], roots: Sequence[Expr]) -> Measures | None:
-    """None, if nothing is to be skipped."""
+    """None, if nothing is to be skipped, or if the kernels only stand by for a library."""
     routine: OverScores = site.routine
     shape, count = static(routine.shape), routine.matrix_count(len(operands))
     is_long = site.target.is_forced or (shape[-2] >= _FEWEST_QUERIES and shape[-1] >= _FEWEST_KEYS)
-    if not (is_long and 0 not in shape and any(extra.strides[-1] for extra in operands[count:])):
+    if site.condition or not (is_long and 0 not in shape and any(extra.strides[-1] for extra in operands[count:])):
         return None
     chosen = set(range(count))
     # A mask that is added hides a product only if that is known to be small. One that selects hides any.

@@ -56,8 +56,12 @@ class Source:
         self._parameters: list[str] = []
         self._arguments: list[Pointer | int] = []
         self._names: dict[Pointer, str] = {}
-        if site.condition:
-            self(f"if (!*{self.pointer(site.condition)}) return;")
+        if flags := site.condition:
+            self(
+                "int is_needed = 0;",
+                f"for (u32 n = threadIdx.x; n < {flags.count}; n += {THREADS}) is_needed |= {self.pointer(flags)}[n];",
+                "if (!__syncthreads_or(is_needed)) return;",
+            )
 
     def __call__(self, *lines: str) -> None:
         self._lines += ["  " * self._depth + line for line in lines]
