@@ -7,14 +7,14 @@ gets one term of a reduction. An axis with no factor must be whole.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fjax.compiler import dtypes
-from fjax.compiler.ir import Atom, Equation, Literal
+from fjax.compiler.ir import Atom, Equation, Literal, memoized
 from fjax.compiler.partition.grid import Axes, Grid, Split
-from fjax.compiler.primitive import Identity, without
+from fjax.compiler.primitive import Identity, Operation, Primitive, without
 from fjax.compiler.primitives import elementwise, views
 from fjax.compiler.primitives.collectives import AllGather, AllToAll, Collective, SumScatter
 from fjax.compiler.primitives.contractions import Convolve, Dot
@@ -29,6 +29,7 @@ from fjax.compiler.primitives.windows import Fold, Unfold
 from fjax.compiler.symbolic.dims import Shape, estimate, product
 
 Place = tuple[int, int]  # An array, counted through the operands and then the results, and one of its axes.
+Choice = tuple[Axes, ...]  # For each factor, the axes of the grid that it is split over.
 Definitions = Mapping[Atom, Equation]
 
 
@@ -46,11 +47,13 @@ class Rule:
 
     def __init__(self, shapes: Sequence[Shape], factors: Sequence[Factor], anchor: int | None = None) -> None:
         self.shapes, self.factors, self.anchor = shapes, factors, anchor
+        self.derived: dict[Hashable, Any] = {}  # See `memoized`.
         self.along: dict[Place, list[int]] = {}
         for number, factor in enumerate(factors):
             for place in factor.places:
                 self.along.setdefault(place, []).append(number)
 
+    @memoized
     def shares(self, place: Place, axes: Axes, grid: Grid) -> dict[int, Axes]:
         """What each factor of an array's axis gets, if that is split so."""
         found: dict[int, Axes] = {}
@@ -72,7 +75,8 @@ class Rule:
                 break
         return found
 
-    def splits(self, chosen: Sequence[Axes], grid: Grid) -> list[Split]:
+    @memoized
+    def splits(self, chosen: Choice, grid: Grid) -> list[Split]:
         axes = lambda array, shape: (self.axes((array, axis), chosen, grid) for axis in range(len(shape)))
         return [tuple(axes(array, shape)) for array, shape in enumerate(self.shapes)]
 
@@ -85,15 +89,16 @@ class Rule:
                     is_kept = max(self.factors[number].places)[0] >= len(operands)
                     if is_kept and not chosen[number] and set(own).isdisjoint(sum(chosen, ())):
                         chosen[number] = own
-        return self.splits(chosen, grid)[len(operands) :]
+        return self.splits(tuple(chosen), grid)[len(operands) :]
 
-    def feasible(self, chosen: Sequence[Axes], grid: Grid) -> list[Axes]:
+    @memoized
+    def feasible(self, wanted: Choice, grid: Grid) -> Choice:
         """As much of a choice of axes for each factor as the ranks can compute with."""
-        chosen = [axes if factor.is_local else () for axes, factor in zip(chosen, self.factors)]
+        chosen = [axes if factor.is_local else () for axes, factor in zip(wanted, self.factors)]
         for number, factor in enumerate(self.factors):
             if chosen[number] and any(chosen[number][0] not in self.axes(each, chosen, grid) for each in factor.places):
                 chosen[number] = ()
-        return chosen
+        return tuple(chosen)
 
 
 def _factor(shapes: Sequence[Shape], places: Sequence[Place], is_local: bool = True) -> Factor:
@@ -225,13 +230,19 @@ def rule_of(equation: Equation, definitions: Definitions) -> Rule | None:
     primitive, inputs, outputs, _ = equation
     if not outputs:
         return None
-    shapes = tuple(atom.type.shape for atom in (*inputs, *outputs))
-    x, result, dtype = shapes[0], shapes[-1], outputs[0].type.dtype
+    shapes, dtype = tuple(atom.type.shape for atom in (*inputs, *outputs)), outputs[0].type.dtype
+    if isinstance(primitive, elementwise.Elementwise | Identity | views.Iota | views.Uninitialized):
+        return alike(shapes)
     can_add = dtypes.kind(dtype) in "biufc" and dtype not in dtypes.EMULATED
-    pairs = lambda axes, start=0: [_factor(shapes, [(0, a), (1, b)]) for b, a in enumerate(axes, start)]
+    if isinstance(primitive, Gather | Scatter):
+        return _indexed(equation, shapes, definitions, can_add) if product(shapes[0]) != 0 else None
+    return (_cached_rule if isinstance(primitive, Operation) else _rule)(primitive, shapes, can_add)
+
+
+def _rule(primitive: Primitive, shapes: tuple[Shape, ...], can_add: bool) -> Rule | None:
+    x, result = shapes[0], shapes[-1]
+    pairs = lambda axes: [_factor(shapes, [(0, a), (1, b)]) for b, a in enumerate(axes)]
     match primitive:
-        case elementwise.Elementwise() | Identity() | views.Iota() | views.Uninitialized():
-            return alike(shapes)
         case views.Broadcast():
             start = len(result) - len(x)
             source = lambda axis: [(0, axis - start)] if axis >= start and x[axis - start] == result[axis] else []
@@ -258,8 +269,6 @@ def rule_of(equation: Equation, definitions: Definitions) -> Rule | None:
             factors = list(_dot(primitive, shapes, can_add))
         case Convolve():
             factors = list(_convolve(primitive, shapes, can_add))
-        case Gather() | Scatter() if product(x) != 0:
-            return _indexed(equation, shapes, definitions, can_add)
         case Sort() | PivotOrder():
             factors = _aligned(shapes, len(x), [len(x) - 1])
         case Search():
@@ -270,9 +279,12 @@ def rule_of(equation: Equation, definitions: Definitions) -> Rule | None:
                 factors.append(_factor(shapes, [(1, len(x) - 1), (2, len(x) - 1)]))
         case AllGather() | SumScatter():
             return alike(shapes, (len(x) > len(result), len(x) < len(result)))
-        case Collective() if inputs:
+        case Collective():
             is_local = lambda axis: axis > 0 or not isinstance(primitive, AllToAll)
-            factors = [_factor(shapes, [(0, axis), (len(inputs), axis)], is_local(axis)) for axis in range(len(x))]
+            factors = [_factor(shapes, [(0, axis), (len(shapes) - 1, axis)], is_local(axis)) for axis in range(len(x))]
         case _:
             return None
     return Rule(shapes, factors)
+
+
+_cached_rule = lru_cache(maxsize=1024)(_rule)  # A model's layers repeat their shapes.

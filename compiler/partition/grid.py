@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -39,7 +38,10 @@ class Grid(NamedTuple):
         return len(self.ranks)
 
     def size(self, axes: Sequence[Hashable]) -> int:
-        return math.prod(self.sizes[self.names.index(name)] for name in axes)
+        size = 1
+        for name in axes:
+            size *= self.sizes[self.names.index(name)]
+        return size
 
     def groups(self, axes: Axes) -> tuple[tuple[int, ...], ...]:
         """The sets of ranks that differ only along the axes, each in order of position."""

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array, scalar
 from fjax.compiler.ir import ArrayType
-from fjax.compiler.partition.factors import Rule
+from fjax.compiler.partition.factors import Choice, Rule
 from fjax.compiler.partition.grid import Axes, Grid, Split
 from fjax.compiler.partition.halos import with_halos
 from fjax.compiler.partition.resharding import as_partial, nothing, own_start
@@ -103,9 +103,7 @@ def _indexed(
     return replace(local, clamps=is_own is None)(x, values, *indices)
 
 
-def on_pieces(
-    primitive: Primitive, operands: Sequence[Array], rule: Rule, chosen: Sequence[Axes], grid: Grid
-) -> list[Piece]:
+def on_pieces(primitive: Primitive, operands: Sequence[Array], rule: Rule, chosen: Choice, grid: Grid) -> list[Piece]:
     """The pieces of the results."""
     splits, count = rule.splits(chosen, grid), len(operands)
     split, shape = splits[count], grid.piece_shape(rule.shapes[count], splits[count])

@@ -60,4 +60,4 @@ def prepare(program: Program) -> Program:
 
     Each loop and branch gets variables of its own, so that two uses of one function may be split differently.
     """
-    return retrace(drop_dead_code(retrace(drop_dead_code(program), _Preparer())), _Preparer())
+    return drop_dead_code(retrace(drop_dead_code(program), _Preparer()))

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from fjax.compiler.errors import ShapeError
 from fjax.compiler.ir import Atom, Equation, Literal, Program, Var
 from fjax.compiler.lists import cut
-from fjax.compiler.partition.factors import Place, Rule, alike, rule_of
+from fjax.compiler.partition.factors import Choice, Place, Rule, alike, rule_of
 from fjax.compiler.partition.grid import Axes, Constraint, Grid, Split, Wish
 from fjax.compiler.partition.manual import Manual
 from fjax.compiler.partition.preparing import prepare
@@ -96,7 +96,7 @@ class Propagation:
         """A split over the grid that was given, in the same form."""
         return self._real([axes or () for axes in self.coarse.refine(split)])
 
-    def choice(self, equation: Equation) -> tuple[Rule, Sequence[Axes]] | None:
+    def choice(self, equation: Equation) -> tuple[Rule, Choice] | None:
         """Its rule, if it has one, and the axes that each factor is split over."""
         node = self._node_of.get(equation.outputs[0]) if equation.outputs else None
         if node is None:
@@ -108,12 +108,12 @@ class Propagation:
             chosen = [own or (axes if taken.isdisjoint(axes) else ()) for own, axes in zip(held, chosen)]
         return rule, self._real(chosen)
 
-    def shares(self, rule: Rule, array: int, split: Split) -> list[Axes]:
+    def shares(self, rule: Rule, array: int, split: Split) -> Choice:
         """The axes of each factor, if one array's split decides."""
         found = {
             n: own for axis, axes in enumerate(split) for n, own in rule.shares((array, axis), axes, self.grid).items()
         }
-        return [found.get(number, ()) for number in range(len(rule.factors))]
+        return tuple(found.get(number, ()) for number in range(len(rule.factors)))
 
     def _fix(self, var: Atom, wish: Wish, turn: _Turn) -> None:
         names = [name for axes in wish for name in axes or ()]

@@ -91,6 +91,8 @@ def _step(x: Array, grid: Grid, old: Split, new: Split, partial: Axes) -> tuple[
 
 def reshard(x: Array, grid: Grid, old: Split, new: Split, partial: Axes = ()) -> Array:
     """This rank's piece under `new`, from that under `old`, which is one term of a sum along the axes `partial`."""
+    if old == new and not partial:
+        return x
     real = lambda axes: tuple(name for name in axes if grid.size([name]) > 1)
     old, new, partial = tuple(map(real, old)), tuple(map(real, new)), real(partial)
     if old != new and (x.size == 0 or x.dtype == dtypes.FLOAT0):

@@ -14,7 +14,7 @@ from fjax.compiler.array import Array, Concrete
 from fjax.compiler.errors import Source
 from fjax.compiler.ir import Atom, Equation, Literal, Program, Var, reader_counts
 from fjax.compiler.lists import cut
-from fjax.compiler.partition.factors import Rule
+from fjax.compiler.partition.factors import Choice, Rule
 from fjax.compiler.partition.grid import Axes, Split, whole
 from fjax.compiler.partition.manual import Manual
 from fjax.compiler.partition.pieces import Piece, on_pieces, widened
@@ -155,12 +155,12 @@ class Writer:
             return self.found.split(inner)
         return piece.split[atom.type.ndim - inner.type.ndim :]
 
-    def _compute(self, equation: Equation, rule: Rule, chosen: Sequence[Axes]) -> list[Piece]:
+    def _compute(self, equation: Equation, rule: Rule, chosen: Choice) -> list[Piece]:
         chosen = rule.feasible(chosen, self.grid)
         operands = list(map(self.read, equation.inputs, rule.splits(chosen, self.grid)))
         return on_pieces(equation.primitive, operands, rule, chosen, self.grid)
 
-    def _keep_partial(self, equation: Equation, rule: Rule, chosen: Sequence[Axes]) -> Piece | None:
+    def _keep_partial(self, equation: Equation, rule: Rule, chosen: Choice) -> Piece | None:
         """The result, if the equation can be applied to the terms of partial sums."""
         summands = _summands(equation)
         if (total := self.accumulators.get(equation.outputs[0])) is not None:
@@ -172,7 +172,7 @@ class Writer:
         if not terms or len(terms) != len(summands) or len({frozenset(term.partial) for term in terms}) > 1:
             return None
         partial = terms[0].partial
-        chosen = rule.feasible([tuple(takewhile(lambda name: name not in partial, axes)) for axes in chosen], self.grid)
+        chosen = rule.feasible(tuple(tuple(takewhile(lambda x: x not in partial, axes)) for axes in chosen), self.grid)
         if any(term.split != split for term, split in zip(terms, rule.splits(chosen, self.grid))):
             return None
         operands = [*(term.array for term in terms), *(self.read(x, ()) for x in equation.inputs[len(terms) :])]
