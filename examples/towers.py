@@ -1,4 +1,4 @@
-"""Splits each batch over several devices, the towers, and averages their gradients.
+"""Splits each batch over several devices, the towers. The step is written for the whole batch, as on one device.
 
 One model with batch norm has two heads: one reads a digit, and the other says by how many quarter turns it was rotated.
 It uses every GPU, or where there is none, CPU devices.
@@ -11,15 +11,14 @@ from functools import partial
 import numpy as np
 
 import fjax
-from fjax import data, lax, layers, losses, metrics, nn, optim, random
+from fjax import NamedSharding, P, data, layers, losses, metrics, nn, optim, random
 
 TOWER_BATCH = 32
 CPU_TOWERS = 4
 
 
 def block(features):
-    # With the axis's name, the statistics are those of the whole batch, and so the same on every tower.
-    return layers.Conv(features, 3, strides=2, use_bias=False), layers.BatchNorm(axis_name="towers"), nn.relu
+    return layers.Conv(features, 3, strides=2, use_bias=False), layers.BatchNorm(), nn.relu
 
 
 class TwoHeads(layers.Layer):
@@ -35,8 +34,8 @@ model = TwoHeads()
 optimizer = optim.adam(0.004)
 
 
-# The state has no tower axis, and each device keeps its copy from step to step.
-@partial(fjax.pmap, axis_name="towers", in_axes=(None, 0), out_axes=None, donate_argnums=0)
+# Every tower has the whole state, so the compiler sums their gradients and their batch statistics.
+@partial(fjax.jit, donate_argnums=0)
 def train_step(state, batch):
     params, statistics, optimizer_state = state
     images, *answers = batch
@@ -46,7 +45,6 @@ def train_step(state, batch):
         return sum(map(losses.softmax_cross_entropy, heads, answers)), next_statistics
 
     (loss, statistics), gradients = fjax.value_and_grad(loss_of, has_aux=True)(params)
-    loss, gradients = lax.pmean((loss, gradients), "towers")
     updates, optimizer_state = optimizer.update(gradients, optimizer_state, params)
     return (optim.apply_updates(params, updates), statistics, optimizer_state), loss
 
@@ -72,13 +70,14 @@ def main():
         sys.exit(f"error: --towers must be from 1 to {most}, and is {towers}.")
     if is_cpu:
         fjax.config.update("jax_num_cpu_devices", towers)
-    print("towers:", *fjax.local_devices()[:towers])
+    mesh = fjax.sharding.Mesh(fjax.local_devices()[:towers], "towers")
+    print("towers:", *mesh.devices)
 
     params, statistics = model.init(random.key(0), training[0][:1])
-    state = params, statistics, optimizer.init(params)
+    state = fjax.device_put((params, statistics, optimizer.init(params)), NamedSharding(mesh, P()))
     batches = data.from_arrays(training).shuffle(seed=0).batch(towers * TOWER_BATCH, drop_remainder=True)
     for step, batch in enumerate(batches.repeat(options.epochs), 1):
-        state, loss = train_step(state, [x.reshape(towers, TOWER_BATCH, *x.shape[1:]) for x in batch])
+        state, loss = train_step(state, fjax.device_put(batch, NamedSharding(mesh, P("towers"))))
         if step % len(batches) == 0:
             print(f"epoch {step // len(batches)}: loss {loss:.4f}")
     (digits, turns), _ = fjax.jit(partial(model.apply, training=False))(*state[:2], test[0])

@@ -51,7 +51,7 @@ class Callback(Routine):
         )
 
     def vectorize(self, operands: Sequence[Array], mapped: Flags, size: Dim) -> tuple[Sequence[Array], Flags]:
-        if state.over_devices and self.vmap_method not in ("sequential", "sequential_unrolled"):
+        if state.over_devices and not (any(mapped) and self.vmap_method in ("sequential", "sequential_unrolled")):
             return vectorize_by_loop(self, operands, mapped, size)  # Each device calls it with its own block.
         batched = replace(self, types=tuple(type.with_shape((size, *type.shape)) for type in self.types))
         match self.vmap_method:

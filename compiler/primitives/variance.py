@@ -3,16 +3,17 @@
 Which do is found from the whole program of one device, and `Vary` and `Follow` wait for that.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array
 from fjax.compiler.config import settings
-from fjax.compiler.ir import ArrayType, Atom, Equation, Program, all_equations, memoized
+from fjax.compiler.ir import ArrayType, Atom, Equation, Program, Var, all_equations, memoized
 from fjax.compiler.lists import cut
 from fjax.compiler.primitive import Communication, Flags, Interpreter, Primitive, Tangents, Unknown, primitive
 from fjax.compiler.primitives import elementwise, reductions, views
@@ -22,7 +23,7 @@ from fjax.compiler.primitives.custom import keeping_checked_axes
 from fjax.compiler.primitives.external import decomposed
 from fjax.compiler.primitives.loops import Scan, While
 from fjax.compiler.symbolic.dims import Dim
-from fjax.compiler.tracing import Environment, keeping_sources, state, trace_closed, using
+from fjax.compiler.tracing import EAGER, Environment, ProgramTracer, Trace, keeping_sources, state, trace_closed, using
 from fjax.compiler.transforms.forward import Dual
 
 _Backward = Callable[[Sequence[Array], Tangents], Tangents]
@@ -157,6 +158,27 @@ def _variance(program: Program, inputs: tuple[Variance, ...]) -> dict[Atom, Vari
 def variance_of_outputs(program: Program, inputs: tuple[Variance, ...]) -> tuple[Variance, ...]:
     found = _variance(program, inputs)
     return tuple(found.get(atom, _NONE) for atom in program.outputs)
+
+
+# For the trace of each map that checks what varies, the variance of its inputs.
+traced_inputs = WeakKeyDictionary[Trace, Mapping[Var, Variance | None]]()
+
+
+def variance_of(x: Array) -> Variance | None:
+    """That of a value while its map is traced. In a further function, loop or branch, it is not known yet."""
+    if isinstance(x, Dual):
+        return variance_of(x.primal)
+    if not isinstance(x, ProgramTracer):
+        return _NONE
+    if (given := traced_inputs.get(trace := x.owner)) is None:
+        enclosing: Trace = trace
+        while enclosing is not EAGER and enclosing not in traced_inputs:
+            enclosing = enclosing.parent
+        return _NONE if enclosing is EAGER else None
+    inputs = {var: variance_of(value) for value, var in trace.captured.values()} | dict(given)
+    if len(known := tuple(each for each in inputs.values() if each is not None)) < len(inputs):
+        return None
+    return variance_of_outputs(Program(inputs, trace.equations, [x.variable]), known)[0]
 
 
 class Site(NamedTuple):

@@ -41,6 +41,14 @@ def _uses_axis(program: Program, axis_name: Hashable) -> bool:
     return any(uses_axis(equation.primitive, axis_name) for equation in program.equations)
 
 
+def _runs_on_each_device(primitive: Primitive) -> bool:
+    """Whether it holds a callback with effects, which every device calls even if all pass the same."""
+    if not state.over_devices or not has_effects(primitive):
+        return False
+    inner = (x.primitive for _, program in primitive.programs() for x in program.equations)
+    return getattr(primitive, "family", None) == "callback" or any(map(_runs_on_each_device, inner))
+
+
 def needs_serializing(control_flow: Primitive) -> bool:
     """Whether divergent control flow must run example by example. Masking would run an untaken path's effects."""
     return has_effects(control_flow) and not uses_axis(control_flow, state.batched_axis)
@@ -111,7 +119,7 @@ def evaluate_batched(
     with keeping_sources():
         for primitive, inputs, outputs, state.source in program.equations:
             operands, flags = [values[atom] for atom in inputs], tuple([atom in batched for atom in inputs])
-            if True in flags or uses_axis(primitive, state.batched_axis):
+            if True in flags or uses_axis(primitive, state.batched_axis) or _runs_on_each_device(primitive):
                 results, result_flags = primitive.vectorize(operands, flags, size)
                 batched.update(chosen(outputs, result_flags))
             else:

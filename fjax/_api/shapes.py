@@ -120,7 +120,8 @@ class ShapeDtypeStruct(_Described):
 class ShapedArray(_Described):
     """An abstract value: what `typeof` gives."""
 
-    __slots__ = ()
+    __slots__ = ("_of",)
+    _of: Array  # The value, inside a `shard_map` that checks what varies.
 
     def __init__(
         self,
@@ -144,15 +145,18 @@ class ShapedArray(_Described):
 
     @property
     def manual_axis_type(self) -> Any:
-        """The axes along which it varies. Inside a `shard_map` that checks them, that is not known while tracing."""
+        """The axes along which it varies, inside a `shard_map` that checks them."""
+        from fjax.compiler.primitives.variance import variance_of
         from fjax.sharding._named import ManualAxisType
 
-        if settings().checked_axes:
+        if not settings().checked_axes:
+            return ManualAxisType()
+        if not hasattr(self, "_of") or (varying := variance_of(self._of)) is None:
             raise UnsupportedError(
-                "fjax finds out what varies only after `shard_map` has traced its function.",
+                "in a loop, a branch or a jitted function, fjax finds out what varies only once it has traced them.",
                 'Call `lax.pcast(x, axis, to="varying")` without asking: it accepts a value that varies already.',
             )
-        return ManualAxisType()
+        return ManualAxisType(varying=varying)
 
     mat = manual_axis_type
 
@@ -189,7 +193,10 @@ def aval_of(type: ArrayType) -> ShapedArray:
 def typeof(x: Any, /) -> ShapedArray:
     """The shape, dtype and weakness of an array, a number or a `ShapeDtypeStruct`."""
     type = x.type if isinstance(x, Array) else types_of([x], lambda: ["`x`"], "typeof")[0]
-    return ShapedArray(type.shape, type.dtype, type.weak, sharding=mesh_shardings([x])[0] if meshes else None)
+    aval = ShapedArray(type.shape, type.dtype, type.weak, sharding=mesh_shardings([x])[0] if meshes else None)
+    if meshes and settings().checked_axes and isinstance(x, Array):
+        aval._of = x
+    return aval
 
 
 def mesh_shardings(leaves: Sequence[Any]) -> tuple[Any, ...]:

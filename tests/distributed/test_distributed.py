@@ -169,16 +169,19 @@ def print_between_sums():
         first, shown_only = lax.psum(x, "i"), x + 10
         show(first)
         show(x)
+        largest = lax.pmax(x, "i")  # Only the print reads it.
         second = lax.psum(2 * x, "i")
 
         def turn(carry, _):
             show(shown_only)
             return lax.psum(carry, "i"), None
 
-        return lax.scan(turn, first + second, length=2)[0]
+        result = lax.scan(turn, first + second, length=2)[0]
+        show(largest)
+        return result
 
     assert fjax.pmap(chatty, "i")(jnp.array([fjax.process_index() + 1])).tolist() == [36]
-    assert seen == ([] if fjax.process_index() else [3, 1, 11, 11])
+    assert seen == ([] if fjax.process_index() else [3, 1, 11, 11, 2])
 
 
 def test_prints_on_one_rank_change_no_message_and_keep_their_order():

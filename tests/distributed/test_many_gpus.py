@@ -176,10 +176,13 @@ def test_the_devices_can_be_chosen_and_need_not_be_the_default():
             fjax.pmap(jnp.add, backend="cuda")(np.ones(2), np.ones(3))
 
 
-def test_inside_a_transform_it_is_one_vmap(machine):
+def test_inside_a_transform_it_runs_where_that_does(machine):
     gradient = fjax.grad(lambda x: fjax.pmap(lambda y: total(y) * y, "i")(x).sum())(X)
     assert_array_equal(gradient, np.broadcast_to(2 * X.sum(0), X.shape))
     assert not machine.counts["messages"]
+    rows = fjax.device_put(X, fjax.NamedSharding(fjax.sharding.Mesh(fjax.devices(), "rows"), fjax.P("rows")))
+    assert_array_equal(fjax.jit(fjax.pmap(total, "i"))(rows)[1], X.sum(0))
+    assert machine.counts["messages"]
 
 
 def test_loops_of_unequal_length_and_callbacks_lie_between_messages(machine):

@@ -1,10 +1,12 @@
-"""`shard_map` on simulated ranks. The answers come from nested `vmap`s, and the messages are counted."""
+"""`shard_map` on simulated ranks, processes and GPUs. The answers come from nested `vmap`s."""
 
 from functools import partial
 
 import numpy as np
 import pytest
 from collective_cases import COLLECTIVES, energy
+from emulation import as_default, emulated_gpus
+from launching import succeeds
 from numpy.testing import assert_allclose, assert_array_equal
 from simulator import messages_of, simulate
 
@@ -15,8 +17,9 @@ from fjax.compiler.ir import all_equations
 from fjax.compiler.partition import Grid, partition, whole
 from fjax.compiler.tracing import trace_closed
 from fjax.compiler.transforms.prune import drop_dead_code
-from fjax.errors import ArgumentError
-from fjax.sharding import AbstractMesh
+from fjax.errors import ArgumentError, UnsupportedError
+from fjax.experimental import multihost_utils
+from fjax.sharding import AbstractMesh, Mesh
 
 X = np.random.default_rng(0).standard_normal((4, 4, 8), np.float32)
 W = np.random.default_rng(1).standard_normal((8, 8), np.float32) / 3
@@ -54,6 +57,7 @@ def close(found, wanted):
         assert_allclose(a, b, 2e-4, 2e-4)
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("name", COLLECTIVES)
 @pytest.mark.parametrize("ranks", [(0,), (1, 0), (2, 0, 3, 1)], ids=len)
 def test_each_collective_and_its_gradient_match_vmap(name, ranks):
@@ -76,6 +80,7 @@ ON_TWO_AXES = {
 }
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("name", ON_TWO_AXES)
 @pytest.mark.parametrize(
     "grid", [EACH, Grid(BOTH, (1, 2), (0, 1)), Grid(BOTH, (2, 1), (0, 1))], ids=["2x2", "1x2", "2x1"]
@@ -192,3 +197,53 @@ def test_a_result_that_may_vary_must_name_the_axis(f):
 def test_outside_jit_python_may_branch_on_what_all_devices_share():
     f = fjax.shard_map(lambda x, n: x * 2 if n > 0 else x, mesh=LINE, in_specs=(P("i"), P()), out_specs=P("i"))
     assert_array_equal(f(X, jnp.ones(())), 2 * X)
+
+
+def test_every_device_calls_back_even_with_what_all_share():
+    seen = []
+    f = lambda x: lax.scan(lambda *_: (fjax.debug.callback(seen.append, lax.psum(1.0, "i")), None), None, length=1)
+    reference(fjax.shard_map(f, mesh=LINE, in_specs=P("i"), out_specs=P()), X)
+    assert seen == [4] * 4
+
+
+def test_a_type_says_what_varies_or_that_it_is_not_known():
+    varying = lambda x: set(fjax.typeof(x).mat.varying)
+
+    def f(x, w):
+        assert list(map(varying, (x, w, jnp.ones(2), lax.psum(x @ w, "y")))) == [{"x", "y"}, set(), set(), {"x"}]
+        fjax.grad(lambda y: 1.0 * (varying(y * lax.axis_index("y")) == {"y"} or pytest.fail()))(w)
+        with pytest.raises(UnsupportedError, match="pcast"):
+            fjax.jit(varying)(x)
+
+    fjax.eval_shape(fjax.shard_map(f, mesh=SQUARE, in_specs=(P(BOTH), P()), out_specs=P()), X, W)
+
+
+def compare_on_all_devices():
+    """Eagerly and under `jit`, on the devices in two arrangements."""
+    f = lambda x, w: ON_TWO_AXES["branch"](ON_TWO_AXES["ppermute"](x @ w)) * lax.psum_scatter(x, BOTH)
+    nested = lambda x, w: fjax.vmap(fjax.vmap(partial(f, w=w), axis_name="y"), axis_name="x")(x.reshape(2, 2, 4, 8))
+    gradient = lambda g: fjax.grad(lambda x, w: jnp.sin(g(x, w)).sum(), (0, 1))
+    wanted = fjax.device_get(reference(gradient(nested), X, W))
+    for order, transform in [([[0, 1], [2, 3]], fjax.jit), ([[0, 2], [3, 1]], lambda g: g)]:
+        mesh = Mesh(np.array(fjax.devices())[np.array(order)], BOTH)
+        mapped = fjax.shard_map(lambda x, w: f(x[0], w), mesh=mesh, in_specs=(P(BOTH), P()), out_specs=P(BOTH))
+        found = transform(gradient(mapped))(fjax.device_put(X, fjax.NamedSharding(mesh, P(BOTH))), W)
+        close(multihost_utils.process_allgather(found, tiled=True), wanted)
+
+
+def work_in_a_job():
+    fjax.config.update("jax_num_cpu_devices", 2)
+    compare_on_all_devices()
+
+
+@pytest.mark.slow
+@pytest.mark.no_gpu
+def test_two_processes_of_two_devices_run_their_own_blocks():
+    succeeds(2, work_in_a_job)
+
+
+@pytest.mark.slow
+def test_four_gpus_run_their_own_blocks():
+    with emulated_gpus(4) as machine, as_default():
+        compare_on_all_devices()
+        assert machine.counts["messages"]

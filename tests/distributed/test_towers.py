@@ -35,7 +35,8 @@ def test_a_step_on_two_gpus_is_that_of_one_tower_on_the_whole_batch():
 
     def step(count):
         """Adam's moments stand for the parameters, whose first step is only a sign."""
-        (_, *rest), loss = towers["train_step"](state, [x.reshape(count, -1, *x.shape[1:]) for x in batch])
+        over_towers = fjax.NamedSharding(fjax.sharding.Mesh(fjax.devices()[:count], "towers"), fjax.P("towers"))
+        (_, *rest), loss = towers["train_step"](state, fjax.device_put(batch, over_towers))
         assert all(len(leaf.devices()) == count for leaf in fjax.tree.leaves(rest))
         return fjax.device_get((rest, loss))
 

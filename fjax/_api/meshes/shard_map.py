@@ -31,10 +31,19 @@ from fjax.compiler.primitives import views
 from fjax.compiler.primitives.calls import Call
 from fjax.compiler.primitives.collectives import unbound
 from fjax.compiler.primitives.custom import CustomFunction
-from fjax.compiler.primitives.variance import Vary
+from fjax.compiler.primitives.variance import Vary, traced_inputs, variance_of
 from fjax.compiler.symbolic.dims import Shape
 from fjax.compiler.tracebacks import boundary
-from fjax.compiler.tracing import EAGER, ProgramTrace, Tracer, naming_axes, state, trace_closed, trace_program
+from fjax.compiler.tracing import (
+    EAGER,
+    ProgramTrace,
+    ProgramTracer,
+    Tracer,
+    naming_axes,
+    state,
+    trace_closed,
+    trace_program,
+)
 from fjax.compiler.transforms.batch import uses_axis
 from fjax.compiler.transforms.prune import has_effects
 from fjax.sharding._context import get_abstract_mesh
@@ -137,8 +146,12 @@ class _Call:
         is_traced = [any(each) or state.trace is not EAGER for each in splits]
         traced, traced_splits = chosen(arrays, is_traced), chosen(splits, is_traced)
 
-        def body(*blocks: Array) -> Sequence[Array]:
+        def body(*blocks: ProgramTracer) -> Sequence[Array]:
             declare(blocks, [(sharding := sharding_of(x)) and without_axes(sharding, self.sizes) for x in traced])
+            own = zip(blocks, map(variance_of, traced), traced_splits)
+            traced_inputs[state.trace] = {
+                block.variable: None if outer is None else outer.union(*each) for block, outer, each in own
+            }
             with changed(**self.inside), naming_axes((*state.axes, *self.sizes.items())):
                 results = flat(
                     *merge(given, merge(is_traced, blocks, others(arrays, is_traced)), others(leaves, given))

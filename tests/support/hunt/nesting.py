@@ -5,7 +5,9 @@ import math
 import numpy as np
 
 import fjax
+from fjax.compiler.partition.shard_map import ShardMap
 from fjax.compiler.primitives import ranks
+from fjax.compiler.tracing import trace_program
 from hunt.steps import back, step, tame, wide
 
 
@@ -41,7 +43,16 @@ def branch(b, x, axis):
 @step(rank=1, nests=True, weight=2)
 def mapped(b, x, axis):
     inner = b.inner(row_of(np.zeros((1, *x.shape[:axis], *x.shape[axis + 1 :]), x.dtype)))
-    return [lambda m, x: m.vmap(lambda row: inner(m, row), axis, axis)(x)]
+
+    def function(m, x):
+        if m is not fjax or not isinstance(size := x.shape[axis], int) or size % 2 == 0:
+            return m.vmap(lambda row: inner(m, row), axis, axis)(x)
+        rows = m.numpy.moveaxis(x, axis, 0)  # As `pmap` would, with that many devices.
+        block, captured = trace_program(lambda row: [inner(m, row)], [rows.type.with_shape(rows.shape[1:])], "a map")
+        on_devices = ShardMap(block, (("rows", size),), (*[()] * len(captured), ("rows",)), (("rows",),), layout="all")
+        return m.numpy.moveaxis(on_devices.bind(*captured, rows)[0], 0, axis)
+
+    return [function]
 
 
 @step(nests=True)
