@@ -37,6 +37,7 @@ from fjax.compiler.schedule.loops import (
     MatrixProduct,
     Plan,
     Repeat,
+    RowNest,
     SideBySide,
     Slot,
     Statement,
@@ -212,7 +213,7 @@ class _Planner:
         parameters = []
         for place, buffer in homes.items():
             # `__restrict__` would let the compiler keep a value in a register across a barrier.
-            is_alone = place not in written or kernel.body == tuple(work[:1])
+            is_alone = place not in written or (kernel.body == tuple(work[:1]) and not isinstance(work[0], RowNest))
             type = "const " * (place not in written) + memory_type(buffer.dtype)
             parameters.append(f"{type}* {'__restrict__ ' * is_alone}{names[place]}")
         polls = any(isinstance(each, Repeat) and each.polls for each in statements)
@@ -273,6 +274,8 @@ def _kind(kernel: Kernel, work: Sequence[_Work]) -> str:
             return "tensor_product"
         case [SideBySide()]:
             return "group"
+        case [RowNest()]:
+            return "rows"
         case [ThreadNest() as spread]:
             return "scatter" if spread.collides else "reduction" if reductions(spread) else "map"
     return "loop" if _is_persistent(kernel) else "fused" if kernel.body == tuple(work) else "steps"

@@ -1,7 +1,7 @@
 """Prints the statements of a GPU kernel: what each thread of a block does, and the barriers between."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 
 from fjax.backends.cuda.elementwise import COMBINERS, apply, constant
 from fjax.backends.cuda.expressions import Emitter
@@ -9,14 +9,17 @@ from fjax.backends.cuda.tensor_cores import emit_tensor_product
 from fjax.backends.cuda.unit import register_type
 from fjax.compiler import dtypes, expr
 from fjax.compiler.dtypes import DType
-from fjax.compiler.expr import Apply, Reduction, RunningTotal, Span, walk
-from fjax.compiler.schedule.gpu.spreading import WARP, positions
+from fjax.compiler.expr import Apply, Load, Reduction, RunningTotal, Span, walk
+from fjax.compiler.index import Expr
+from fjax.compiler.schedule.gpu.registers import sweeps
+from fjax.compiler.schedule.gpu.spreading import WARP, packs, positions
 from fjax.compiler.schedule.loops import (
     Choose,
     Contraction,
     Kernel,
     Panel,
     Repeat,
+    RowNest,
     SideBySide,
     Statement,
     TensorProduct,
@@ -41,6 +44,8 @@ def emit_statements(out: Emitter, statements: Sequence[Statement], threads: int,
             case Kernel():
                 with out.scope(""):  # A contraction's variables have the same names in every kernel.
                     emit_statements(out, statement.body, threads)
+            case RowNest():
+                _rows(out, statement, threads)
             case ThreadNest():
                 _spread(out, statement, threads)
             case Contraction():
@@ -146,11 +151,7 @@ def _reduce(
     if not totals:
         return
     lanes, reduced, bodies = spans[-1].lanes if spans else 1, totals[0].spans, [total.body for total in totals]
-    for total in totals:
-        name, start = out.name("total"), constant(expr.identity(total.name, total.dtype), total.dtype)
-        declared = f"{name}[] = {{{', '.join([start] * lanes)}}}" if lanes > 1 else f"{name} = {start}"
-        out.line(f"{register_type(total.dtype)} {declared};")
-        out.values[total] = f"{name}[lane]" if lanes > 1 else name
+    _start_totals(out, totals, lanes)
     running = {node: _start_running(out, node) for node in walk(bodies) if isinstance(node, RunningTotal)}
     assert not running or (team is None and lanes == 1), "one thread must go along each line"
     with out.when(active), ExitStack() as stack:
@@ -166,13 +167,25 @@ def _reduce(
                 out.line(f"{name} = {COMBINERS[node.name]}::of({name}, ({register_type(wide)}){out.value(node.body)});")
                 rounded = apply("convert", [name], wide, node.dtype, out.unit)
                 out.values[node] = out.define(register_type(node.dtype), "v", rounded)
-            shared = {child for body in bodies for child in body.children}
-            for total in totals:
-                old, body = out.values[total], total.body
-                if total.name == "add" and isinstance(body, Apply) and body.name == "mul" and body not in shared:
-                    out.line(f"{old} = multiply_add({', '.join(map(out.value, body.children))}, {old});")
-                else:
-                    out.line(f"{old} = {COMBINERS[total.name]}::of({old}, {out.value(body)});")
+            _accumulate(out, totals)
+
+
+def _start_totals(out: Emitter, totals: Sequence[Reduction], lanes: int) -> None:
+    for total in totals:
+        name, start = out.name("total"), constant(expr.identity(total.name, total.dtype), total.dtype)
+        declared = f"{name}[] = {{{', '.join([start] * lanes)}}}" if lanes > 1 else f"{name} = {start}"
+        out.line(f"{register_type(total.dtype)} {declared};")
+        out.values[total] = f"{name}[lane]" if lanes > 1 else name
+
+
+def _accumulate(out: Emitter, totals: Sequence[Reduction]) -> None:
+    shared = {child for total in totals for child in total.body.children}
+    for total in totals:
+        old, body = out.values[total], total.body
+        if total.name == "add" and isinstance(body, Apply) and body.name == "mul" and body not in shared:
+            out.line(f"{old} = multiply_add({', '.join(map(out.value, body.children))}, {old});")
+        else:
+            out.line(f"{old} = {COMBINERS[total.name]}::of({old}, {out.value(body)});")
 
 
 def _start_running(out: Emitter, total: RunningTotal) -> tuple[str, DType]:
@@ -195,6 +208,70 @@ def _combine(out: Emitter, totals: Sequence[Reduction], spread: ThreadNest) -> N
             out.line(f"combine_teams{team}({name.removesuffix('[lane]')}, {shared});")
         else:
             out.line(f"{name} = combine_team{team}({name}, {shared});")
+
+
+def _rows(out: Emitter, nest: RowNest, threads: int) -> None:
+    """A team past the last row repeats that one and stores nothing, since a barrier must not be divergent."""
+    team, column, at_once = nest.team, nest.column, threads // nest.team
+    items, kept = -(-packs([column]) // team), dict[Expr, str]()
+
+    @contextmanager
+    def elements() -> Iterator[None]:
+        with out.scope(f"for (int item = 0; item < {items}; item++)", unroll=""):
+            k = out.define(out.counter, "k", f"item * {team} + {member}")
+            with out.when(_below(out, k, [column], team)):
+                out.unflatten(k, [column])
+                out.values |= kept
+                yield
+
+    with out.scope(""):
+        first = f"({out.counter}){out.value(nest.block)} * {at_once} + " if nest.block else ""
+        row = out.define(out.counter, "n", f"{first}threadIdx.x / {team}")
+        member, exists = out.define("u32", "member", f"threadIdx.x % {team}"), _below(out, row, nest.spans, at_once)
+        out.unflatten(f"({exists[0]} ? {row} : {out.dim(positions(nest.spans) - 1)})" if exists else row, nest.spans)
+        for read in walk(root for store in nest.stores for root in store.roots):  # Before any member overwrites it.
+            if isinstance(read, Load) and column.axis not in read.axes and read.offset.is_affine:
+                out.value(read)
+        combined = 0
+        for totals, keeps in sweeps(nest.stores, column.axis)[0]:
+            bodies, slot = [total.body for total in totals], "[item][lane]" if column.lanes > 1 else "[item][0]"
+            out.hoist(bodies)
+            _start_totals(out, totals, 1)
+            arrays = {node: out.name("kept") for node in keeps}
+            for node, name in arrays.items():
+                out.line(f"{register_type(node.dtype)} {name}[{items}][{column.lanes}];")
+            with elements(), out.lanes([column], bodies):
+                for node, name in arrays.items():
+                    out.line(f"{name}{slot} = {out.value(node)};")
+                _accumulate(out, totals)
+            kept |= {node: name + slot for node, name in arrays.items()}
+            _combine_rows(out, totals, team, threads // WARP, combined)
+            combined += len(totals)
+        along = [store for store in nest.stores if column.axis in store.offset.axes]
+        with out.when(exists):
+            if along:
+                out.hoist(root for store in along for root in store.roots)
+                with elements():
+                    out.stores([column], along)
+            if len(along) < len(nest.stores):
+                with out.when([f"{member} == 0"]):
+                    out.stores([], [store for store in nest.stores if store not in along])
+
+
+def _combine_rows(out: Emitter, totals: Sequence[Reduction], team: int, warps: int, before: int) -> None:
+    """Each of a kernel's totals has its own place in shared memory for each warp, so one barrier serves a sweep."""
+    out.unit.include("teams")
+    finishing = []
+    for number, total in enumerate(totals, before):
+        name, type, kind = out.values[total], register_type(total.dtype), COMBINERS[total.name]
+        out.line(f"{name} = combine_team<{kind}, {min(team, WARP)}, 1>({name}, ({type}*)nullptr);")
+        if team > WARP:
+            out.line(
+                f"if (threadIdx.x % {WARP} == 0) partial_{type}[{number * warps} + threadIdx.x / {WARP}] = {name};"
+            )
+            finishing.append(f"{name} = combine_warps<{kind}, {team // WARP}>(partial_{type} + {number * warps});")
+    for line in ["__syncthreads();", *finishing] if finishing else ():
+        out.line(line)
 
 
 def _enter(

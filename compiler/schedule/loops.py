@@ -81,6 +81,16 @@ class ThreadNest:
     collides: bool
 
 
+@dataclass(frozen=True)
+class RowNest(ThreadNest):
+    """A team takes each position, which is a row, and its members share out the `column` and keep it in registers.
+
+    Reductions run along that span, and may read each other's results. Stores are of the row, or of each element.
+    """
+
+    column: Span
+
+
 class Panel(NamedTuple):
     """One operand of a `Contraction`. Its `spans` count as one axis, of which the task `tile` takes `width` positions.
 

@@ -41,3 +41,12 @@ template <class Op, int TEAM, int STEP, class T, int LANES> DEVICE void combine_
     __syncthreads();
   }
 }
+
+// The result of this thread's team of WARPS warps, given that of each warp of the block.
+template <class Op, int WARPS, class T> DEVICE T combine_warps(const T* shared) {
+  const Pack<T, WARPS> parts = load<WARPS>(shared + threadIdx.x / (32 * WARPS) * WARPS);
+  T value = parts.at[0];
+#pragma unroll
+  for (int warp = 1; warp < WARPS; warp++) value = Op::of(value, parts.at[warp]);
+  return value;
+}

@@ -26,7 +26,7 @@ _MANY_ENTRIES = 2**20  # From here on, a round should save more work than its la
 _RADIX = _SELECTING_THREADS = 256  # As in radix.cuh and selection.cuh.
 _RADIX_BYTES = 128  # Of the entries that a thread holds.
 _RADIX_ITEMS = 16
-_CHUNKS = 4  # Of a radix sort, for each multiprocessor: as many blocks as it holds at once.
+_CHUNKS = 3  # Of a radix sort, for each multiprocessor: as many blocks as it holds at once.
 _MOST_SELECTED = _SELECTING_THREADS // 2  # With more, the threads' first entries would rule out too few.
 _SELECTING_BYTES = 128  # Of the words that a thread holds.
 _SHORTEST_SELECTION = 1024
@@ -132,7 +132,7 @@ class _Sorter:
             declaration += f"const RadixPass<{memory_type(key.dtype)}, {items}> pass = {{list, byte, chunk_length}};\n"
             source |= {"byte": byte, "chunk_length": chunk_length}
             launch = partial(site.launch, "sorting/radix", blocks=self.rows * chunks, threads=_RADIX)
-            launch(f"{declaration}pass.count(counts);", shared_bytes=4 * _RADIX, **source, counts=counts)
+            launch(f"{declaration}pass.count(counts);", shared_bytes=4 * (_RADIX + 1), **source, counts=counts)
             if chunks > 1:
                 cumulative.scan(site, "add", [counts], ends, (self.rows * _RADIX, chunks, 1))
 

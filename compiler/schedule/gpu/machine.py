@@ -14,7 +14,7 @@ from fjax.compiler.primitives.loops import While
 from fjax.compiler.primitives.views import Pad
 from fjax.compiler.schedule.aliasing import Aliases
 from fjax.compiler.schedule.blocks import Block
-from fjax.compiler.schedule.gpu import libraries, pooling, spreading, staging, tensor_tiles, tiling
+from fjax.compiler.schedule.gpu import libraries, pooling, registers, spreading, staging, tensor_tiles, tiling
 from fjax.compiler.schedule.gpu.carries import alternating_loop, without_idle_counter
 from fjax.compiler.schedule.gpu.grouping import Grouper
 from fjax.compiler.schedule.gpu.pairs import recompute_terms
@@ -98,7 +98,8 @@ class GpuMachine(Machine):
 
     def kernels(self, stages: Sequence[Stage], rows: Dim, private: Collection[Buffer]) -> list[Kernel]:
         if len(stages) > 1:
-            return [_row_kernel(stages, self.task_rows(stages, rows) or rows, private)]
+            kernel = registers.row_kernel(stages, rows, private, self._processors)
+            return [kernel or _row_kernel(stages, self.task_rows(stages, rows) or rows, private)]
         parts = [
             part for stage in staging.in_order(stages[0]) for part in staging.with_tail_apart(coalesce_axes(stage))
         ]

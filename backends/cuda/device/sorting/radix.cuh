@@ -31,7 +31,7 @@ template <class T, int ITEMS> struct RadixPass {
   }
 
   __device__ void count(u32* counts) const {
-    __shared__ u32 tally[RADIX];
+    __shared__ u32 tally[RADIX + 1];  // The last counts the padding.
     tally[threadIdx.x] = 0;
     __syncthreads();
     for (u32 tile = start(), last = end(); tile < last; tile += TILE) {
@@ -39,8 +39,7 @@ template <class T, int ITEMS> struct RadixPass {
       read(keys, row(), tile, last);
       const int left = (int)(last - tile - place(0));
 #pragma unroll
-      for (int item = 0; item < ITEMS; item++)
-        if (item * 32 < left) atomicAdd(&tally[digit(keys[item])], 1u);
+      for (int item = 0; item < ITEMS; item++) atomicAdd(&tally[item * 32 < left ? digit(keys[item]) : RADIX], 1u);
     }
     __syncthreads();
     counts[first_count() + blockIdx.x % chunks()] = tally[threadIdx.x];
@@ -84,6 +83,14 @@ template <class T, int ITEMS> struct RadixPass {
     read(keys, own_row, start(), last);
     const u32 in_earlier_chunks = chunk ? ends[first_count() + chunk - 1] : 0;
     u32 next_in_row = in_earlier_chunks + in_lower_digits(ends[first_count() + chunks() - 1]);
+    if constexpr (KEYS) new_keys += own_row * kept;
+    if constexpr (POSITIONS) new_positions += own_row * kept;
+    const auto write = [&](u32 from) {
+      const T key = sorted_keys[from];
+      const u32 to = from + moves[digit(key)];
+      if constexpr (KEYS) new_keys[to] = key;
+      if (POSITIONS && (KEYS || to < (u32)kept)) new_positions[to] = sorted_positions[from];
+    };
 
     for (u32 tile = start(); tile < last; tile += TILE) {
       const int left = (int)(last - tile - place(0));
@@ -125,15 +132,12 @@ template <class T, int ITEMS> struct RadixPass {
       if (last - tile > TILE) read(keys, own_row, tile + TILE, last);  // They arrive while this tile leaves.
       __syncthreads();
 
-      const int unwritten = (int)(last - tile - thread);
+      if (last - tile >= TILE) {
 #pragma unroll
-      for (int item = 0; item < ITEMS; item++) {
-        const u32 from = item * RADIX + thread;
-        const T key = sorted_keys[from];
-        const u32 to = from + moves[digit(key)];
-        if (item * RADIX >= unwritten || (!KEYS && to >= (u32)kept)) continue;
-        if constexpr (KEYS) (new_keys + own_row * kept)[to] = key;
-        if constexpr (POSITIONS) (new_positions + own_row * kept)[to] = sorted_positions[from];
+        for (int item = 0; item < ITEMS; item++) write(item * RADIX + thread);
+      } else {
+#pragma unroll 1
+        for (u32 from = thread; from < last - tile; from += RADIX) write(from);
       }
     }
   }
