@@ -36,7 +36,7 @@ CHAINS = {
     "out of step": lambda x, gain: (y := nn.softmax(x)) + jnp.sin(y)[..., ::-1],
     "in a loop": running_softmax,
 }
-SHAPES = [(67, 768), (3, 301, 10), (5, 4100), (700, 7), (9, 1001), (2, 16_384), (150, 32)]
+SHAPES = [(67, 768), (3, 301, 10), (5, 4100), (600, 9), (9, 1001), (2, 16_384), (150, 32)]
 
 
 @pytest.mark.gpu
