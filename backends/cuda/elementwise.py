@@ -67,6 +67,10 @@ _ROUNDED_FLOAT = {
     "digamma": "({T})digamma({0})",
     **{name: name + "{f}({0})" for name in _LIBRARY},
 }
+_SHORT_FLOAT = {
+    **{(name, x): f"short_{name}({{0}})" for name in ("exp", "logistic") for x in (dtypes.FLOAT16, dtypes.BFLOAT16)},
+    ("div", dtypes.BFLOAT16): "short_divide({0}, {1})",
+}
 _HEADERS = {"digamma": "gamma", "logistic": "maths", "normal_rsqrt": "maths"}
 
 
@@ -122,6 +126,9 @@ def apply(name: str, operands: Sequence[str], source: DType, result: DType, unit
     if kind == "f" and name in _EXACT_FLOAT:
         return str(fill(_EXACT_FLOAT[name]))
     if kind == "f" and name in _ROUNDED_FLOAT:
+        if template := _SHORT_FLOAT.get((name, result)):
+            unit.include("maths")
+            return _rounded(fill(template), result)
         if name in _HEADERS:
             unit.include(_HEADERS[name])
         return _rounded(fill(_ROUNDED_FLOAT[name]), result)

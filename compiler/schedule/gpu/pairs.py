@@ -6,10 +6,12 @@ computed from, and a GPU runs dozens of instructions in the time that one takes 
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from fjax.compiler.expr import Buffer, Substitution
+from fjax.compiler.dtypes import FLOAT32, FLOAT64
+from fjax.compiler.expr import Apply, Buffer, Substitution, apply
 from fjax.compiler.index import ZERO, Axis, Expr, Index, unflatten
 from fjax.compiler.schedule.gpu import tiling
 from fjax.compiler.schedule.gpu.spreading import instructions
@@ -53,6 +55,18 @@ def _by_neighbours(stage: Stage) -> Stage:
         if axis and fits and divide_exactly(axis.extent, times) and volume(stage.spans) >= _BUSY_RESULTS * times:
             return _unrolled(stage, axis, times)
     return stage
+
+
+def _with_squares_fused(stage: Stage) -> Stage:
+    """`x + d * d` as one multiply-add, as in a squared distance, whose short sum was unrolled after FMA contraction."""
+    readers, fused = Counter(child for node in stage.nodes for child in node.children), dict[Expr, Expr]()
+    for node in stage.nodes:
+        if isinstance(node, Apply) and node.name == "add" and node.dtype in (FLOAT32, FLOAT64):
+            total, square = node.children
+            is_square = isinstance(square, Apply) and square.name == "mul" and len(set(square.children)) == 1
+            if is_square and readers[square] == 1:
+                fused[node] = Substitution(fused)(apply("fma", *square.children, total))
+    return stage.substitute(fused)
 
 
 def _is_sum(node: Node) -> bool:
@@ -102,4 +116,4 @@ def recompute_terms(graph: Graph, results: Collection[Buffer], is_forced: bool) 
             graph.remove(node)
             changed |= dict.fromkeys(readers)
     for node in changed:
-        graph.restage(node, [_by_neighbours(node.stages[0])])
+        graph.restage(node, [_by_neighbours(_with_squares_fused(node.stages[0]))])

@@ -27,6 +27,10 @@ _BUSY_THREADS = 1024  # On each multiprocessor, enough to hide the latency of me
 _MOST_LANES = 8
 _FEWEST_TURNS = 4  # A team grows only while each member keeps this many loads, since combining costs as much.
 _MOST_TURNS = 64  # With more, a larger team evens out the blocks' work even on a busy GPU.
+_USUAL_TOTALS = 3  # Each further one makes combining dearer, so teams stay smaller.
+_SMALLER = 16  # An array that is so many times smaller than another, such as a norm's gains, stays in the cache.
+_CACHED_TERMS = 1 << 20
+_SECTOR = 8  # Elements of four bytes.
 _SHORTEST_RUN = 8  # Of contiguous terms that a team reads together. The cache serves shorter ones, such as a window's.
 
 Access = Load | Store
@@ -95,7 +99,8 @@ def widest_lanes(span: Span, accesses: Iterable[Access], most: int, leading: Loa
     """
     axis = span.axis
     runs = [x for x in accesses if isinstance(x, Store) or x.offset.stride(axis) in (1, -1)]
-    widths = [WIDEST_ACCESS // x.buffer.dtype.itemsize for x in ([leading] if leading and leading in runs else runs)]
+    large = [x for x in runs if _SMALLER * estimate(x.buffer.size) >= max(estimate(y.buffer.size) for y in runs)]
+    widths = [WIDEST_ACCESS // x.buffer.dtype.itemsize for x in ([leading] if leading and leading in runs else large)]
     lanes = min(most, *widths) if runs else 1
     while lanes > 1:
         divides = _is_multiple(span.count, lanes) and _is_multiple(constant(axis.extent), lanes)
@@ -161,12 +166,15 @@ def teams(stage: Stage, threads: int, is_one_block: bool, processors: int = 1) -
             spans = _packed(spans, [*stage.loads, *stage.stores], most_lanes, leading)
         # Threads that lie side by side read whole cache lines: along the spans, or if they are short, with their teams.
         run = packs(takewhile(lambda span: span not in reduced, nearest_first)) // spans[-1].lanes
+        # Few terms, such as partial sums, wait for latency alone. Whole sectors serve them, and leave larger teams.
+        line = _SECTOR if stage.iterations <= _CACHED_TERMS and not is_one_block else WARP
         largest = threads // min(
-            WARP // min(spans[-1].lanes, _MOST_LANES), power_above(run if run > 1 else packs(spans))
+            line // min(spans[-1].lanes, _MOST_LANES), power_above(run if run > 1 else packs(spans))
         )
         team = largest if 1 < run < _SHORTEST_RUN and packs(reduced) >= 2 * largest else 1
+    most_turns = min(_MOST_TURNS * max(len(stage.reductions) // _USUAL_TOTALS, 1), LONGEST_CHAIN)
     while team < largest and (turns := packs(reduced) // team) >= 2 * _FEWEST_TURNS:
-        if packs(spans) * team >= wanted and turns <= _MOST_TURNS:
+        if packs(spans) * team >= wanted and turns <= most_turns:
             break
         team *= 2
     return Teams(spans, reduced, team, 1 if is_along or team == 1 else threads // team)

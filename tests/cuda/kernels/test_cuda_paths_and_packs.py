@@ -103,3 +103,14 @@ def test_inverse_roots_at_special_values():
     with some_gpu(), np.errstate(all="ignore"):
         for got, want in zip(*(fjax.jit(powers, backend=backend)(x) for backend in ("cuda", "reference"))):
             np.testing.assert_allclose(got, want, rtol=5e-7, atol=1e-44)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_functions_of_every_short_float_are_within_an_ulp(dtype):
+    x = np.arange(1 << 16, dtype=np.uint16).view(dtype)
+    functions = lambda x: [jnp.exp(x), fjax.nn.sigmoid(x), x / x[::-1], x / jnp.roll(x, 77)]
+    with some_gpu(), np.errstate(all="ignore"):
+        got, want = (np.array(fjax.jit(functions, backend=backend)(x), "f") for backend in ("cuda", "reference"))
+    np.testing.assert_allclose(got[:2], want[:2], float(jnp.finfo(dtype).eps), 6e-8 if dtype == "float16" else 1.2e-38)
+    np.testing.assert_allclose(got[2:], want[2:], 0, 1e-40)  # Quotients are rounded correctly.
