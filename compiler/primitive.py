@@ -268,7 +268,7 @@ class Routine(Primitive):
 _Class = TypeVar("_Class", bound=type[Primitive])
 
 
-@dataclass_transform(frozen_default=True)
+@dataclass_transform(frozen_default=True, field_specifiers=(field,))
 def shares_parameters(cls: _Class) -> _Class:
     """For a base class whose annotated fields are the first parameters of each primitive derived from it."""
     dataclass(eq=False, repr=False)(cls)

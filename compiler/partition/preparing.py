@@ -24,8 +24,8 @@ class _Preparer(ProgramTrace):
         self._iotas: set[int] = set()  # By id. `_shared` keeps them alive.
 
     def process(self, primitive: Primitive, operands: Sequence[Array]) -> list[Array]:
-        opens = isinstance(primitive, Inlined | External | ArgReduce) and not primitive.has_effects
-        if opens and not isinstance(primitive, Manual):
+        is_opaque = isinstance(primitive, Manual) or primitive.has_effects
+        if isinstance(primitive, Inlined | External | ArgReduce) and not is_opaque:
             return list(primitive.expand(*operands))
         if isinstance(primitive, Cond | While | Scan):
             return self.record(primitive.map_programs(lambda inner: retrace(inner, _Preparer())), operands)

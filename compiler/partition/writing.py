@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import takewhile
@@ -12,10 +12,10 @@ from itertools import takewhile
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array, Concrete
 from fjax.compiler.errors import Source
-from fjax.compiler.ir import Atom, Equation, Literal, Program, Var, reader_counts
-from fjax.compiler.lists import cut
+from fjax.compiler.ir import Atom, Equation, Literal, Program, reader_counts
 from fjax.compiler.partition.factors import Choice, Rule
 from fjax.compiler.partition.grid import Axes, Split, whole
+from fjax.compiler.partition.loops import SPARE_BYTES, Loop, accumulators, bind_hoisted, bytes_of, carry_positions
 from fjax.compiler.partition.manual import Manual
 from fjax.compiler.partition.pieces import Piece, on_pieces, widened
 from fjax.compiler.partition.propagation import Propagation
@@ -60,16 +60,6 @@ def _summands(equation: Equation) -> Sequence[Atom]:
     return []
 
 
-def _accumulators(body: Program, carry: Sequence[Var], tested: Collection[Atom]) -> dict[Atom, Atom]:
-    """The carries that each step only adds to, by their next values. They may stay partial until the loop ends."""
-    readers, sums = (
-        reader_counts(body),
-        {x.outputs[0]: x.inputs for x in body.equations if x.primitive is elementwise.Add()},
-    )
-    is_alone = lambda old, new: readers[old] == readers[new] == 1 and old not in tested
-    return {new: old for old, new in zip(carry, body.outputs) if old in sums.get(new, ()) and is_alone(old, new)}  # type: ignore[call-overload]
-
-
 class Writer:
     """Writes one program or sub-program. Ranks along the axes `manual` hold unrelated values."""
 
@@ -77,8 +67,9 @@ class Writer:
         self.found, self.grid, self.program, self.manual = found, found.grid, program, manual
         self.trace, self.readers = ProgramTrace("the partitioner"), reader_counts(program)
         self.pieces: dict[Atom, Piece] = {}
+        # In a loop's body, the carries that may stay partial until it ends, by their next values; and what is added.
         self.accumulators: dict[Atom, Atom] = {}
-        self.accumulated: set[Atom] = set()  # The next values of those that did stay partial.
+        self.terms: dict[Atom, Piece] = {}
         self._versions = defaultdict[Atom, dict[Split, Array]](dict)
         self._born: dict[Atom, int] = {}  # For a partial sum, how many equations had been written when it was made.
         self._inserted = defaultdict[int, list[Equation]](list)
@@ -165,9 +156,10 @@ class Writer:
         summands = _summands(equation)
         if (total := self.accumulators.get(equation.outputs[0])) is not None:
             term, old = self._unfinished(summands[summands[0] is total]), self.pieces[total]
-            if term and term.split == old.split and term.array.dtype == old.array.dtype:
-                self.accumulated.add(equation.outputs[0])
-                return term._replace(array=elementwise.add(old.array, term.array))
+            if term and term.array.dtype == old.array.dtype and len(term.split) == len(old.split):
+                self.terms[total] = term
+                if term.split == old.split:
+                    return term._replace(array=elementwise.add(old.array, term.array))
         terms = list(filter(None, map(self._unfinished, summands)))
         if not terms or len(terms) != len(summands) or len({frozenset(term.partial) for term in terms}) > 1:
             return None
@@ -224,38 +216,41 @@ class Writer:
         rows = [ranks.gather(x, grid.rank_count, grid.groups(axes)) for x in results]
         return [views.reshape(views.slice_along(each, 0, 0, 1), each.shape[1:]) for each in rows]
 
-    def _loop(self, loop: While | Scan, inputs: Sequence[Atom]) -> list[Piece]:
-        body, first = loop.body, loop.constant_count
-        count = loop.carry_count if isinstance(loop, Scan) else len(body.outputs)
-        carry, writer, ends = body.inputs[first : first + count], self._inner(body), list[Piece]()
-        splits = list(map(self._held, inputs, body.inputs))
-        splits[first : first + count] = map(self.found.split, carry)
-        tests = [] if isinstance(loop, Scan) else zip(body.inputs, loop.condition.inputs)
-        tested = {own for own, var in tests if reader_counts(loop.condition)[var]}  # type: ignore[union-attr]
-        writer.accumulators = _accumulators(body, carry, tested)
+    def _body(self, loop: Loop, splits: Sequence[Split]) -> tuple[Program, list[Piece], dict[Atom, Piece]]:
+        """A loop's body, for inputs with these splits; what it returns; and its `terms`."""
+        writer, carry, ends = self._inner(loop.body), splits[carry_positions(loop)], list[Piece]()
+        writer.accumulators = accumulators(loop)
 
         def finish(writer: Writer) -> list[Array]:
-            for position, atom in enumerate(body.outputs):
-                split = splits[first + position] if position < count else self.found.split(atom)
-                piece = writer._unfinished(atom)
-                if position < count:
-                    stays = piece is not None and atom in writer.accumulated
-                else:  # Rows are summed together, unless that keeps them from being split.
-                    stays = piece is not None and piece.split == split
-                ends.append(piece if piece and stays else Piece(writer.result(atom, split), split))
+            for position, atom in enumerate(loop.body.outputs):
+                is_row = position >= len(carry)  # Rows are summed together, unless that keeps them from being split.
+                split, piece = self.found.split(atom) if is_row else carry[position], writer._unfinished(atom)
+                waits = is_row or writer.accumulators.get(atom) in writer.terms
+                ends.append(
+                    piece if piece and waits and piece.split == split else Piece(writer.result(atom, split), split)
+                )
             return [piece.array for piece in ends]
 
-        local = replace(loop, body=writer.write(splits, finish))
+        return writer.write(splits, finish), ends, writer.terms
+
+    def _loop(self, loop: Loop, inputs: Sequence[Atom]) -> list[Piece]:
+        variables, carry = loop.body.inputs, carry_positions(loop)
+        splits = list(map(self._held, inputs, variables))
+        splits[carry] = map(self.found.split, variables[carry])
+        body, ends, terms = self._body(loop, splits)
+        unsplit = {
+            var: terms[var] for var, split in zip(variables, splits) if var in terms and terms[var].split != split
+        }
+        if unsplit and sum(bytes_of(term.array.type) for term in unsplit.values()) <= SPARE_BYTES:
+            splits = [unsplit[var].split if var in unsplit else split for var, split in zip(variables, splits)]
+            body, ends, _ = self._body(loop, splits)
+        local = replace(loop, body=body)
         if isinstance(local, While):
             local = replace(local, condition=self._inner(local.condition).write(splits, returning([()])))
-        stacked = lambda x, split: ((),) * (x.ndim - len(split)) + split
-        constants, starts, xs = cut(
-            [self.read(x, stacked(x.type, own)) for x, own in zip(inputs, splits)], first, count
-        )
-        starts = [as_partial(x, self.grid, end.partial) for x, end in zip(starts, ends)]
-        return [
-            Piece(x, stacked(x, end.split), end.partial) for x, end in zip(local.bind(*constants, *starts, *xs), ends)
-        ]
+        stacked = lambda x, split: whole(x.ndim - len(split)) + split
+        operands = [self.read(x, stacked(x.type, split)) for x, split in zip(inputs, splits)]
+        operands[carry] = [as_partial(x, self.grid, end.partial) for x, end in zip(operands[carry], ends)]
+        return [Piece(x, stacked(x, end.split), end.partial) for x, end in zip(bind_hoisted(local, operands), ends)]
 
 
 def returning(splits: Sequence[Split]) -> Finish:

@@ -15,8 +15,10 @@ import fjax.numpy as jnp
 from fjax import lax
 from fjax.compiler.errors import ShapeError
 from fjax.compiler.ir import all_equations
-from fjax.compiler.partition import Grid
+from fjax.compiler.partition import Grid, loops, writing
 from fjax.compiler.passes import optimize
+from fjax.compiler.primitives.contractions import Convolve
+from fjax.compiler.primitives.indexing import Gather, Scatter
 
 GRID = Grid(("x", "y"), (2, 2), (2, 0, 3, 1))
 LINE = grid_of(x=4)
@@ -257,6 +259,16 @@ def test_a_loop_sums_its_gradients_after_its_last_step():
     assert [x.primitive.name for x in optimize(own).equations].count("rank_reduce") == len(sent(optimize(own))) == 1
 
 
+@pytest.mark.parametrize(("spare", "outside"), [(1 << 20, ["rank_gather", "rank_scatter"]), (0, [])])
+def test_a_loop_keeps_small_weights_whole(monkeypatch, spare, outside):
+    for module in (loops, writing):
+        monkeypatch.setattr(module, "SPARE_BYTES", spare)
+    loss = lambda w, xs: lax.scan(lambda h, x: (jnp.tanh(h @ w / 16 + x),) * 2, jnp.zeros((8, 4)), xs)[1].sum()
+    own, found = run(fjax.grad(loss), numbers(4, 4), "x,", numbers(5, 8, 4), ",x,", to="x,", tolerance=1e-4)
+    assert sorted({x.primitive.name for x in own.equations if x.primitive.has_effects}) == outside
+    assert len(sent(own)) == 3 and found == "x,"
+
+
 def test_an_effect_happens_once_with_whole_operands():
     calls = []
 
@@ -270,3 +282,40 @@ def test_an_effect_happens_once_with_whole_operands():
     results = simulate(own, [[x[rank : rank + 1]] for rank in range(4)])
     np.testing.assert_array_equal(calls, [x, x + 1])
     np.testing.assert_array_equal(np.ravel(results), x + 3)
+
+
+def random_convolution(rng):
+    """Most have a result that is as large as the image, over its stride."""
+    taps, stride, holes, gap = rng.integers(1, [7, 4, 3, 3]).tolist()
+    length, low = 12 * stride, int(rng.integers(-2, 6))
+    high = (taps - 1) * gap + holes - 1 - low - int(rng.integers(stride if rng.random() < 0.7 else 6))
+    convolve = Convolve((stride,), ((low, high),), (holes,), (gap,))
+    gradients = fjax.value_and_grad(lambda x, w: (convolve(x, w) * (convolve(x, w) > 0)).sum(), (0, 1))
+    return gradients, [numbers(1, 1, length, 1), numbers(1, taps, 1, 1)]
+
+
+def random_indexing(rng):
+    shape, points = (tuple(rng.choice([1, 2, 4, 6, 12], n).tolist()) for n in rng.integers([1, 0], [4, 3]))
+    axes = tuple(rng.permutation(len(shape))[: rng.integers(1, len(shape) + 1)].tolist())
+    sizes = tuple(int(rng.choice([1, 1, shape[axis], rng.integers(1, shape[axis] + 1)])) for axis in axes)
+    dtype = rng.choice([np.int32, np.int8, np.uint32])
+    indices = [rng.integers(-2, shape[axis] + 2, points).astype(dtype) for axis in axes]
+    scatter = Scatter(str(rng.choice(["set", "add", "max"])), axes, sizes, clamps=bool(rng.random() < 0.5))
+    counts = bool(points) and rng.random() < 0.5
+
+    def function(x, *indices):
+        indices = (lax.broadcasted_iota(np.int32, points, 0) if counts else indices[0], *indices[1:])
+        values = Gather(axes, sizes)(x, *indices)
+        return values, scatter(x, values + jnp.arange(values.size, dtype=x.dtype).reshape(values.shape), *indices)
+
+    return function, [numbers(*shape), *indices]
+
+
+@pytest.mark.one_in(10)
+@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("make", [random_convolution, random_indexing])
+def test_random_windows(make, seed):
+    rng = np.random.default_rng(seed)
+    for _ in range(5):
+        function, arguments = make(rng)
+        check_at_random(rng, traced(function, arguments), arguments, tolerance=0)
