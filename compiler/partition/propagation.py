@@ -155,7 +155,7 @@ class Propagation:
                     if inside := primitive.inside(self.coarse):
                         self._add(block := prepare(inside[0]))
                         for atoms in zip((*self.wished[id(equation)], *outputs), (*block.inputs, *block.outputs)):
-                            self._link(*atoms, barred=self.coarse.refine([inside[1]])[0] or ())
+                            self._link(*atoms, barred=self.coarse.refine((inside[1],))[0] or ())
                 case Transfer(place) if (asked := self.constraint(place, inputs[0].type)) is not None:
                     self._fix(outputs[0], asked, _Turn.CONSTRAINED)
                     self._link(*inputs, *outputs)

@@ -51,7 +51,7 @@ class ShardMap(Manual, DeviceMap):
     mesh: Any = field(default=None, repr=False)  # Whose devices it is meant for.
 
     @cached_property
-    def program(self) -> Program:  # type: ignore[override]
+    def program(self) -> Program:
         """What one rank runs that holds all blocks."""
         run = lambda *operands: self._on_rank(_ONE_RANK, self._settled_block, operands)
         return trace_closed(run, self._stacked(self.block.input_types, self.in_axes))

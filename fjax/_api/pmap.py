@@ -7,7 +7,7 @@ import functools
 import threading
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from fjax._api.arguments import Arguments, Function, Names, check_callable, name_of, positions
 from fjax._api.config.devices import local_device_count, named_devices
@@ -169,7 +169,8 @@ class _PmapOptions:
         from fjax.compiler.partition.shard_map import ShardMap
 
         self.check_size(size)
-        stacks, processes, layout = chosen(arguments, mapped), self.processes, "none" if _is_nested() else "all"
+        stacks, processes = chosen(arguments, mapped), self.processes
+        layout: Literal["all", "none"] = "none" if _is_nested() else "all"
         of_slices = lambda *slices: function(*merge(mapped, slices, others(arguments, mapped)))
         types, outer = [x.type.with_shape(x.shape[1:]) for x in stacks], _nesting.job_axis
         if processes > 1:
