@@ -27,7 +27,12 @@ from fjax.compiler.primitives.checkpoint import Barrier
 from fjax.compiler.primitives.loops import Scan, While
 from fjax.compiler.primitives.reductions import Reduce
 from fjax.compiler.primitives.transfer import Transfer
+from fjax.compiler.symbolic.dims import estimate
 from fjax.compiler.tracing import ProgramTrace, close, keeping_sources, state, trace_closed
+
+# Of gathered values that wait for another reader. Without a bound, each rank would hold all of a model's weights
+# until the backward pass. A small model is still gathered only once.
+KEPT_BYTES = 16 << 20
 
 Finish = Callable[["Writer"], Sequence[Array]]
 
@@ -71,6 +76,7 @@ class Writer:
         self.accumulators: dict[Atom, Atom] = {}
         self.terms: dict[Atom, Piece] = {}
         self._versions = defaultdict[Atom, dict[Split, Array]](dict)
+        self._gathered: dict[tuple[Atom, Split], int] = {}  # The bytes of such versions, in order of their last use.
         self._born: dict[Atom, int] = {}  # For a partial sum, how many equations had been written when it was made.
         self._inserted = defaultdict[int, list[Equation]](list)
 
@@ -97,6 +103,8 @@ class Writer:
     def read(self, atom: Atom, split: Split) -> Array:
         """This rank's piece of a value, under a split."""
         versions = self._versions[atom]
+        if (atom, split) in self._gathered:
+            self._gathered[atom, split] = self._gathered.pop((atom, split))
         if split in versions:
             return versions[split]
         if isinstance(atom, Literal):
@@ -114,7 +122,16 @@ class Writer:
                 piece = Piece(versions[held], held)
         array = reshard(piece.array, self.grid, piece.split, split)
         versions[split] = elementwise.convert(array, atom.type.dtype, atom.type.weak)
+        if estimate(array.size) > estimate(piece.array.size):
+            self._keep(atom, split)
         return versions[split]
+
+    def _keep(self, atom: Atom, split: Split) -> None:
+        """Makes room for a gathered value. A later reader of one that is forgotten gathers it again."""
+        self._gathered[atom, split] = estimate(self._versions[atom][split].size) * atom.type.dtype.itemsize
+        while len(self._gathered) > 2 and sum(self._gathered.values()) > KEPT_BYTES:
+            oldest, held = next(iter(self._gathered))
+            del self._gathered[oldest, held], self._versions[oldest][held]
 
     def result(self, atom: Atom, split: Split) -> Array:
         """`read`, with any message on the line that computed the value."""

@@ -319,3 +319,16 @@ def test_random_windows(make, seed):
     for _ in range(5):
         function, arguments = make(rng)
         check_at_random(rng, traced(function, arguments), arguments, tolerance=0)
+
+
+@pytest.mark.parametrize("kept, gathers", [(6, 6), (4, 7), (0, 9)])
+def test_weights_that_are_too_many_to_keep_are_gathered_again_for_the_backward_pass(monkeypatch, kept, gathers):
+    def loss(weights, x):
+        for weight in weights:
+            x = constrain(jnp.tanh(x @ weight / 8), "x,")
+        return x.sum()
+
+    monkeypatch.setattr(writing, "KEPT_BYTES", kept * 8 * 8 * 4)
+    arguments = [numbers(64, 8), "x,", *[numbers(8, 8), "x,"] * 6]
+    own, _ = run(lambda x, *weights: fjax.grad(loss)(weights, x), *arguments, tolerance=1e-3)
+    assert [message.name for message, _ in messages_of(own)].count("rank_gather") == gathers
