@@ -59,13 +59,13 @@ class Gathered(Layer):
         if scope.initializing:
             return self.layer.forward(scope, *inputs, **options)
         trees, path = scope._run.trees, scope._path
-        params, state = trees["params"], trees["state"]
+        state = trees["state"]
 
         def whole() -> tuple[Any, Any]:
             return self.layer.forward(scope, *inputs, **options), _at(trees["state"], path)
 
         output, own_state = checkpoint(whole)()
-        trees.update(params=params, state=_with(state, path, own_state))
+        trees["state"] = _with(state, path, own_state)
         return output
 
 
