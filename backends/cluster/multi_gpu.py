@@ -1,23 +1,26 @@
 """Runs one program on several GPUs, each with its own pieces of the arguments."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
+from fjax.backends.backend import Executable
 from fjax.backends.cuda.arrays import OnGpu, gpu_of, on_gpu
 from fjax.backends.cuda.backend import compile_for_gpus, consume
 from fjax.backends.memory.devices import Place
+from fjax.backends.profiling import ProfileSession, sessions
 from fjax.compiler.array import Concrete
 from fjax.compiler.ir import Program, all_equations
 from fjax.compiler.primitive import Flags
 from fjax.compiler.primitives.ranks import Message
 
 
-class GpuRunner:
+class GpuRunner(Executable):
     """One rank's program on GPUs of this process. `is_shared` says that other processes have ranks too."""
 
     def __init__(self, program: Program, donated: Flags, places: Sequence[Place], is_shared: bool) -> None:
+        super().__init__(program, donated, places[0], is_pinned=True)
         self.places, self.gpus = places, tuple(map(gpu_of, places))
-        self.inputs, self.outputs = program.input_types, program.output_types
         self.donated = [at for at in range(len(donated) * len(places)) if donated[at // len(places)]]  # Of all pieces.
         messages = (x.primitive for x in all_equations(program) if isinstance(x.primitive, Message))
         if not is_shared and any(each.has_effects and each.count == len(places) for each in messages):
@@ -36,7 +39,8 @@ class GpuRunner:
             memories.append(own)
             taken += [position * len(self.gpus) + number for position in overwritten]
         pieces = [piece for each in inputs for piece in each]
-        outputs = consume(self.donated, pieces, taken, partial(run_together, self.loaded), memories)
+        run = partial(sessions[0].run, self, self.gpus) if sessions else partial(run_together, self.loaded)
+        outputs = consume(self.donated, pieces, taken, run, memories)
         results = [
             [Concrete(resident, type) for resident in map(OnGpu, self.places, self.gpus, own)]
             for type, own in zip(self.outputs, zip(*outputs))
@@ -44,3 +48,8 @@ class GpuRunner:
         for gpu, before in zip(self.gpus, stops):
             gpu.stopper.check_since(before)
         return results
+
+    def profiled(self, session: ProfileSession) -> Callable[[Sequence[Any]], Any]:
+        from fjax.backends.cuda.profiling import instrument
+
+        return instrument(session, self, self.gpus, self.compiled.target)

@@ -132,7 +132,8 @@ class GpuExecutable(Executable):
     def profiled(self, session: ProfileSession) -> Callable[[Sequence[Memory]], list[Memory]]:
         from fjax.backends.cuda.profiling import instrument
 
-        return instrument(session, self, self.gpu, self.compiled.target)
+        run = instrument(session, self, [self.gpu], self.compiled.target)
+        return lambda inputs: run([inputs])[0]
 
 
 class CudaBackend(Backend):

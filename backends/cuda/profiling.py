@@ -9,7 +9,7 @@ from typing import Any
 
 from fjax.backends.backend import Executable
 from fjax.backends.cuda.compilation import CudaCompilation
-from fjax.backends.cuda.executor import Loaded
+from fjax.backends.cuda.executor import Loaded, run_together
 from fjax.backends.cuda.launches import Branch, Capturable, Command, HostCall, HostLoop, Launch, LaunchPlan
 from fjax.backends.cuda.peaks import peaks
 from fjax.backends.cuda.runtime import Gpu, Memory
@@ -36,7 +36,10 @@ _Timed = Launch | HostCall
 
 
 class _Clock:
-    """Calls are serialised by the profiler, but a callback may run the same program again."""
+    """Calls are serialised by the profiler, but a callback may run the same program again.
+
+    Of several GPUs that run it side by side, one is timed.
+    """
 
     def __init__(self, session: ProfileSession, gpu: Gpu) -> None:
         self._session, self._gpu = session, gpu
@@ -44,11 +47,15 @@ class _Clock:
         self._unused: list[Any] = []
 
     def mark(self, ended: KernelTime | None, gpu: Gpu, _: Sequence[int]) -> None:
+        if gpu is not self._gpu:
+            return
         event = self._unused.pop() if self._unused else gpu.cuda.Event()
         event.record(gpu.cuda.Stream.null)
         self._marks.append((event, ended))
 
     def begin(self, delay: Loaded, gpu: Gpu, _: Sequence[int]) -> None:
+        if gpu is not self._gpu:
+            return
         if len(self._marks) > _MOST_UNREAD:
             self.read()
         delay.run([])
@@ -137,16 +144,17 @@ class _Instrumenter:
 
 
 def instrument(
-    session: ProfileSession, executable: Executable, gpu: Gpu, target: GpuTarget
-) -> Callable[[Sequence[Memory]], list[Memory]]:
+    session: ProfileSession, executable: Executable, gpus: Sequence[Gpu], target: GpuTarget
+) -> Callable[[Sequence[Sequence[Memory]]], list[list[Memory]]]:
     """The host waits once, at the end of each call. With the executable's own target, it overwrites the same inputs."""
     compilation = CudaCompilation(executable.program, executable.flags, target)
     sizes: dict[str, Any] = dict(executable.sizes)
-    plan, instrumenter = compilation.launch_plan(sizes), _Instrumenter(session, gpu, sizes)
-    loaded = compilation.load(gpu, sizes, replace(plan, commands=instrumenter.block(plan.commands), has_graphs=False))
+    plan, instrumenter = compilation.launch_plan(sizes), _Instrumenter(session, gpus[0], sizes)
+    plan = replace(plan, commands=instrumenter.block(plan.commands), has_graphs=False)
+    loaded = [compilation.load(gpu, sizes, plan) for gpu in gpus]
 
-    def run(inputs: Sequence[Memory]) -> list[Memory]:
-        outputs = loaded.run(inputs)
+    def run(inputs: Sequence[Sequence[Memory]]) -> list[list[Memory]]:
+        outputs = run_together(loaded, inputs) if len(gpus) > 1 else [loaded[0].run(*inputs)]
         instrumenter.clock.read()
         return outputs
 

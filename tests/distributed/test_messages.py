@@ -90,6 +90,18 @@ def all_groupings(dtypes):
     return cases, lambda *operands: [every_message(x, groups) for x, (groups, _) in zip(operands, cases)]
 
 
+def check_profile(platform):
+    mesh = fjax.make_mesh((4,), ("x",), axis_types=(fjax.sharding.AxisType.Auto,), devices=fjax.devices(platform))
+    x = fjax.device_put(np.ones((4, 6), "float32"), fjax.NamedSharding(mesh, fjax.P("x")))
+    total = fjax.jit(lambda x: x.sum(0))
+    with fjax.profiler.profile(quiet=True) as recorded:
+        for _ in range(2):
+            np.testing.assert_array_equal(total(x), [4] * 6)
+    (row,) = [row for row in recorded.kernels if row.kind.startswith("rank_reduce")]
+    assert (row.kind, row.runs, row.platform) == ("rank_reduce f32[6]", 2, platform)
+    assert row.lines == (f"test_messages.py:{total.__wrapped__.__code__.co_firstlineno}",)
+
+
 def send_in_a_job():
     from fjax.backends.cluster import mpi
 
@@ -104,6 +116,7 @@ def send_in_a_job():
         check(["uint32"], "cpu")
         shifted = fjax.jit(ranks.RankSend(4, ((0, 1), (1, 3))))(np.arange(9) + mpi.rank)
         np.testing.assert_array_equal(shifted, [0, np.arange(9), 0, np.arange(9) + 1][mpi.rank])
+    check_profile("cpu")
     with pytest.raises(DistributedError, match=r"rank 0, 1, 2 sums .* within \[\[0, 1\].*\s+rank 3 .* \[\[0, 2\]"):
         fjax.jit(lambda x: ranks.reduce("add", x, 4, COLUMNS if mpi.rank == 3 else ROWS))(1.0)
 
@@ -113,6 +126,7 @@ def test_mpi_carries_messages_of_any_size_within_groups():
 
 
 def send_between_gpus():
+    check_profile("gpu")
     cases, send = all_groupings(["int32"])
     own = range(4)[fjax.process_index() * (share := 4 // fjax.process_count()) :][:share]
     operands = [np.stack([operand(rank, *case) for rank in own]) for case in cases]
