@@ -109,7 +109,7 @@ def _joined(parts: Sequence[Part], box: Box, type: ArrayType) -> np.ndarray:
     """The elements in a box that the parts cover. Unless that is one of them, they are copied."""
     read = lambda x: x.data.read(x.type) if isinstance(x.data, Remote) else x.known_value()
     if (found := dict(reversed(parts)).get(box)) is not None:
-        return read(found)  # type: ignore[no-any-return]
+        return read(found)
     value = np.empty(list(map(len, box)), type.dtype)
     for own, x in dict(parts).items():
         if all(shared := _shared(own, box)):

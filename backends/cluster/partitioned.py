@@ -10,9 +10,9 @@ from fjax.backends.cluster.global_arrays import Global, check_same_everywhere, p
 from fjax.backends.cluster.grids import Ranks, ranks_of
 from fjax.backends.cluster.topology import topology
 from fjax.backends.memory.devices import Place
-from fjax.backends.memory.placement import hold, is_borrowed, place_of, put
+from fjax.backends.memory.placement import hold, is_borrowed, put
 from fjax.backends.memory.propagation import Shardings, of_outputs, on_devices
-from fjax.compiler.array import Array, Concrete
+from fjax.compiler.array import Array, Concrete, committed_place
 from fjax.compiler.digest import outline, short_hash
 from fjax.compiler.ir import ArrayType, Atom, Equation, Program, Var, all_equations, memoized
 from fjax.compiler.partition import Split, Wish, partition
@@ -48,6 +48,12 @@ def mesh_in(program: Program) -> Any:
 
 def mesh_of(primitive: Primitive) -> Any:
     return _mesh_among([primitive]) or next(filter(None, (mesh_in(each) for _, each in primitive.programs())), None)
+
+
+def is_per_process(primitive: Primitive) -> bool:
+    """Whether it holds a `pmap` over a job. That takes each process's own arrays, so no mesh has a say in it."""
+    inner = (x.primitive for _, program in primitive.programs() for x in all_equations(program))
+    return any(getattr(each, "processes", 1) > 1 for each in (primitive, *inner))
 
 
 def asked_of_inputs(program: Program) -> Shardings:
@@ -162,10 +168,8 @@ class PartitionedExecutable(Executable):
         for x, expected, sharding in zip(arguments, self.inputs, self.shardings):
             if type(x) is not Concrete or x.type is not expected or x.data is None:
                 return None
-            device, is_committed, found = place_of(x)
-            if not is_committed:
-                found = None
-            if (found is not sharding and found != sharding) or (is_committed and device is not self.place.device):
+            found = (place := committed_place(x)) and (place.sharding or place)
+            if found is not sharding and found != sharding:
                 return None
         return self.call(arguments)
 

@@ -74,6 +74,10 @@ def evaluate_primitive(primitive: Primitive, operands: Sequence[Array]) -> list[
                 return evaluate(program, operands)
         place = common_place(operands, primitive.name)
         if spanning_meshes and (mesh := _mesh_for(primitive, operands, place)):
+            from fjax.backends.cluster.partitioned import is_per_process
+
+            if is_per_process(primitive):
+                return _evaluate_in(place._replace(sharding=None), primitive, operands)
             return _on_ranks(primitive, operands, mesh)
         results = _evaluate_in(place, primitive, operands)
     return _with_shardings(primitive, operands, results) if meshes and not place.is_global else results

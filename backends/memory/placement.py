@@ -80,20 +80,32 @@ def common_place(operands: Sequence[Array], where: str, names: Callable[[], Sequ
         if type(x) is Concrete and isinstance(x.data, Resident) and x.data.place.committed:
             if first is None:
                 first, place = x, x.data.place
-            elif x.data.place.device is place.device:
+            elif x.data.place.device is place.device and (not spanning_meshes or _may_mix(x.data.place, place)):
                 place = place if hasattr(place.sharding, "mesh") else x.data.place
             else:
                 labels = dict(zip(map(id, operands), names() if names else ()))
                 one, other = [
-                    f"{labels.get(id(y), 'an operand')} ({y.type}) on {place_of(y).device}" for y in (first, x)
+                    f"{labels.get(id(y), 'an operand')} ({y.type}) on {_described(place_of(y))}" for y in (first, x)
                 ]
                 raise PlacementError(
                     f"{where} received incompatible devices: {one}, and {other}.",
-                    "Move one of them with `fjax.device_put(x, device)`.",
+                    "Move one of them with `fjax.device_put`, to the other's device or sharding.",
                 )
     if first is None:
         return defaults().place
     return place if place.sharding is None else unsplit(place)
+
+
+def _may_mix(*places: Place) -> bool:
+    """What one process has committed to its own devices is no part of an array that all share."""
+    return len({place.is_global and place.sharding.mesh.is_multi_process for place in places}) == 1
+
+
+def _described(place: Place) -> str:
+    if not hasattr(place.sharding, "mesh"):
+        return str(place.device)
+    devices = place.sharding._device_assignment
+    return f"a mesh of {', '.join(map(str, devices[:8]))}{', ...' * (len(devices) > 8)}"
 
 
 @lru_cache(maxsize=256)

@@ -13,7 +13,7 @@ from simulated_meshes import simulated_ranks
 import fjax
 import fjax.numpy as jnp
 from fjax import P, lax
-from fjax.errors import ArgumentError, DeletedArrayError, DistributedError, ShapeError, UnsupportedError
+from fjax.errors import ArgumentError, DeletedArrayError, DistributedError, PlacementError, ShapeError, UnsupportedError
 from fjax.experimental import multihost_utils
 from fjax.sharding import Mesh, NamedSharding
 
@@ -157,6 +157,21 @@ def test_any_mesh_shows_what_each_of_its_devices_would_run():
     assert "%0: f32[10,3]" in text and "rank_" in text
 
 
+def test_keys_empty_arrays_and_symbolic_sizes_are_split_too(mesh):
+    keys, draw = fjax.random.split(fjax.random.key(0), 4), fjax.vmap(fjax.random.normal)
+    holds(draw(on(mesh, keys, "x")), draw(keys), NamedSharding(mesh, P("x")))
+    holds(on(mesh, X[:0], "x", "y") + 1, X[:0])
+    total = fjax.jit(lambda x: x.sum(0), dynamic={"x": "batch, 4"})
+    for rows in (X, X[:2]):
+        holds(total(on(mesh, rows, "x", "y")), rows.sum(0), NamedSharding(mesh, P("y")))
+    assert "f32[batch,4]" in total.lower(on(mesh, X, "x")).as_text()
+
+
+def test_live_arrays_lists_an_array_and_not_its_pieces(mesh):
+    x = on(mesh, np.ones((14, 19)), "x")
+    assert [id(each) for each in fjax.live_arrays() if each.shape in ((7, 19), (14, 19))] == [id(x)]
+
+
 def check_explicit():
     with fjax.set_mesh(mesh := fjax.make_mesh((2, 2), ("x", "y"))):
         x, w = fjax.device_put(X, P("x", "y")), fjax.reshard(W, P("y"))
@@ -164,6 +179,9 @@ def check_explicit():
         for y in (product(x, w), fjax.jit(product)(x, w)):
             holds(y, X @ W, NamedSharding(mesh, P("x")))
             assert str(fjax.typeof(y)) == "float32[8@x,4]"
+        gradient = fjax.grad(lambda w: product(x, w).sum())
+        for y in (gradient(w), fjax.jit(gradient)(w)):
+            holds(y, np.outer(X.sum(0), np.ones(4)), w.sharding)
         holds(jnp.ones((4, 2), out_sharding=P(None, "y")), np.ones((4, 2)), NamedSharding(mesh, P(None, "y")))
         holds(fjax.jit(lambda: jnp.arange(3))(), np.arange(3), NamedSharding(mesh, P()))
         noise = fjax.random.normal(fjax.random.key(1), (4, 2), out_sharding=P("x"))
@@ -186,17 +204,20 @@ def test_a_mesh_of_gpus_keeps_its_arrays_on_them():
         step, w = fjax.jit(lambda w, x: w + x.sum(0), donate_argnums=0), on(mesh, W, "x")
         w = step(w, x := jnp.asarray(X))
         before = machine.counts.copy()
-        holds_later = step(step(w, x), x)
-        assert set(machine.counts - before) <= {
-            "launches",
-            "graph launches",
-            "instantiations",
-            "patches",
-            "copies",
-            "messages",
-        }
-        holds(holds_later, W + 3 * X.sum(0))
-        assert_array_equal(fjax.device_put(holds_later, fjax.devices("cpu")[0]), W + 3 * X.sum(0))
+        w = step(step(w, x), x)
+        assert not {"uploads", "downloads", "messages", "waits"} & set(machine.counts - before)
+        holds(w, W + 3 * X.sum(0))
+        assert_array_equal(fjax.device_put(w, fjax.devices("cpu")[0]), W + 3 * X.sum(0))
+        holds(jnp.zeros_like(w), 0 * W, w.sharding)
+
+
+def check_irregular_meshes():
+    """Processes that have unequal numbers of its devices, or devices that do not lie together."""
+    rows = np.arange(24.0).reshape(12, 2)
+    for order in ([0, 1, 2], [2, 0], [0, 2, 1, 3]):
+        sharding = NamedSharding(Mesh([fjax.devices()[number] for number in order], "i"), P("i"))
+        x = fjax.make_array_from_callback(rows.shape, sharding, rows.__getitem__)
+        holds(x - x.mean(0), rows - rows.mean(0), sharding)
 
 
 def work_in_a_job(local):
@@ -208,6 +229,8 @@ def work_in_a_job(local):
     check_jit(mesh)
     check_eager(mesh)
     check_explicit()
+    if local > 1:
+        check_irregular_meshes()
 
     x = on(mesh, X, "x")
     assert x.data.pieces[0].shape == (4, 4) and not x.is_fully_addressable and x.devices() == set(fjax.devices())
@@ -221,6 +244,19 @@ def work_in_a_job(local):
     assert_array_equal(own, X[x.addressable_shards[0].index])
     holds(multihost_utils.host_local_array_to_global_array(own, mesh, P("x")), X, x.sharding)
 
+    with fjax.set_mesh(mesh):  # `pmap` still takes and gives each process's own arrays.
+        mapped = fjax.pmap(lambda y: y * lax.psum(y, "i"), "i")
+        everyone = local * sum(range(1, fjax.process_count() + 1))
+        for y in (np.full(local, rank + 1.0), jnp.full(local, rank + 1.0)):
+            assert_array_equal(mapped(y), [(rank + 1) * everyone] * local)
+            assert_array_equal(fjax.grad(lambda y: mapped(y).sum())(y), [2 * everyone] * local)
+    with fjax.debug_nans(True), pytest.raises(FloatingPointError):
+        fjax.jit(lambda x: x * np.nan)(x)
+
+    add = fjax.jit(jnp.add)
+    add(x, X)
+    with pytest.raises(PlacementError, match="on a mesh of cpu:0"):
+        add(x, fjax.device_put(X, fjax.local_devices()[0]))
     for put in (lambda y: fjax.device_put(y, x.sharding), fjax.jit(jnp.negative, in_shardings=x.sharding)):
         with pytest.raises(ArgumentError, match="not the same in processes 0 and 1"):
             put(X + rank)

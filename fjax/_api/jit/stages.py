@@ -17,6 +17,7 @@ from fjax.compiler.array import Array, committed_place
 from fjax.compiler.errors import ArgumentError, PlacementError
 from fjax.compiler.ir import ArrayType, Program
 from fjax.compiler.primitive import Flags
+from fjax.compiler.primitives.calls import Call
 from fjax.compiler.symbolic import guards
 from fjax.compiler.symbolic.guards import Guards
 from fjax.compiler.symbolic.ranges import check_ranges
@@ -89,12 +90,13 @@ class Destination(NamedTuple):
         """The mesh of several processes or GPUs that a function runs on, if any, when its arguments lead to `place`."""
         if not placement.spanning_meshes or self.device is not None:
             return None
-        from fjax.backends.cluster.partitioned import mesh_in
+        from fjax.backends.cluster.partitioned import is_per_process, mesh_in
 
         places = (place, *filter(None, map(committed_place, traced.captured)))
         mesh = mesh_in(traced.program) or next((each.sharding.mesh for each in places if each.is_global), None)
-        own = mesh and mesh._first_device().backend
-        return mesh if mesh and self.backend_for(mesh._first_device()).is_host is own.is_host else None
+        if mesh is None or is_per_process(Call(traced.program)):
+            return None
+        return mesh if self.backend_for(device := mesh._first_device()).is_host is device.backend.is_host else None
 
     def compile(
         self, traced: Traced, donated: Flags, place: Place, sizes: Sizes = (), shardings: Sequence[Any] = ()
@@ -113,6 +115,7 @@ class Destination(NamedTuple):
             compile = self.backend_for(mesh._first_device()).compile
             spread = PartitionedExecutable(traced.program, donated, mesh, given, sizes, compile)
             return spread, [spread.resident(position, concrete(x)) for position, x in enumerate(traced.captured)]
+        place = place._replace(sharding=None) if place.is_global else place
         backend = announced(self.backend_for(place.device))
         compiled = backend.compile(traced.program, donated, place, self.is_pinned, sizes)
         if placement.meshes:
@@ -179,8 +182,9 @@ class Lowered:
         return self._traced.program, shardings or (None,) * len(self._donated)
 
     def _partitioning(self) -> Any:
-        """How it runs on several processes or GPUs, if it does."""
-        if not placement.spanning_meshes or not (mesh := self._destination.mesh_for(self._traced, self._place())):
+        """How it runs on several processes or GPUs, if it does. With symbolic sizes, that depends on the call."""
+        mesh = placement.spanning_meshes and self._destination.mesh_for(self._traced, self._place())
+        if not mesh or symbols_of(self._traced.program):
             return None
         from fjax.backends.cluster.partitioned import partitioning
 
