@@ -77,7 +77,7 @@ def evaluate_primitive(primitive: Primitive, operands: Sequence[Array]) -> list[
             from fjax.backends.cluster.partitioned import is_per_process
 
             if is_per_process(primitive):
-                return _evaluate_in(place._replace(sharding=None), primitive, operands)
+                return _evaluate_in(Place(place.device, False), primitive, operands)
             return _on_ranks(primitive, operands, mesh)
         results = _evaluate_in(place, primitive, operands)
     return _with_shardings(primitive, operands, results) if meshes and not place.is_global else results

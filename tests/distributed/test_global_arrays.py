@@ -270,6 +270,20 @@ def work_in_a_job(local):
 
 @pytest.mark.no_gpu
 @pytest.mark.slow
-@pytest.mark.parametrize("ranks", [2, 4])
-def test_the_processes_of_a_job_share_arrays(ranks):
-    succeeds(ranks, work_in_a_job, 4 // ranks)
+@pytest.mark.parametrize(("ranks", "local"), [(2, 2), (4, 1)])
+def test_the_processes_of_a_job_share_arrays(ranks, local):
+    succeeds(ranks, work_in_a_job, local)
+
+
+def work_on_gpus_in_a_job():
+    with emulated_gpus(4), as_default():
+        check_jit(mesh := square((0, 2, 3, 1)))
+        check_moves([mesh], SPECS[1::2])
+        holds((x := on(mesh, X, "y")) - x.mean(0), X - X.mean(0), x.sharding)
+        assert_array_equal(multihost_utils.process_allgather(x, tiled=True), X)
+
+
+@pytest.mark.no_gpu
+@pytest.mark.slow
+def test_a_mesh_joins_the_gpus_of_two_processes():
+    succeeds(2, work_on_gpus_in_a_job)

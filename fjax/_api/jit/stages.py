@@ -115,7 +115,7 @@ class Destination(NamedTuple):
             compile = self.backend_for(mesh._first_device()).compile
             spread = PartitionedExecutable(traced.program, donated, mesh, given, sizes, compile)
             return spread, [spread.resident(position, concrete(x)) for position, x in enumerate(traced.captured)]
-        place = place._replace(sharding=None) if place.is_global else place
+        place = Place(place.device, False) if place.is_global else place
         backend = announced(self.backend_for(place.device))
         compiled = backend.compile(traced.program, donated, place, self.is_pinned, sizes)
         if placement.meshes:
