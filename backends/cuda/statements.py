@@ -115,10 +115,11 @@ def _spread(out: Emitter, spread: ThreadNest, threads: int) -> None:
     team, step, totals = spread.team, spread.step, reductions(spread)
     at_once, count = threads // team, positions(spread.spans)
     own = "threadIdx.x" if team == 1 else f"threadIdx.x / {team}" if step == 1 else f"threadIdx.x % {step}"
+    is_repeated = not (spread.block or (at_most(1, count) and at_most(count, at_once)))
     with ExitStack() as stack:
         if spread.block:
             own = f"({out.counter}){out.value(spread.block)} * {at_once} + {own}"
-        elif at_most(1, count) and at_most(count, at_once):
+        elif not is_repeated:
             stack.enter_context(out.scope())
         else:  # Every thread makes every iteration, since a barrier must not be divergent.
             first = out.name("first")
@@ -135,7 +136,12 @@ def _spread(out: Emitter, spread: ThreadNest, threads: int) -> None:
             active = _below(out, counter, spread.spans, at_once) + out.unflatten(counter, spread.spans)
             member = out.define("u32", "member", f"threadIdx.x % {team}" if step == 1 else f"threadIdx.x / {step}")
             _reduce(out, totals, spread.spans, (member, team), active)
-            _combine(out, totals, spread)
+            if step == 1 and len(totals) <= WARP and not any(span.lanes > 1 for span in spread.spans):
+                _combine_rows(out, totals, team, threads // WARP, 0)
+                if team > WARP and is_repeated:
+                    out.line("__syncthreads();")
+            else:
+                _combine(out, totals, spread)
             stack.enter_context(out.when([*active, f"{member} == 0"]))
         out.stores(spread.spans, spread.stores, spread.collides)
 
