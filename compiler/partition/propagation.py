@@ -39,7 +39,7 @@ class _Turn(IntEnum):
     CONSTRAINED = 0  # From a constraint, through equations that keep their elements.
     PLAIN = 1  # Through such equations.
     CROSSING = 2  # Through any other, in the order of `_standings`.
-    CONTESTED = 3  # It would move an array that is split another way.
+    CONTESTED = 3  # It would move an array that is split another way. The one that leaves most in place wins.
 
 
 class _Node(NamedTuple):
@@ -196,8 +196,8 @@ class Propagation:
         """An order of the nodes' factors, which decides between two that want one axis of the grid.
 
         Factors that share an array's axis are one *dimension* of the model. The batch should come first, so that
-        weights that are split over its axis come to it. It is in much of the arithmetic, and is either never summed
-        over, or is in few results.
+        weights that are split over its axis come to it. It is in most of the arithmetic. A weight's dimension may be
+        too, but that is both summed over and in many results, when the program trains it.
         """
         parents: dict[Hashable, Hashable] = {}
 
@@ -208,8 +208,8 @@ class Propagation:
             return key
 
         for at, node in enumerate(self._nodes):
-            for (array, axis), (number, *_) in node.rule.along.items():
-                if self._is_tracked(node.atoms[array]):
+            for (array, axis), numbers in node.rule.along.items():
+                for number in numbers if self._is_tracked(node.atoms[array]) else ():
                     parents[root((node.atoms[array], axis))] = root((at, number))
         dimensions = {(at, n): root((at, n)) for at, node in enumerate(self._nodes) for n in range(len(node.chosen))}
         work, contracted = Counter[Hashable](), set[Hashable]()
@@ -220,7 +220,12 @@ class Propagation:
                 contracted.update(dimensions[at, n] for n, each in enumerate(rule.factors) if each.places[-1][0] != 2)
         returned = Counter(root((atom, axis)) for atom in program.outputs for axis in range(atom.type.ndim))
         most = max(work.values(), default=0)
-        standing = lambda each: (4 * work[each] < most, each in contracted, returned[each], -work[each])
+        standing = lambda each: (
+            4 * work[each] < most,
+            returned[each] * (each in contracted),
+            -work[each],
+            each in contracted,
+        )
         order = {each: n for n, each in enumerate(sorted(dict.fromkeys(dimensions.values()), key=standing))}
         return {key: order[each] for key, each in dimensions.items()}
 
@@ -245,21 +250,22 @@ class Propagation:
             if self._splits[atom][axis]:
                 offer(atom, axis, turn)
         while offers:
-            turn, *rest = heapq.heappop(offers)
-            node, place = self._nodes[rest[2]], (rest[3], rest[4])
-            for number, axes in node.rule.shares(
-                place, self._splits[node.atoms[place[0]]][place[1]], self.grid
-            ).items():
+            turn, _, is_backward, at, array, axis = heapq.heappop(offers)
+            node, place = self._nodes[at], (array, axis)
+            for number, axes in node.rule.shares(place, self._splits[node.atoms[array]][axis], self.grid).items():
                 if not (more := _addition(node.chosen, number, axes)):
                     continue
                 places = node.rule.factors[number].places
                 if turn != _Turn.CONTESTED and any(self._contests(node, each, more) for each in places):
-                    heapq.heappush(offers, (_Turn.CONTESTED, *rest))
+                    agreeing = [node.atoms[n] for n, own in places if more[0] in self.all_axes(node.atoms[n])[own]]
+                    is_kept = max(places)[0] >= node.operand_count  # A sum's terms are each as large as all of it.
+                    weight = sum(estimate(atom.type.size) for atom in agreeing) * is_kept
+                    heapq.heappush(offers, (_Turn.CONTESTED, -weight, is_backward, at, *place))
                     break
                 node.chosen[number] += more
-                for array, axis in places:
-                    if self._grow(node.atoms[array], axis, node.rule.axes((array, axis), node.chosen, self.grid)):
-                        offer(node.atoms[array], axis, turn)
+                for n, own in places:
+                    if self._grow(node.atoms[n], own, node.rule.axes((n, own), node.chosen, self.grid)):
+                        offer(node.atoms[n], own, turn)
 
     def _contests(self, node: _Node, place: Place, axes: Axes) -> bool:
         split = self._splits.get(node.atoms[place[0]], ())

@@ -202,7 +202,8 @@ class Writer:
                 results, result_splits = primitive.on_pieces(coarse, pieces, splits, found.constraint)
                 return list(map(Piece, results, map(found.refine, result_splits)))
             case Transfer():
-                return [Piece(self.read(inputs[0], split := found.split(outputs[0])), split)]
+                split, piece = found.split(outputs[0]), self._unfinished(inputs[0])
+                return [piece if piece and piece.split == split else Piece(self.read(inputs[0], split), split)]
             case Barrier():
                 splits = list(map(self._held, inputs, outputs))
                 return list(map(Piece, primitive.bind(*map(self.read, inputs, splits)), splits))

@@ -27,4 +27,6 @@ class Transfer(Identity):
         return Transfer(self.place.stacked(), self.origin and self.origin.stacked())(*operands)
 
     def transpose(self, cotangent: Array, operands: Sequence[Any]) -> Tangents:
-        return [cotangent if self.origin is None else Transfer(self.origin, self.place)(cotangent)]
+        if self.origin is not None:
+            return [Transfer(self.origin, self.place)(cotangent)]
+        return [self(cotangent) if hasattr(self.place.sharding, "mesh") else cotangent]  # It is split as its primal.

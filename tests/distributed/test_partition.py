@@ -106,6 +106,23 @@ def test_weights_that_are_split_by_columns_stay_where_they_are():
     assert found == (["gather f32[2,3]"], ",x")
 
 
+def test_tokens_travel_to_their_experts_in_both_directions():
+    def loss(experts, x, routes):
+        tokens = constrain(jnp.einsum("bsec,bsm->ebcm", routes, x), "x,,,")
+        results = constrain(jnp.einsum("ebcm,emn->ebcn", tokens, experts), "x,,,")
+        return (jnp.einsum("bsec,ebcn->bsn", routes, results) ** 2).sum()
+
+    arguments = numbers(4, 6, 6), "x,,", numbers(8, 5, 6), "x,,", numbers(8, 5, 4, 2), "x,,,"
+    found, result = messages(fjax.grad(loss, (0, 1)), *arguments)
+    assert [text.split()[0] for text in found] == ["exchange"] * 4 and result == "x,,"
+
+
+def test_the_gradient_of_a_weight_that_is_constrained_to_be_whole_is_scattered():
+    step = lambda w, x: w - fjax.grad(lambda w: jnp.tanh(x @ constrain(w, ",")).sum())(w)
+    found, result = messages(step, numbers(8, 3), "x,", numbers(12, 8), "x,")
+    assert found == ["gather f32[2,3]", "scatter f32[4,2,3]"] and result == "x,"
+
+
 def test_a_narrow_sum_is_rounded_once():
     x = np.tile(np.array([256, 1], jnp.bfloat16), 4)  # Each rank's own sum would round down.
     x[-2:] = 3
@@ -206,6 +223,13 @@ def test_convolutions_by_batch_and_features():
     assert messages(convolution(), x, "x,,,", w, ",,,y", grid=GRID) == ([], "x,,,y")
     assert messages(convolution(), x, "x,,,y", w, ",,y,", grid=GRID) == (["reduce f32[1,5,5,6]"], "x,,,")
     assert messages(convolution(feature_group_count=4), x, ",,,x", numbers(3, 3, 1, 8), ",,,x") == ([], ",,,x")
+
+
+def test_the_batch_stays_split_through_a_kernel_that_is_split_by_features():
+    loss = lambda w, v, x: jnp.tanh(jnp.tanh(convolution()(x, w)).reshape(8, -1) @ v).sum()
+    step = lambda w, v, x: [y - g for y, g in zip((w, v), fjax.grad(loss, (0, 1))(w, v, x))]
+    found, _ = messages(step, numbers(3, 3, 2, 4), ",,,x", numbers(36, 2), "x,", numbers(8, 3, 3, 2), "x,,,")
+    assert found == ["gather f32[1,3,3,2,1]", "gather f32[9,2]", "scatter f32[4,9,2]", "scatter f32[4,3,3,2,1]"]
 
 
 @pytest.mark.parametrize(

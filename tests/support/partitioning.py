@@ -1,12 +1,14 @@
 """Runs a program partitioned over a grid, on the simulator, and compares that with running it whole."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 from simulator import messages_of, simulate
 
 import fjax
 from fjax.backends import reference
+from fjax.backends.memory.devices import Place
 from fjax.compiler.ir import Equation, Program, Var, verify
 from fjax.compiler.partition import Grid, partition
 from fjax.compiler.partition.preparing import prepare
@@ -23,8 +25,17 @@ def split(text):
     return () if text is None else tuple(map(tuple, text.split(",")))
 
 
+class _Sharding(NamedTuple):
+    split: tuple
+    mesh: None = None
+
+
+def _constraint(split):
+    return Transfer(Place(None, True, _Sharding(split)))
+
+
 def constrain(x, text):
-    return Transfer(split(text))(x)
+    return _constraint(split(text))(x)
 
 
 def traced(function, arguments):
@@ -33,13 +44,9 @@ def traced(function, arguments):
 
 
 def partitioned(program, grid, inputs, outputs=None):
-    own, splits = partition(program, grid, inputs, outputs, lambda place, type: _wish(place))
+    own, splits = partition(program, grid, inputs, outputs, lambda place, _: getattr(place.sharding, "split", None))
     verify(own, "partitioning")
     return own, splits
-
-
-def _wish(place):
-    return place if type(place) is tuple else None
 
 
 def check(program, arguments, grid, inputs, outputs=None, tolerance=1e-4):
@@ -89,7 +96,7 @@ def with_random_constraints(rng, grid, program, share):
         equations.append(Equation(primitive, inputs, tuple(made), source))
         for old, new in zip(made, outputs):
             if old is not new:
-                equations.append(Equation(Transfer(random_split(rng, grid, new.type.shape)), (old,), (new,), source))
+                equations.append(Equation(_constraint(random_split(rng, grid, new.type.shape)), (old,), (new,), source))
     return Program(program.inputs, equations, program.outputs)
 
 
