@@ -39,7 +39,7 @@ class _Turn(IntEnum):
     CONSTRAINED = 0  # From a constraint, through equations that keep their elements.
     PLAIN = 1  # Through such equations.
     CROSSING = 2  # Through any other, in the order of `_standings`.
-    CONTESTED = 3  # It would move an array that is split another way. The one that leaves most in place wins.
+    CONTESTED = 3  # It would move an array that is split another way. In the program's order, the cheapest wins.
 
 
 class _Node(NamedTuple):
@@ -250,18 +250,17 @@ class Propagation:
             if self._splits[atom][axis]:
                 offer(atom, axis, turn)
         while offers:
-            turn, _, is_backward, at, array, axis = heapq.heappop(offers)
+            turn, _, _, at, array, axis = heard = heapq.heappop(offers)
             node, place = self._nodes[at], (array, axis)
             for number, axes in node.rule.shares(place, self._splits[node.atoms[array]][axis], self.grid).items():
                 if not (more := _addition(node.chosen, number, axes)):
                     continue
                 places = node.rule.factors[number].places
-                if turn != _Turn.CONTESTED and any(self._contests(node, each, more) for each in places):
-                    agreeing = [node.atoms[n] for n, own in places if more[0] in self.all_axes(node.atoms[n])[own]]
-                    is_kept = max(places)[0] >= node.operand_count  # A sum's terms are each as large as all of it.
-                    weight = sum(estimate(atom.type.size) for atom in agreeing) * is_kept
-                    heapq.heappush(offers, (_Turn.CONTESTED, -weight, is_backward, at, *place))
-                    break
+                if any(self._contests(node, each, more) for each in places):
+                    contested = _Turn.CONTESTED, at, self._cost(node, places, more), at, *place
+                    if contested[:3] != heard[:3]:  # It waits, or its cost has changed while it did.
+                        heapq.heappush(offers, contested)
+                        break
                 node.chosen[number] += more
                 for n, own in places:
                     if self._grow(node.atoms[n], own, node.rule.axes((n, own), node.chosen, self.grid)):
@@ -270,6 +269,18 @@ class Propagation:
     def _contests(self, node: _Node, place: Place, axes: Axes) -> bool:
         split = self._splits.get(node.atoms[place[0]], ())
         return any(axis != place[1] and not set(axes).isdisjoint(own) for axis, own in enumerate(split))
+
+    def _cost(self, node: _Node, places: Sequence[Place], axes: Axes) -> int:
+        """Roughly the elements that a rank receives, if the factor in these places is split over the axes."""
+        total, own = 0, dict(places)
+        for array, atom in enumerate(node.atoms):
+            if array in own:  # An all-to-all, at worst.
+                total += (
+                    self._contests(node, (array, own[array]), axes) * estimate(atom.type.size) // self.grid.size(axes)
+                )
+            elif array >= node.operand_count or self._contests(node, (array, -1), axes):  # A sum, or a gather.
+                total += estimate(atom.type.size)
+        return total
 
     def _grow(self, atom: Atom, axis: int, axes: Axes) -> bool:
         if not self._is_tracked(atom) or (atom, axis) in self._fixed:

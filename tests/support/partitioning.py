@@ -10,7 +10,7 @@ import fjax
 from fjax.backends import reference
 from fjax.backends.memory.devices import Place
 from fjax.compiler.ir import Equation, Program, Var, verify
-from fjax.compiler.partition import Grid, partition
+from fjax.compiler.partition import Grid, Manual, partition
 from fjax.compiler.partition.preparing import prepare
 from fjax.compiler.primitives.transfer import Transfer
 from fjax.compiler.tracing import trace_closed
@@ -91,7 +91,8 @@ def with_random_constraints(rng, grid, program, share):
     """The program, with that share of its values split at random, those in loops and branches included."""
     equations = []
     for primitive, inputs, outputs, source in program.equations:
-        primitive = primitive.map_programs(lambda inner: with_random_constraints(rng, grid, inner, share))
+        if not isinstance(primitive, Manual):
+            primitive = primitive.map_programs(lambda inner: with_random_constraints(rng, grid, inner, share))
         made = [Var(var.type) if rng.random() < share else var for var in outputs]
         equations.append(Equation(primitive, inputs, tuple(made), source))
         for old, new in zip(made, outputs):
