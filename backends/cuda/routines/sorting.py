@@ -27,6 +27,7 @@ _RADIX = _SELECTING_THREADS = 256  # As in radix.cuh and selection.cuh.
 _RADIX_BYTES = 128  # Of the entries that a thread holds.
 _RADIX_ITEMS = 16
 _CHUNKS = 3  # Of a radix sort, for each multiprocessor: as many blocks as it holds at once.
+_FEW_CHUNKS = 16  # A block adds up the counts of so many in less time than a launch takes.
 _MOST_SELECTED = _SELECTING_THREADS // 2  # With more, the threads' first entries would rule out too few.
 _SELECTING_BYTES = 128  # Of the words that a thread holds.
 _SHORTEST_SELECTION = 1024
@@ -119,7 +120,7 @@ class _Sorter:
         chunk_length = -(-self.listed // (tile * max(_CHUNKS * site.target.processors // self.rows, 1))) * tile
         chunks = -(-self.listed // chunk_length)
         counts = self.spare(dtypes.unsigned(dtypes.INT32), _RADIX * chunks, None)
-        ends = self.spare(counts.dtype, _RADIX * chunks, counts) if chunks > 1 else counts
+        ends = self.spare(counts.dtype, _RADIX * chunks, counts) if chunks > _FEW_CHUNKS else counts
         # The sorted tile; then for each digit its move, a tally for each warp, and two totals of `scan_team`.
         shared = tile * entry_bytes + _RADIX * 4 * (1 + _RADIX // WARP + 2)
         listed = self.rows * self.listed
@@ -133,7 +134,7 @@ class _Sorter:
             source |= {"byte": byte, "chunk_length": chunk_length}
             launch = partial(site.launch, "sorting/radix", blocks=self.rows * chunks, threads=_RADIX)
             launch(f"{declaration}pass.count(counts);", shared_bytes=4 * (_RADIX + 1), **source, counts=counts)
-            if chunks > 1:
+            if ends != counts:
                 cumulative.scan(site, "add", [counts], ends, (self.rows * _RADIX, chunks, 1))
 
             is_last = byte == size - 1
@@ -146,7 +147,11 @@ class _Sorter:
             flags = ", ".join(str(bool(x)).lower() for x in moved.values())
             names = ", ".join(name if x else "nullptr" for name, x in moved.items())
             source |= {"ends": ends, "kept": kept if is_last else self.listed} | {k: x for k, x in moved.items() if x}
-            launch(f"{declaration}pass.deal<{flags}>(ends, {names}, kept);", shared_bytes=shared, **source)
+            launch(
+                f"{declaration}pass.deal<{flags}>(ends, {str(ends != counts).lower()}, {names}, kept);",
+                shared_bytes=shared,
+                **source,
+            )
         self.listed = kept
 
 

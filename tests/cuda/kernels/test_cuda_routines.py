@@ -113,7 +113,8 @@ def test_rows_that_fit_a_block_are_sorted_stably(gpu):
     check(*((Sort(length), with_ties((300 // length + 2, length))) for length in lengths))
 
 
-def test_longer_rows_are_sorted_stably(gpu):
+def test_longer_rows_are_sorted_stably(gpu, monkeypatch):
+    monkeypatch.setattr(sorting, "_FEW_CHUNKS", 1)
     rising = np.arange(6145, dtype=np.int32)
     check(
         *((Sort(length), with_ties((2, length))) for length in (4097, 6144)),

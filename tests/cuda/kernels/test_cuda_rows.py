@@ -55,3 +55,16 @@ def test_a_row_is_read_once_and_no_value_is_computed_twice():
     types = fjax.ShapeDtypeStruct((999, 4096), np.float32), fjax.ShapeDtypeStruct((4096,), np.float32)
     (kernel,) = fjax.jit(CHAINS["softmax"]).lower(*types).as_text("cuda").split("__global__")[1:]
     assert [kernel.count(text) for text in ("(in0 + ", "logistic(", "expf(")] == [1, 1, 1]
+
+
+@pytest.mark.gpu
+def test_one_kernel_serves_any_number_of_rows():
+    def chains(x):
+        return nn.softmax(x), jnp.cumsum(x, 1).max(1), x.at[jnp.arange(x.shape[0]) // 2].add(x)
+
+    with some_gpu(is_forced=True) as machine:
+        compiled = fjax.jit(chains, backend="cuda", dynamic=["n, 256"])
+        for rows in (0, 1, 37):
+            x = np.random.default_rng(rows).standard_normal((rows, 256), np.float32)
+            assert_close(leaves(compiled(x)), leaves(fjax.jit(chains, backend="reference")(x)), 1e-5, str(rows))
+        assert all(text in "".join(machine.sources) for text in ("kept0", "running0"))

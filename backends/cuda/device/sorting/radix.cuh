@@ -69,10 +69,10 @@ template <class T, int ITEMS> struct RadixPass {
   }
 
   // Moves each entry to its stable place by the digit. A row of the results holds its first `kept` entries.
-  // `ends` is the running total of `counts` along the chunks. A tile is first put in order in shared memory, so that
+  // `counts` may be running totals along the chunks. A tile is first put in order in shared memory, so that
   // neighbouring threads write to neighbouring places.
   template <bool KEYS, bool POSITIONS>
-  __device__ void deal(const u32* ends, T* new_keys, i32* new_positions, i64 kept) const {
+  __device__ void deal(const u32* counts, bool are_totals, T* new_keys, i32* new_positions, i64 kept) const {
     __shared__ T sorted_keys[TILE];
     __shared__ i32 sorted_positions[POSITIONS ? TILE : 1];
     __shared__ u32 moves[RADIX];  // From a place in the sorted tile to one in the row, modulo 2**32.
@@ -81,8 +81,18 @@ template <class T, int ITEMS> struct RadixPass {
     u32* const own_tallies = tallies[thread / 32];
     T keys[ITEMS];
     read(keys, own_row, start(), last);
-    const u32 in_earlier_chunks = chunk ? ends[first_count() + chunk - 1] : 0;
-    u32 next_in_row = in_earlier_chunks + in_lower_digits(ends[first_count() + chunks() - 1]);
+    const u32* const own_counts = counts + first_count();
+    u32 in_earlier_chunks = 0, in_row = 0;
+    if (are_totals) {
+      in_earlier_chunks = chunk ? own_counts[chunk - 1] : 0, in_row = own_counts[chunks() - 1];
+    } else {
+#pragma unroll 8
+      for (u32 other = 0; other < chunks(); other++) {
+        if (other == chunk) in_earlier_chunks = in_row;
+        in_row += own_counts[other];
+      }
+    }
+    u32 next_in_row = in_earlier_chunks + in_lower_digits(in_row);
     if constexpr (KEYS) new_keys += own_row * kept;
     if constexpr (POSITIONS) new_positions += own_row * kept;
     const auto write = [&](u32 from) {
