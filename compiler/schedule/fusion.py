@@ -153,6 +153,8 @@ def _align_sibling(first: Stage, second: Stage, machine: Machine, are_cousins: b
         return None
     if not first.spans + first.reduced + second.spans + second.reduced:
         return first, second
+    if machine.is_serial(first) or machine.is_serial(second):
+        return None
 
     def steps(stage: Stage, read: Load) -> dict[tuple[bool, Dim, Dim | None], Axis]:
         axes = stage.whole_axes()

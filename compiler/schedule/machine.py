@@ -62,6 +62,10 @@ class Machine(ABC):
         leading = max(stage.loads, key=lambda read: (len(read.axes), estimate(read.buffer.size)), default=None)
         return sorted(stage.reduced, key=lambda span: -spacing(leading.offset, span.axis) if leading else 0)
 
+    def is_serial(self, stage: Stage) -> bool:
+        """Whether its reductions must take their terms in order, which would slow down others that joined them."""
+        return False
+
     def stands_alone(self, stage: Stage) -> bool:
         """Whether the stage has a schedule that fusion would spoil."""
         return False

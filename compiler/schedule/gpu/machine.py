@@ -78,8 +78,11 @@ class GpuMachine(Machine):
         found = tiling.matrices(stage)
         return tiling.fetch_orders(stage, found)[2] if found else super().reduction_order(stage)
 
+    def is_serial(self, stage: Stage) -> bool:
+        return bool(spreading.running_totals(stage))
+
     def most_rows(self, stage: Stage) -> Dim:
-        if tiling.matrices(stage) or spreading.running_totals(stage) or staging.transposed_reads(coalesce_axes(stage)):
+        if tiling.matrices(stage) or self.is_serial(stage) or staging.transposed_reads(coalesce_axes(stage)):
             return 1
         axes, dealt = stored_order(stage), spreading.teams(stage, THREADS, False, self._processors)
         if stage.reduced and (dealt.step > 1 or dealt.team == 1) and dealt.spans and dealt.spans[-1].axis in axes:
