@@ -5,7 +5,6 @@ wanted, rounds keep the first few of each tile, by selection or by the network, 
 """
 
 from dataclasses import dataclass, field
-from functools import partial
 from math import prod
 
 from fjax.backends.cuda.launches import Pointer
@@ -128,30 +127,25 @@ class _Sorter:
             sorted_keys or site.temporary(key.dtype, listed * (size > 2)),
             site.temporary(key.dtype, listed * (size > 1)),
         ]
+        blocks, are_totals = self.rows * chunks, ends != counts
         for byte in range(size):
             declaration, source = self.key_list(keys[(size - byte) % 2] if byte else key, in_order=byte > 0)
             declaration += f"const RadixPass<{memory_type(key.dtype)}, {items}> pass = {{list, byte, chunk_length}};\n"
-            source |= {"byte": byte, "chunk_length": chunk_length}
-            launch = partial(site.launch, "sorting/radix", blocks=self.rows * chunks, threads=_RADIX)
-            launch(f"{declaration}pass.count(counts);", shared_bytes=4 * (_RADIX + 1), **source, counts=counts)
-            if ends != counts:
+            source.update(byte=byte, chunk_length=chunk_length, counts=counts)
+            site.launch("sorting/radix", f"{declaration}pass.count(counts);", blocks, _RADIX, 4 * _RADIX + 4, **source)
+            if are_totals:
                 cumulative.scan(site, "add", [counts], ends, (self.rows * _RADIX, chunks, 1))
 
             is_last = byte == size - 1
             if result:
                 self.positions = result if is_last else self.spare(dtypes.INT32, self.listed, self.positions)
-            moved = {
-                "new_keys": sorted_keys if is_last else keys[(size - 1 - byte) % 2],
-                "new_positions": self.positions,
-            }
-            flags = ", ".join(str(bool(x)).lower() for x in moved.values())
+            new_keys = sorted_keys if is_last else keys[(size - 1 - byte) % 2]
+            moved = {"new_keys": new_keys, "new_positions": self.positions}
+            flags = f"{bool(new_keys)}, {bool(result)}, {are_totals}".lower()
             names = ", ".join(name if x else "nullptr" for name, x in moved.items())
-            source |= {"ends": ends, "kept": kept if is_last else self.listed} | {k: x for k, x in moved.items() if x}
-            launch(
-                f"{declaration}pass.deal<{flags}>(ends, {str(ends != counts).lower()}, {names}, kept);",
-                shared_bytes=shared,
-                **source,
-            )
+            source.update({k: x for k, x in moved.items() if x}, counts=ends, kept=kept if is_last else self.listed)
+            statement = f"{declaration}pass.deal<{flags}>(counts, {names}, kept);"
+            site.launch("sorting/radix", statement, blocks, _RADIX, shared, **source)
         self.listed = kept
 
 

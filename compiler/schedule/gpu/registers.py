@@ -92,7 +92,7 @@ def row_kernel(chain: Sequence[Stage], rows: Dim, private: Collection[Buffer], p
     merged = Stage((whole(row),), tuple(stores), tuple({x: None for stage in chain for x in stage.sources}))
     if not 0 < len(merged.reductions) <= WARP or len(merged.nodes) > _MOST_NODES:
         return None
-    accesses = [*merged.loads, *(store for store in stores if column in store.offset.axes)]
+    accesses: list[Load | Store] = [*merged.loads, *(store for store in stores if column in store.offset.axes)]
     span = Span(column, whole(column).count, spreading.widest_lanes(whole(column), accesses, 8))
     packs, words = spreading.packs([span]), max(sweeps(stores, column)[1], 1)
     elements = lambda team: -(-packs // team) * span.lanes

@@ -26,6 +26,10 @@ _FEWEST_LINES = 256  # For each multiprocessor. With fewer, most of its lanes wo
 _MOST_READERS = 8
 
 
+def _position(axis: Axis) -> Index:
+    return ZERO if axis.extent == 1 else axis.index
+
+
 class _Lines(NamedTuple):
     """An array of the shape [outer, length, columns], whose lines run along the middle axis."""
 
@@ -34,11 +38,7 @@ class _Lines(NamedTuple):
     columns: Axis
 
     def offset(self, place: Index) -> Index:
-        return (self.index(self.outer) * self.along.extent + place) * self.columns.extent + self.index(self.columns)
-
-    @staticmethod
-    def index(axis: Axis) -> Index:
-        return ZERO if axis.extent == 1 else axis.index
+        return (_position(self.outer) * self.along.extent + place) * self.columns.extent + _position(self.columns)
 
     @property
     def axes(self) -> list[Axis]:
@@ -65,7 +65,7 @@ def _on_lines(stage: Stage, totals: Buffer, lines: _Lines, place: Index) -> Stag
         return None
     mapping, cut = {along: place}, digits.index(along)
     for axes, joined in ((digits[:cut], lines.outer), (digits[cut + 1 :], lines.columns)):
-        mapping |= zip(axes, unflatten(lines.index(joined), [axis.extent for axis in axes]))
+        mapping |= zip(axes, unflatten(_position(joined), [axis.extent for axis in axes]))
     return stage.substitute(mapping, map(whole, lines.axes), [whole(lines.along)])
 
 

@@ -180,7 +180,7 @@ def test_sorted_values_keep_their_bits_and_the_order_of_ties(gpu, dtype, monkeyp
 @pytest.mark.parametrize("axis", [0, 1])
 def test_values_alone_are_sorted_without_positions(axis):
     source = fjax.jit(lambda x: fjax.numpy.sort(2 * x, axis)).lower(np.zeros((5000, 5000), "f")).as_text("cuda")
-    assert set(re.findall(r"pass.deal<(.*)>", source)) == {"true, false"}
+    assert set(re.findall(r"pass.deal<(.*)>", source)) == {"true, false, false"}
 
 
 def test_searches_and_pivots_of_any_size(gpu):

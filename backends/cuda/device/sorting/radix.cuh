@@ -71,8 +71,8 @@ template <class T, int ITEMS> struct RadixPass {
   // Moves each entry to its stable place by the digit. A row of the results holds its first `kept` entries.
   // `counts` may be running totals along the chunks. A tile is first put in order in shared memory, so that
   // neighbouring threads write to neighbouring places.
-  template <bool KEYS, bool POSITIONS>
-  __device__ void deal(const u32* counts, bool are_totals, T* new_keys, i32* new_positions, i64 kept) const {
+  template <bool KEYS, bool POSITIONS, bool ARE_TOTALS>
+  __device__ void deal(const u32* counts, T* new_keys, i32* new_positions, i64 kept) const {
     __shared__ T sorted_keys[TILE];
     __shared__ i32 sorted_positions[POSITIONS ? TILE : 1];
     __shared__ u32 moves[RADIX];  // From a place in the sorted tile to one in the row, modulo 2**32.
@@ -83,7 +83,7 @@ template <class T, int ITEMS> struct RadixPass {
     read(keys, own_row, start(), last);
     const u32* const own_counts = counts + first_count();
     u32 in_earlier_chunks = 0, in_row = 0;
-    if (are_totals) {
+    if constexpr (ARE_TOTALS) {
       in_earlier_chunks = chunk ? own_counts[chunk - 1] : 0, in_row = own_counts[chunks() - 1];
     } else {
 #pragma unroll 8
