@@ -13,16 +13,18 @@ from typing import NamedTuple
 from fjax.backends.cuda.cudnn.calls import call_for, is_addressable, tensor
 from fjax.backends.cuda.cudnn.frontend import DATA_TYPES, Case
 from fjax.compiler import dtypes
-from fjax.compiler.array import Array
+from fjax.compiler.array import Array, scalar
 from fjax.compiler.ir import ArrayType
 from fjax.compiler.primitives import elementwise, views
 from fjax.compiler.primitives.contractions import Convolve
+from fjax.compiler.primitives.windows import Unfold, Window
 from fjax.compiler.schedule.gpu.target import GpuTarget, Path
 from fjax.compiler.symbolic.dims import Shape, static
 
 # These follow from NVIDIA's published rates, and are not measured.
 _FEWEST_PRODUCTS = 2**30  # With fewer, the passes that copy the weights and apply the epilogue cost what cuDNN gains.
 _FEWEST_FEATURES = 32  # Of a group, on its wider side. With fewer, memory bounds it, and our kernels fuse more.
+_DEPTH = 32  # The bytes of features that one instruction of the tensor cores sums over.
 
 
 class _Layout(NamedTuple):
@@ -46,6 +48,44 @@ def _padding_after(image: int, taps: int, result: int, before: int, stride: int,
     """One with which the forward convolution has this result. Equal sides have the most plans."""
     least = (result - 1) * stride + (taps - 1) * dilation + 1 - image - before
     return next((x for x in (before, max(least, 0)) if least <= x < least + stride and before >= 0), None)
+
+
+class _Folding(NamedTuple):
+    """An image of a few features, as a network's first is, gets the taps along its last axis as features instead.
+
+    cuDNN's quick kernels read whole packs of features. This copy has those, and is no larger than the result.
+    """
+
+    taps: int
+    features: int
+    stride: int
+    padding: tuple[int, int]
+    width: int  # The features of the copy, of which the last are zeros.
+
+    def image(self, x: Array) -> Array:
+        (before, after), used = (n * self.features for n in self.padding), self.taps * self.features
+        lines = views.reshape(x, (*x.shape[:-2], x.shape[-2] * self.features))
+        lines = views.pad(lines, [*[(0, 0, 0)] * (x.ndim - 2), (before, after + self.width - used, 0)])
+        windows = Unfold((Window(x.ndim - 2, self.width, self.stride * self.features),))(lines)
+        is_used = views.iota(windows.shape, x.ndim - 1, dtypes.INT32) < used
+        return elementwise.select(is_used, windows, scalar(0, x.dtype))
+
+    def weights(self, w: Array) -> Array:
+        lines = views.reshape(w, (*w.shape[:-2], 1, used := self.taps * self.features))
+        return views.pad(lines, [*[(0, 0, 0)] * (w.ndim - 1), (0, self.width - used, 0)])
+
+    def unfolded_weights(self, w: Array) -> Array:
+        lines = views.slice_along(w, w.ndim - 1, 0, self.taps * self.features)
+        return views.reshape(lines, (*w.shape[:-2], self.taps, self.features))
+
+
+def _in_packs(x: ArrayType, w: ArrayType, stride: int, dilation: int, padding: tuple[int, int]) -> _Folding | None:
+    """For the image and the weights of a forward convolution, with their features last."""
+    (results, *_, taps, features), step = static(w.shape), _DEPTH // w.dtype.itemsize
+    width = -(-taps * features // step) * step
+    is_narrow = features * w.dtype.itemsize < _DEPTH // 2 and features == x.shape[-1]
+    is_worthwhile = is_narrow and taps > 1 and dilation == 1 and width <= results
+    return _Folding(taps, features, stride, padding, width) if is_worthwhile else None
 
 
 def by_cudnn(convolve: Convolve, operands: Sequence[Array], target: GpuTarget) -> Sequence[Array] | None:
@@ -76,23 +116,36 @@ def by_cudnn(convolve: Convolve, operands: Sequence[Array], target: GpuTarget) -
 
     types = [ArrayType(image.shape, dtype), ArrayType(kernel.shape, dtype), result]
     types = [layout.type(type) for layout, type in zip(layouts, types)]
-    tensors = [tensor(type, (0, type.ndim - 1, *range(1, type.ndim - 1))) for type in types]
-    x, w, y = (tensors[role].shape for role in roles)  # Of the forward convolution.
+    described = lambda type: tensor(type, (0, type.ndim - 1, *range(1, type.ndim - 1)))
+    x, w, y = (described(types[role]).shape for role in roles)  # Of the forward convolution.
     if rank == 1:
         strides, dilations, before = (1, *strides), (1, *dilations), (0, *before)
-    after = tuple(map(_padding_after, x[2:], w[2:], y[2:], before, strides, dilations))
+    ends = list(map(_padding_after, x[2:], w[2:], y[2:], before, strides, dilations))
     products, features = math.prod(y) * math.prod(w[1:]), max(w[1], w[0] * w[1] // x[1])
     is_product = max(*w[2:], *strides) == 1  # cuBLAS takes those.
     is_faster = products >= _FEWEST_PRODUCTS and features >= _FEWEST_FEATURES and not is_product
-    if None in after or not (is_faster or target.is_forced):
+    if None in ends or not (is_faster or target.is_forced):
         return None
+    after, folding = tuple(end or 0 for end in ends), None
+    if not convolve.has_holes:
+        folding = _in_packs(types[0], types[roles[1]], strides[-1], dilations[-1], (before[-1], after[-1]))
+    if folding:
+        types[0] = ArrayType((x[0], *x[2:-1], y[-1], folding.width), dtype)
+        types[roles[1]] = types[roles[1]].with_shape((w[0], *w[2:-1], 1, folding.width))
+        strides, before, after = (*strides[:-1], 1), (*before[:-1], 0), (*after[:-1], 0)
 
     options = ("pre_padding", before), ("post_padding", after), ("stride", strides), ("dilation", dilations)
     may_round = dtype.itemsize == 2 or convolve.precision == "tensorfloat32"
-    case = Case(operation, tuple(tensors[:2]), tuple(tensors[2:]), options, may_round)
+    case = Case(operation, (described(types[0]), described(types[1])), (described(types[2]),), options, may_round)
     if (call := call_for(Path.CUDNN_CONVOLUTION, case, types[2:], products, target)) is None:
         return None
     if convolve.has_holes:
         kernel = views.Flip(taps)(kernel)
-    given = (layout.enter(elementwise.convert(each, dtype)) for layout, each in zip(layouts, (image, kernel)))
-    return [elementwise.convert(layouts[2].leave(call(*given), result.shape), result.dtype, result.weak)]
+    first, second = (layout.enter(elementwise.convert(each, dtype)) for layout, each in zip(layouts, (image, kernel)))
+    if not folding:
+        made = call(first, second)
+    elif operation == "conv_fprop":
+        made = call(folding.image(first), folding.weights(second))
+    else:
+        made = folding.unfolded_weights(call(folding.image(first), second))
+    return [elementwise.convert(layouts[2].leave(made, result.shape), result.dtype, result.weak)]

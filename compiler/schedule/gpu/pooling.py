@@ -55,7 +55,7 @@ def unroll_windows(graph: Graph, is_forced: bool) -> None:
 
 
 def recompute_taps(graph: Graph, aliases: Aliases, results: Collection[Buffer], is_forced: bool) -> None:
-    """Drops a map whose one reader is a smaller map."""
+    """Drops a map whose one reader is a map over its windows."""
     for node in graph.in_order():
         if not (maker := _only_stage(node, is_forced)) or maker.reductions or len(maker.stores) > 1:
             continue
@@ -64,12 +64,13 @@ def recompute_taps(graph: Graph, aliases: Aliases, results: Collection[Buffer], 
         if is_shared or taps in results or len(graph.readers[taps]) != 1:
             continue
         (reader,) = graph.readers[taps]
-        if not (pool := _only_stage(reader, True)) or pool.reductions or pool.iterations >= maker.iterations:
+        if not (pool := _only_stage(reader, True)) or pool.reductions or pool.iterations == maker.iterations:
             continue
         reads = [read for read in pool.loads if read.buffer is taps]
         repeated = (len(reads) * pool.iterations / maker.iterations - 1) * instructions(maker)
         is_quicker = repeated <= 2 * estimate(taps.bytes) * INSTRUCTIONS_PER_BYTE
         is_short = len(pool.nodes) + len(reads) * len(maker.nodes) <= _MOST_NODES
-        if is_quicker and is_short and not any(read.checked or not read.offset.is_affine for read in reads):
+        slides = all(x.offset.is_affine and not x.checked and x.axes.issuperset(pool.axes) for x in reads)
+        if is_quicker and is_short and slides:
             graph.restage(reader, [with_recomputed(pool, maker)])
             graph.remove(node)

@@ -99,6 +99,9 @@ def widest_lanes(span: Span, accesses: Iterable[Access], most: int, leading: Loa
     """
     axis = span.axis
     runs = [x for x in accesses if isinstance(x, Store) or x.offset.stride(axis) in (1, -1)]
+    stored = max((estimate(x.buffer.size) for x in runs if isinstance(x, Store)), default=0)
+    # Windows that overlap come from the cache, so they may be read singly for the sake of a far larger store.
+    runs = [x for x in runs if isinstance(x, Store) or 2 * estimate(x.buffer.size) > stored or is_packed(x, axis, 2)]
     large = [x for x in runs if _SMALLER * estimate(x.buffer.size) >= max(estimate(y.buffer.size) for y in runs)]
     widths = [WIDEST_ACCESS // x.buffer.dtype.itemsize for x in ([leading] if leading and leading in runs else large)]
     lanes = min(most, *widths) if runs else 1

@@ -49,7 +49,8 @@ def agrees(machine, function, *arguments, **options):
         fjax.jit(function, backend="reference")(*arguments),
     )
     for got, wanted in zip(*map(fjax.tree.leaves, results), strict=True):
-        assert_array_equal(np.asarray(got), np.asarray(wanted), strict=True)
+        assert got.dtype == wanted.dtype
+        assert_array_equal(np.asarray(got, np.float64), np.asarray(wanted, np.float64), strict=True)
     return sorted(name for name in machine.launched if name in ALL)
 
 
@@ -91,6 +92,28 @@ def test_random_convolutions_and_their_gradients(seed):
 def test_a_strided_convolution_is_one_call_of_each_operation():
     with some_gpu(**FORCED) as machine:
         assert agrees(machine, with_gradients((2, 2)), *whole_numbers(BF16, (2, 8, 9, 4), (3, 3, 4, 8))) == ALL
+
+
+@pytest.mark.parametrize(
+    ("dtype", "image", "taps", "strides", "padding"),
+    [
+        (BF16, (2, 18, 17, 3), (7, 7), (2, 2), [(3, 3)] * 2),
+        (F32, (2, 9, 11, 3), (3, 5), (1, 3), [(1, 0), (0, 2)]),
+        (F16, (2, 40, 1), (5,), (2,), "SAME"),
+    ],
+)
+@pytest.mark.one_in(2)
+@pytest.mark.gpu
+def test_an_image_of_few_features_is_given_in_whole_packs(dtype, image, taps, strides, padding):
+    numbers = ("NHWC", "HWIO", "NHWC") if len(taps) == 2 else ("NWC", "WIO", "NWC")
+    function = with_gradients(strides, padding, dimension_numbers=numbers)
+    x, w = whole_numbers(dtype, image, (*taps, image[-1], 32))
+    asked, compilation = cases(function, x, w, is_forced=True)
+    compilation.launch_plan()
+    assert all(case.operands[0].shape[1] * x.itemsize % 32 == 0 for case in asked)
+    x[0, 4, ..., 0] = np.inf  # It reaches only the results whose windows hold it.
+    with some_gpu(**FORCED) as machine:
+        assert agrees(machine, function, x, w)
 
 
 @pytest.mark.parametrize(("precision", "kept"), [(None, 2**-20), ("highest", 2**-20), ("tensorfloat32", 0)])
