@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 from fjax.backends.cuda.blas import WORKSPACE_ALIGNMENT, Gemm
 from fjax.backends.cuda.counting import counted
 from fjax.backends.cuda.expressions import Emitter, fits_32_bits, size_name
 from fjax.backends.cuda.graphs.conditions import with_conditional_nodes
+from fjax.backends.cuda.graphs.overlap import streamed, with_overlaps
 from fjax.backends.cuda.launches import (
     ALIGNMENT,
     STOP,
@@ -18,6 +20,7 @@ from fjax.backends.cuda.launches import (
     Launch,
     LaunchPlan,
     Pointer,
+    all_commands,
 )
 from fjax.backends.cuda.routines import Site, plan_routine
 from fjax.backends.cuda.statements import emit_statements, reductions, spans_warps
@@ -61,6 +64,10 @@ def generate(plan: Plan, sizes: Mapping[str, int], target: GpuTarget) -> LaunchP
     planner = _Planner(plan, sizes, target)
     commands = planner.commands(plan.steps)
     commands, arena_bytes = with_conditional_nodes(commands, planner.unit, planner.arena_bytes, target, _is_straight)
+    commands = with_overlaps(commands, target)
+    kernels = [command for command in all_commands(commands) if isinstance(command, Launch)]
+    is_any_size = bool(sizes) and target.allows(Path.DEPENDENT_LAUNCH)
+    planner.unit.start_early(each.kernel for each in kernels if each.overlaps or is_any_size)
     return LaunchPlan(planner.unit.text(), commands, arena_bytes, target.allows(Path.GRAPHS))
 
 
@@ -206,7 +213,7 @@ class _Planner:
         work = [each for each in statements if isinstance(each, _Work)]
         tickets = [each.ticket for each in statements if isinstance(each, SideBySide) and each.ticket]
         written = {self.plan.places.get(store.buffer) for each in work for store in each.stores}
-        written |= {self.plan.places[ticket] for ticket in tickets}
+        written |= {self.plan.places[counter] for counter in filter(None, [*tickets, kernel.arrivals])}
         # A value that is updated in place is one parameter with the value that it replaces.
         homes: dict[Slot, Buffer] = {self.plan.places[buffer]: buffer for buffer in kernel.buffers}
         names = {place: f"{'out' if place in written else 'in'}{number}" for number, place in enumerate(homes)}
@@ -225,6 +232,9 @@ class _Planner:
         buffers |= {buffer: f"shared{number}" for number, buffer in enumerate(scratch)}
         panels = {panel.shared for each in work if isinstance(each, Contraction) for panel in (each.left, each.right)}
         arrays = {buffers[b]: _widened(b) if b in panels else (memory_type(b.dtype), b) for b in scratch}
+        replicas = {self.plan.places[x]: f"own_{names[self.plan.places[x]]}" for x in kernel.replicated}
+        buffers |= {buffer: replicas[self.plan.places[buffer]] for buffer in kernel.replicated}
+        arrays |= {name: (memory_type(homes[place].dtype), homes[place]) for place, name in replicas.items()}
         for total in (
             x for each in work if isinstance(each, ThreadNest) and spans_warps(each) for x in reductions(each)
         ):
@@ -234,11 +244,17 @@ class _Planner:
         out = Emitter(self.unit, buffers, symbols, bits)
         for name, (type, buffer) in arrays.items():
             out.line(f"alignas({ALIGNMENT}) __shared__ {type} {name}[{buffer.size}];")
+        if kernel.arrivals:
+            out.unit.include("grid")
+            out.line(f"Grid grid = {{{buffers[kernel.arrivals]}}};")
         if polls:
+            look = "grid.is_stopped(stop)" if kernel.arrivals else "__syncthreads_or(threadIdx.x == 0 && *stop)"
+            out.line(f"const auto poll = [&] {{ return {look}; }};")
             out.line("u32 unpolled = 0;")
             out.line("bool is_stopped = false;")
         out.blocks(kernel.tasks)
-        emit_statements(out, kernel.body, threads)
+        with _replicating(out, [(name, names[place], homes[place].size) for place, name in replicas.items()]):
+            emit_statements(out, kernel.body, threads)
 
         nests = [each for each in work if isinstance(each, ThreadNest)]
         totals = max((len(reductions(x)) * math.prod(span.lanes for span in x.spans) for x in nests), default=0)
@@ -246,19 +262,40 @@ class _Planner:
         tile = next((each for each in work if isinstance(each, TensorProduct)), None)
         # More blocks could not hide the latency, or a pipeline or a thread's own independent sums do.
         is_lavish = is_sparse or tile is not None or totals > _FEW_TOTALS
-        name = self.unit.kernel(_kind(kernel, work), parameters, out.lines, threads, kernel.sources, is_lavish)
+        blocks = math.prod(self.count(span.count) for span in kernel.tasks)
+        resident = -(-blocks // self.target.processors) if kernel.arrivals else 0
+        # What lies in the arena was written lately, and so is in the cache.
+        given = [
+            (x, size) for x, size in streamed(kernel) if x in kernel.buffers and self.pointer(x).argument is not None
+        ]
+        prefetches = {f"prefetch<{size}>({names[self.plan.places[x]]});": None for x, size in given}
+        name = self.unit.kernel(
+            _kind(kernel, work), parameters, out.lines, threads, kernel.sources, is_lavish, resident, [*prefetches]
+        )
         shared_bytes = sum(-(-self.size(buffer.bytes) // ALIGNMENT) * ALIGNMENT for _, buffer in arrays.values())
         arguments: list[Pointer | int] = [
             *map(self.pointer, homes.values()),
             *[STOP] * polls,
             *(self.sizes[x] for x in symbols),
         ]
-        blocks = math.prod(self.count(span.count) for span in kernel.tasks)
         paths = frozenset([Path.LOOP_KERNELS] if tickets or _is_persistent(kernel) else [])
+        paths = frozenset([Path.COOPERATIVE_LOOPS]) if kernel.arrivals else paths
         launch = Launch(name, blocks, threads, shared_bytes, tuple(arguments), bits, kernel.sources, kernel, paths)
         if tile:
             return replace(launch, paths=paths | {Path.TENSOR_CORES}, dynamic_bytes=tile.shared_bytes)
         return launch
+
+
+@contextmanager
+def _replicating(out: Emitter, replicas: Sequence[tuple[str, str, Dim]]) -> Iterator[None]:
+    """Each is the name of a block's array, that of the buffer which it stands in for, and their size."""
+    for own, common, size in replicas:
+        out.line(f"copy_in_block({own}, {common}, {size});")
+    if replicas:
+        out.line("__syncthreads();")
+    yield
+    for own, common, size in replicas:
+        out.line(f"if (blockIdx.x == 0) copy_in_block({common}, {own}, {size});")
 
 
 def _is_persistent(kernel: Kernel) -> bool:
@@ -268,6 +305,8 @@ def _is_persistent(kernel: Kernel) -> bool:
 def _kind(kernel: Kernel, work: Sequence[_Work]) -> str:
     """A word for the kernel's name, which is what profilers show."""
     match kernel.body:
+        case _ if kernel.arrivals:
+            return "cooperative"
         case [Contraction()]:
             return "contraction"
         case [TensorProduct()]:

@@ -248,7 +248,8 @@ class _Bound:
         if isinstance(command, Launch):
             driver, start = self.gpu.cuda.driver, 8 * self._words(command.arguments).start
             kernel = self.kernels.handles(self.has_graphs)[command.kernel]
-            launch = partial(_launch, self.gpu, driver.launchKernel, command, kernel, start)
+            call = partial(_launch_cooperatively, driver) if command.is_cooperative else driver.launchKernel
+            launch = partial(_launch, self.gpu, call, command, kernel, start)
             work = partial(self.gpu.stopper.launch, Pace(), launch) if _reads_flag([command], False) else launch
             return partial(_and_wait, self.gpu, command, work) if self.blocking else work
         if isinstance(command, HostCall):
@@ -338,6 +339,11 @@ def _launch(gpu: Gpu, launch_kernel: Any, launch: Launch, kernel: int, start: in
         launch_kernel(kernel, launch.blocks, 1, 1, launch.threads, 1, 1, launch.dynamic_bytes, STREAM, table, 0)
     except RuntimeError as error:
         _fail(error, gpu, launch)
+
+
+def _launch_cooperatively(driver: Any, *arguments: int) -> None:
+    """With those of `launchKernel`, the last of which it lacks."""
+    driver.launchCooperativeKernel(*arguments[:-1])
 
 
 def _and_wait(gpu: Gpu, launch: Launch, work: _Work, frame: _Frame) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from fjax.compiler.dtypes import UINT32, DType
@@ -72,6 +72,12 @@ class Launch:
     dynamic_bytes: int = 0  # Of shared memory that the launch asks for, besides what the kernel declares.
     multiply_adds: int = 0  # Of its products.
     has_tensor_cores: bool = False  # Whether those run on them.
+    overlaps: bool = False  # Whether, in a graph, it may start before such a kernel just ahead of it has ended.
+
+    @property
+    def is_cooperative(self) -> bool:
+        """Whether its blocks wait for each other, and so must all be resident."""
+        return Path.COOPERATIVE_LOOPS in self.paths
 
 
 @dataclass(frozen=True)
@@ -163,6 +169,7 @@ class LaunchPlan:
         for command in all_commands(self.commands):
             if isinstance(command, Launch | HostCall):
                 paths |= command.paths
+                paths.update([Path.DEPENDENT_LAUNCH] * (isinstance(command, Launch) and command.overlaps))
             elif command.node is not None:
                 paths.add(Path.CONDITIONAL_NODES)
         inner = [block for command in all_commands(self.commands) for block in blocks_of(command)]
@@ -175,6 +182,15 @@ def blocks_of(command: Command) -> list[list[Command]]:
     if isinstance(command, HostLoop):
         return [command.condition, command.body]
     return command.branches if isinstance(command, Branch) else []
+
+
+def with_blocks(command: Command, function: Callable[[Sequence[Command]], list[Command]]) -> Command:
+    """A new command, with the function's results in place of its blocks."""
+    if isinstance(command, HostLoop):
+        return replace(command, condition=function(command.condition), body=function(command.body))
+    if isinstance(command, Branch):
+        return replace(command, branches=list(map(function, command.branches)))
+    return replace(command)
 
 
 def all_commands(commands: Sequence[Command]) -> Iterator[Command]:

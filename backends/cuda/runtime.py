@@ -18,7 +18,7 @@ import numpy as np
 
 from fjax.backends.cache import kept
 from fjax.backends.cuda.cudnn import frontend
-from fjax.backends.cuda.graphs.driver import usable_paths
+from fjax.backends.cuda.graphs import driver as graphs
 from fjax.backends.cuda.graphs.spares import Spares
 from fjax.backends.cuda.graphs.stopping import Stopper, stopping_on_interrupt
 from fjax.backends.cuda.launches import STREAM as STREAM
@@ -269,7 +269,7 @@ class Gpu:
 def _target(properties: dict[str, Any]) -> GpuTarget:
     architecture = 10 * properties["major"] + properties["minor"]
     paths = frozenset(Path) if frontend.is_installed() else GpuTarget.paths
-    paths = paths - {Path.GRAPHS, Path.CONDITIONAL_NODES} | usable_paths()
+    paths = paths - graphs.PATHS | graphs.usable_paths()
     return GpuTarget(architecture, properties["multiProcessorCount"], properties["sharedMemPerBlockOptin"], paths)
 
 
@@ -279,6 +279,7 @@ def common_target(gpus: Sequence[Gpu]) -> GpuTarget:
     return replace(
         targets[0],
         architecture=min(target.architecture for target in targets),
+        processors=min(target.processors for target in targets),
         shared_bytes=min(target.shared_bytes for target in targets),
         paths=frozenset.intersection(*(target.paths for target in targets)),
     )

@@ -16,6 +16,7 @@ from fjax.compiler.schedule.gpu.spreading import WARP, packs, positions
 from fjax.compiler.schedule.loops import (
     Choose,
     Contraction,
+    GridBarrier,
     Kernel,
     Panel,
     Repeat,
@@ -54,6 +55,8 @@ def emit_statements(out: Emitter, statements: Sequence[Statement], threads: int,
                 emit_tensor_product(out, statement)
             case SideBySide():
                 _side_by_side(out, statement, threads)
+            case GridBarrier():
+                out.line("grid.barrier();")
             case Repeat():
                 _repeat(out, statement, threads)
             case _:
@@ -66,13 +69,13 @@ def emit_statements(out: Emitter, statements: Sequence[Statement], threads: int,
 def _side_by_side(out: Emitter, together: SideBySide, threads: int) -> None:
     ends = [f"(u32){out.value(end)}" for end in together.ends]
     in_turns = f"for (u32 task = blockIdx.x; task < {ends[-1]}; task += gridDim.x)"
-    with out.scope(in_turns if together.last else None):
-        task = "task" if together.last else "blockIdx.x"
+    with out.scope(in_turns if together.in_turns else None):
+        task = "task" if together.in_turns else "blockIdx.x"
         for number, (part, end) in enumerate(zip(together.parts, ends)):
             with out.scope(f"{'else ' * (number > 0)}if ({task} < {end})"):
                 out.blocks(part.tasks, f"({task} - {ends[number - 1]})" if number else task)
                 emit_statements(out, part.body, threads)
-        if together.last:
+        if together.in_turns:
             out.line("__syncthreads();")
     if together.last and together.ticket:
         out.unit.include("tickets")
@@ -94,7 +97,7 @@ def _repeat(out: Emitter, loop: Repeat, threads: int) -> None:
         if loop.polls:  # The loops of a kernel count their turns together.
             with out.when([f"++unpolled >= {loop.polls}"]):
                 out.line("unpolled = 0;")
-                out.line("is_stopped |= __syncthreads_or(threadIdx.x == 0 && *stop);")
+                out.line("is_stopped |= poll();")
 
 
 def _choose(out: Emitter, choice: Choose, threads: int) -> None:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from functools import cache
 from importlib import resources
+from typing import NamedTuple
 
 from fjax.compiler import dtypes
 from fjax.compiler.dtypes import DType
@@ -31,10 +32,19 @@ def _header(name: str) -> str:
     return (resources.files(__package__) / f"device/{name}.cuh").read_text("ascii")
 
 
+class _Text(NamedTuple):
+    bounds: str
+    parameters: tuple[str, ...]
+    body: tuple[str, ...]
+    prefetches: tuple[str, ...]
+
+
 class Unit:
     def __init__(self) -> None:
         self._headers: dict[str, str] = {}
-        self._names: dict[tuple[str, ...], str] = {}  # By a kernel's text.
+        self._names: dict[_Text, str] = {}
+        self._texts: dict[str, _Text] = {}
+        self._early: set[str] = set()
         self._sources: dict[str, dict[Source, None]] = {}
         self._dropped: set[str] = set()
         self.include("core")
@@ -54,20 +64,37 @@ class Unit:
         threads: int,
         sources: Iterable[Source],
         is_lavish: bool = False,
+        resident: int = 0,
+        prefetches: Sequence[str] = (),
     ) -> str:
         """Adds a kernel, unless an equal one is there, and returns its name.
 
         ptxas saves registers to fit more blocks, by waiting for each load or even by spilling, unless it `is_lavish`.
+        It must leave room for `resident` blocks on a multiprocessor. The `prefetches` are lines for an early start.
         """
-        text = (f"{threads}{', 1' * is_lavish}", ", ".join(parameters), "".join(f"  {line}\n" for line in body))
+        bounds = f"{threads}" + (f", {max(resident, 1)}" if is_lavish or resident else "")
+        return self._add(stem, _Text(bounds, tuple(parameters), tuple(body), tuple(prefetches)), sources)
+
+    def _add(self, stem: str, text: _Text, sources: Iterable[Source]) -> str:
         name = self._names.setdefault(text, f"{stem}_{len(self._names)}")
+        self._texts[name] = text
         self._sources.setdefault(name, {}).update(dict.fromkeys(sources))
         return name
 
     def parts(self, name: str) -> tuple[list[str], list[str]]:
         """The parameters and the lines that a kernel was added with."""
-        _, parameters, body = next(text for text, each in self._names.items() if each == name)
-        return parameters.split(", ") if parameters else [], [line.removeprefix("  ") for line in body.splitlines()]
+        return list(self._texts[name].parameters), "\n".join(self._texts[name].body).splitlines()
+
+    def variant(self, name: str, parameters: Sequence[str], body: Sequence[str], sources: Iterable[Source]) -> str:
+        """Adds a kernel that has other parts, and is otherwise the same."""
+        text = self._texts[name]._replace(parameters=tuple(parameters), body=tuple(body))
+        return self._add(name.rpartition("_")[0], text, sources)
+
+    def start_early(self, names: Iterable[str]) -> None:
+        """Makes kernels wait for the one before them, so that they may be launched while it runs."""
+        self._early.update(names)
+        if self._early:
+            self.include("overlap")
 
     def drop(self, names: Iterable[str]) -> None:
         """Leaves kernels out of the text."""
@@ -75,10 +102,12 @@ class Unit:
 
     def text(self) -> str:
         parts = [_TITLE, *self._headers.values()]
-        for (threads, parameters, body), name in self._names.items():
+        for name, text in self._texts.items():
             if name in self._dropped:
                 continue
             lines = re.sub(r"[^\w .,:<>-]", "_", ", ".join(map(str, list(self._sources[name])[:8])), flags=re.ASCII)
-            title = f'extern "C" __global__ void __launch_bounds__({threads})\n{name}({parameters})'
+            title = f'extern "C" __global__ void __launch_bounds__({text.bounds})\n{name}({", ".join(text.parameters)})'
+            start = [*text.prefetches, "await_earlier();"] if name in self._early else []
+            body = "".join(f"  {line}\n" for line in (*start, *text.body))
             parts.append(f"// {lines}\n" * bool(lines) + f"{title} {{\n{body}}}\n")
         return "\n".join(parts)

@@ -36,6 +36,8 @@ _GRAPHS = (Path.GRAPHS, Path.CONDITIONAL_NODES)
 _BESIDE: dict[Path, tuple[Path, ...]] = {
     Path.GRAPHS: (),
     Path.CONDITIONAL_NODES: (Path.GRAPHS,),
+    Path.DEPENDENT_LAUNCH: _GRAPHS,
+    Path.COOPERATIVE_LOOPS: _GRAPHS,
     Path.TENSOR_CORES: (),
     Path.LOOP_KERNELS: (),
     Path.ATTENTION: (Path.TENSOR_CORES,),
@@ -43,7 +45,7 @@ _BESIDE: dict[Path, tuple[Path, ...]] = {
     Path.CUDNN_CONVOLUTION: _GRAPHS,
     Path.CUDNN_ATTENTION: (*_GRAPHS, Path.ATTENTION),
 }
-NEEDS = {Path.CONDITIONAL_NODES: Path.GRAPHS, Path.CUDNN_ATTENTION: Path.ATTENTION}
+NEEDS = {Path.CONDITIONAL_NODES: Path.GRAPHS, Path.DEPENDENT_LAUNCH: Path.GRAPHS, Path.CUDNN_ATTENTION: Path.ATTENTION}
 _LIBRARIES = {
     Path.CUBLAS: blas.version,
     Path.CUDNN_CONVOLUTION: frontend.version,

@@ -241,6 +241,10 @@ class Kernel:
     # A kernel that repeats another has that one's body. Its own buffers, so many elements on, stand in for that one's.
     original: Kernel | None = field(default=None, compare=False)
     shifts: tuple[Dim, ...] = ()
+    # A GPU's kernel is cooperative if it has two uint32 for its `GridBarrier`s. Each block then works on its own
+    # replica of some buffers, and the first block's are the results.
+    arrivals: Buffer | None = None
+    replicated: tuple[Buffer, ...] = ()
 
     def shifted_buffers(self) -> Iterator[tuple[Buffer, Dim]]:
         return zip(self.buffers, self.shifts or [0] * len(self.buffers))
@@ -280,10 +284,16 @@ class SideBySide:
     ends: tuple[Index, ...]
     last: Kernel | None
     ticket: Buffer | None
+    in_turns: bool = False  # Whether the launch may have fewer blocks than that, so that each takes several's place.
 
     @property
     def kernels(self) -> list[Kernel]:
         return [*self.parts, *filter(None, [self.last])]
+
+
+@dataclass(frozen=True)
+class GridBarrier:
+    """In a cooperative kernel, every block waits here for all the others, and then sees what they wrote."""
 
 
 Step = Kernel | Repeat | Choose
@@ -295,6 +305,7 @@ Statement = (
     | Transposition
     | ThreadNest
     | SideBySide
+    | GridBarrier
     | Contraction
     | TensorProduct
     | MatrixProduct

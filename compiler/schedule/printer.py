@@ -23,6 +23,7 @@ from fjax.compiler.index import Axis, Capped, Expr, Index, Quotient, Remainder
 from fjax.compiler.schedule.loops import (
     Choose,
     Contraction,
+    GridBarrier,
     Invocation,
     Kernel,
     Loop,
@@ -102,6 +103,8 @@ class _KernelPrinter:
                 if statement.last:
                     yield "in the block that finishes last:"
                     yield from _indented(_steps([statement.last], self.names))
+            elif isinstance(statement, GridBarrier):
+                yield "wait for all blocks"
             elif isinstance(statement, ThreadNest):
                 teams = f", by teams of {statement.team} that lie {statement.step} apart" if statement.team > 1 else ""
                 yield f"spread {self.spans(statement.spans)}{teams}:"

@@ -49,6 +49,24 @@ def _control(x: Any, y: Any) -> Sequence[Any]:
     return *counted, lax.while_loop(lambda z: z.max() > 9, lambda z: z[::-1] - 1, x)  # The latter has no turn.
 
 
+def _overlapping(x: Any, y: Any) -> Sequence[Any]:
+    """Short kernels in a row, in loops and in a branch, and a matrix that is large enough to prefetch."""
+    step = lambda z: (jnp.roll(z, 1, 0) + z.sum(0) + z.sum()) % 5
+    z = lax.fori_loop(0, 7, lambda _, z: step(z), _repeated(step, x * y))
+    return *_kernels(lax.cond(z.sum() % 2 == 0, step, lambda z: step(z[::-1]), z), y), z[:, 0] @ x
+
+
+def _solver(x: Any) -> Sequence[Any]:
+    def turn(carry: Any) -> Any:
+        count, z = carry
+        z = (jnp.roll(z, 1000) + z.sum() % 3) % 5
+        return count + 1, lax.cond(z.max() > count % 6, lambda: z[::-1], lambda: z + 1)
+
+    solve = lambda z: lax.while_loop(lambda carry: carry[0] < 9 + carry[1].max() % 3, turn, (0, z))
+    # A running total keeps the outer loop a conditional node, with the kernel in its body.
+    return *solve(x), _repeated(lambda z: jnp.cumsum(solve(z)[1]) % 5, x)
+
+
 def _rollout(x: Any, first: Any, second: Any) -> Sequence[Any]:
     def step(state: Any, _: None) -> Any:
         state = (state + nn.relu(state @ first) @ second) % 5 - 2
@@ -107,6 +125,8 @@ def _library_attention(*operands: Any) -> Sequence[Any]:
 PROBES = {
     Path.GRAPHS: Probe(_kernels, [(70, 301), (301,)]),
     Path.CONDITIONAL_NODES: Probe(_control, [(5003,)] * 2),
+    Path.DEPENDENT_LAUNCH: Probe(_overlapping, [(230, 301), (301,)]),
+    Path.COOPERATIVE_LOOPS: Probe(_solver, [(20_003,)]),
     Path.LOOP_KERNELS: Probe(_rollout, [(601, 8), (8, 32), (32, 8)]),
     Path.TENSOR_CORES: Probe(_products, [(70, 96), (96, 80)]),
     Path.ATTENTION: Probe(_attention, [(1, 130, 2, 32)] * 4, 0.04),

@@ -69,6 +69,8 @@ uncompilable = _in_source("bfloat16* __restrict__", "unknown* __restrict__")
 WRONG = {
     Path.GRAPHS: lambda patch: patch(driver, "_update", lambda *_: None),
     Path.CONDITIONAL_NODES: _in_source("--state[0] != 0", "--state[0] > 4"),
+    Path.DEPENDENT_LAUNCH: _in_source("  await_earlier();", ""),
+    Path.COOPERATIVE_LOOPS: _in_source("expected += gridDim.x;", ""),
     Path.LOOP_KERNELS: _in_source("== gridDim.x - 1;", "== 0;"),
     Path.TENSOR_CORES: _in_source("c, a, b0, b1);", "c, a, b1, b0);"),
     Path.ATTENTION: _in_source("quick_exp(v", "quick_exp(2 * v"),

@@ -24,6 +24,7 @@ from fjax.backends.cuda.launches import (
     arguments_of,
     blocks_of,
     fits_graph,
+    with_blocks,
 )
 from fjax.backends.cuda.unit import Unit, memory_type
 from fjax.compiler import dtypes
@@ -70,15 +71,6 @@ def _kernels(commands: Sequence[Command]) -> set[str]:
     return {command.kernel for command in all_commands(commands) if isinstance(command, Launch)}
 
 
-def _mapped(command: Command, function: Callable[[Sequence[Command]], list[Command]]) -> Command:
-    """A new command, with the function's results in place of its blocks."""
-    if isinstance(command, HostLoop):
-        return replace(command, condition=function(command.condition), body=function(command.body))
-    if isinstance(command, Branch):
-        return replace(command, branches=list(map(function, command.branches)))
-    return replace(command)
-
-
 def _size(commands: Sequence[Command]) -> int:
     """How many nodes a graph has for them, at most."""
     copies = lambda command: 2 * command.unroll if isinstance(command, HostLoop) else 1
@@ -105,7 +97,7 @@ class _Placer:
     def block(self, commands: Sequence[Command]) -> list[Command]:
         done: list[Command] = []
         for command in commands:
-            command = _mapped(command, self.block)
+            command = with_blocks(command, self.block)
             if all(fits_graph(each) for block in blocks_of(command) for each in block):
                 if isinstance(command, HostLoop):
                     command = self._while(command, done) if command.count is None else self._counted(command, done)
@@ -177,7 +169,7 @@ class _Placer:
             if not fits_graph(command):
                 break
             if value is None or not self._writes(command, value):
-                readers += [command] if isinstance(command, Launch) else []
+                readers += [command] if isinstance(command, Launch) and not command.is_cooperative else []
                 continue
             if isinstance(command, Launch) and (where := self._where(command, value)):
                 return [(command, where)]
@@ -220,7 +212,7 @@ class _Placer:
     def rewritten(self, commands: Sequence[Command]) -> list[Command]:
         is_setting = lambda command: id(command) in self.setters
         return [
-            self._extended(x) if isinstance(x, Launch) and is_setting(x) else _mapped(x, self.rewritten)
+            self._extended(x) if isinstance(x, Launch) and is_setting(x) else with_blocks(x, self.rewritten)
             for x in commands
         ]
 
@@ -244,5 +236,5 @@ class _Placer:
                 store = next(at for at, line in enumerate(lines) if line.strip().startswith(f"{names['value']} = "))
                 lines.insert(store + 1, lines[store].removesuffix(lines[store].lstrip()) + text)
         self.unit.include("conditions")
-        name = self.unit.kernel(launch.kernel.rpartition("_")[0], parameters, lines, launch.threads, launch.sources)
+        name = self.unit.variant(launch.kernel, parameters, lines, launch.sources)
         return replace(launch, kernel=name, arguments=tuple(arguments))

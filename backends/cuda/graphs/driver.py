@@ -14,6 +14,7 @@ from fjax.backends.cuda.libraries import cupy
 from fjax.compiler.schedule.gpu.target import Path
 
 _CONDITIONALS, _SWITCHES = 12_040, 12_080  # The versions of CUDA from which graphs have these nodes.
+PATHS = frozenset({Path.GRAPHS, Path.CONDITIONAL_NODES, Path.DEPENDENT_LAUNCH})  # Those that need these bindings.
 _LEGACY_STREAM = 1  # By this number, whatever the bindings are set to take for the default.
 
 
@@ -27,7 +28,7 @@ def _version() -> int:
 
 def usable_paths() -> set[Path]:
     try:
-        return {Path.GRAPHS, Path.CONDITIONAL_NODES} if _version() >= _CONDITIONALS else {Path.GRAPHS}
+        return set(PATHS) if _version() >= _CONDITIONALS else {Path.GRAPHS}
     except ImportError:
         return set()
 
@@ -52,13 +53,28 @@ class Chain:
 
     def __init__(self, graph: Any) -> None:
         self.graph, self._driver, self._last = graph, bindings(), list[Any]()
+        self._overlaps = False  # The last node's.
 
     def _add(self, add: Callable[..., tuple[Any, ...]], *rest: Any) -> Any:
         self._last = [checked(add(self.graph, self._last, len(self._last), *rest))]
+        self._overlaps = False
         return self._last[0]
 
-    def add_kernel(self, parameters: Any) -> Any:
-        return self._add(self._driver.cuGraphAddKernelNode, parameters)
+    def add_kernel(self, launch: Launch, parameters: Any) -> Any:
+        driver, overlapped = self._driver, self._last if launch.overlaps and self._overlaps else []
+        self._last = [] if overlapped else self._last
+        node, self._overlaps = self._add(driver.cuGraphAddKernelNode, parameters), launch.overlaps
+        if overlapped:
+            edge = driver.CUgraphEdgeData()
+            edge.from_port = driver.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
+            edge.type = driver.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC
+            add = driver.cuGraphAddDependencies if driver.CUDA_VERSION >= 13_000 else driver.cuGraphAddDependencies_v2
+            checked(add(self.graph, overlapped, [node], [edge], 1))
+        if launch.is_cooperative:
+            value, attribute = driver.CUkernelNodeAttrValue(), driver.CUkernelNodeAttrID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE
+            value.cooperative = 1
+            checked(driver.cuGraphKernelNodeSetAttribute(node, attribute, value))
+        return node
 
     def add_child(self, child: Captured) -> Any:
         return self._add(self._driver.cuGraphAddChildGraphNode, child.graph)

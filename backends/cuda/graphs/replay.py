@@ -145,7 +145,7 @@ class _Instance:
             node.handle = chain.add_child(self._library.captured(command, node.words[:]))
             return
         node.parameters = driver.kernel_parameters(self._kernels[command.kernel], command, node.table)
-        node.handle = chain.add_kernel(node.parameters)
+        node.handle = chain.add_kernel(command, node.parameters)
 
     def _word(self, word: NodeWord) -> int:
         handles = self._handles[word.node]

@@ -7,17 +7,18 @@ small steps that wait for the others: it adds up partial sums, counts, and tests
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
 
 from fjax.compiler import dtypes, expr
 from fjax.compiler.expr import Buffer, Span
-from fjax.compiler.index import ZERO, Axis, Index, constant
+from fjax.compiler.index import ZERO, Axis
 from fjax.compiler.schedule.gpu import merging
+from fjax.compiler.schedule.gpu.cooperative import cooperative_loop
 from fjax.compiler.schedule.gpu.merging import buffers_in, fit_one_launch, joined, kernels_in, scratch_bytes
 from fjax.compiler.schedule.gpu.spreading import THREADS, packs, processors_to_fill, scratch_room, spread
 from fjax.compiler.schedule.gpu.target import GpuTarget, Path
+from fjax.compiler.schedule.gpu.uses import Home, Use, block_count, block_ends, moved_bytes, use_of
 from fjax.compiler.schedule.loops import (
     Choose,
     Contraction,
@@ -32,7 +33,7 @@ from fjax.compiler.schedule.loops import (
     make_kernel,
 )
 from fjax.compiler.schedule.stage import Stage, Store
-from fjax.compiler.symbolic.dims import at_most, estimate
+from fjax.compiler.symbolic.dims import at_most
 
 _MOST_KERNELS = 64
 _LIGHT_BYTES = 32 << 20  # A kernel that moves more takes several times as long as its launch.
@@ -42,30 +43,8 @@ _FURTHEST_MOVE = 8  # Launches. A result that is computed earlier takes its memo
 _LONGEST_DETOUR = 4  # Steps at the end of a chain that a new one would wait for, and does not need.
 _MOST_TICKETS = 64  # For each multiprocessor. Each block updates one word atomically, so beyond this they take turns.
 
-_Home = Callable[[Buffer], Buffer]
 
-
-class _Use(NamedTuple):
-    """A step, and the homes of the buffers that it touches."""
-
-    step: Step
-    touched: frozenset[Buffer]
-    written: frozenset[Buffer]
-
-    def needs(self, earlier: Sequence[_Use]) -> bool:
-        return any(self.written & other.touched or self.touched & other.written for other in earlier)
-
-
-def _use(step: Step, home: _Home) -> _Use:
-    """A buffer counts as written unless the kernel's stages show that it is only read."""
-    written = set[Buffer]()
-    for kernel in kernels_in([step]):
-        read = {x.buffer for stage in kernel.stages for x in stage.loads}
-        written |= set(kernel.buffers) - (read - {x.buffer for stage in kernel.stages for x in stage.stores})
-    return _Use(step, frozenset(map(home, buffers_in([step]))), frozenset(map(home, written)))
-
-
-def _filled(step: Step, home: _Home) -> list[Buffer]:
+def _filled(step: Step, home: Home) -> list[Buffer]:
     """The values of which a kernel only stores a part, as of a concatenation. Such parts do not overlap."""
     if not isinstance(step, Kernel) or not _can_host(step):
         return []
@@ -75,7 +54,7 @@ def _filled(step: Step, home: _Home) -> list[Buffer]:
     return [buffer for buffer in parts if buffer in step.buffers and home(buffer) not in read]
 
 
-def _steps(uses: Sequence[_Use]) -> list[Step]:
+def _steps(uses: Sequence[Use]) -> list[Step]:
     return [use.step for use in uses]
 
 
@@ -83,32 +62,16 @@ def _has_effects(step: Step) -> bool:
     return any(isinstance(call := x.body[0], Invocation) and call.routine.has_effects for x in kernels_in([step]))
 
 
-def _blocks(kernel: Kernel) -> Index | None:
-    """How many it has, if that is an index."""
-    total = constant(1)
-    for span in kernel.tasks:
-        if total.terms and span.count.terms:
-            return None
-        total = total * span.count.constant if total.terms else span.count * total.constant
-    return total
-
-
 def _can_host(step: Step) -> bool:
     kinds = ThreadNest | Contraction | TensorProduct
-    return isinstance(step, Kernel) and all(isinstance(x, kinds) for x in step.body) and _blocks(step) is not None
+    return isinstance(step, Kernel) and all(isinstance(x, kinds) for x in step.body) and block_count(step) is not None
 
 
-def _bytes(uses: Sequence[_Use]) -> int:
-    """About how many they move."""
-    stages = [stage for kernel in kernels_in(_steps(uses)) for stage in kernel.stages]
-    return sum(min(estimate(x.bytes), each.iterations * x.dtype.itemsize) for each in stages for x in each.buffers)
-
-
-def _is_light(use: _Use, in_loop: bool = True) -> bool:
+def _is_light(use: Use, in_loop: bool = True) -> bool:
     """Outside loops a product does not count, so that equal ones still compile once."""
     step, kinds = use.step, (ThreadNest, Contraction) if in_loop else (ThreadNest,)
     is_plain = isinstance(step, Kernel) and all(isinstance(each, kinds) for each in step.body)
-    return is_plain and _can_host(step) and _bytes([use]) <= _LIGHT_BYTES
+    return is_plain and _can_host(step) and moved_bytes([step]) <= _LIGHT_BYTES
 
 
 def _is_teamless(step: Step, threads: int) -> bool:
@@ -121,20 +84,20 @@ def _is_teamless(step: Step, threads: int) -> bool:
 class _Group:
     """One launch. It has any number of `chains` and `wide` kernels, or else one step that stays `apart`."""
 
-    chains: list[list[_Use]] = field(default_factory=list)
-    wide: list[_Use] = field(default_factory=list)
-    last: list[_Use] = field(default_factory=list)
-    apart: _Use | None = None
+    chains: list[list[Use]] = field(default_factory=list)
+    wide: list[Use] = field(default_factory=list)
+    last: list[Use] = field(default_factory=list)
+    apart: Use | None = None
 
     @property
-    def uses(self) -> list[_Use]:
+    def uses(self) -> list[Use]:
         return [*self.wide, *(use for chain in self.chains for use in chain), *self.last]
 
     @property
     def threads(self) -> int:
         return kernels_in([self.wide[0].step])[0].threads if self.wide else THREADS
 
-    def has_room(self, use: _Use, is_small: bool) -> bool:
+    def has_room(self, use: Use, is_small: bool) -> bool:
         steps = _steps([*self.uses, use])
         kernels = kernels_in(steps)
         if self.apart or len(kernels) > _MOST_KERNELS or len(buffers_in(steps)) > merging.MOST_BUFFERS:
@@ -146,12 +109,12 @@ class _Group:
             return False
         if kernels[-1].threads != self.threads or any(isinstance(x.body[0], TensorProduct) for x in kernels):
             return False
-        return is_small or (all(map(_is_light, self.wide)) and _bytes([*self.wide, use]) <= _GROUP_BYTES)
+        return is_small or (all(map(_is_light, self.wide)) and moved_bytes(_steps([*self.wide, use])) <= _GROUP_BYTES)
 
     def _scratch_limit(self, room: int) -> int:
         return min(room, _LIGHT_SCRATCH) if self.wide else room
 
-    def extend_chain(self, use: _Use) -> bool:
+    def extend_chain(self, use: Use) -> bool:
         """Runs a small step after the chains that it needs, if it needs nothing else here."""
         needed = [chain for chain in self.chains if use.needs(chain)]
         chain = [each for chain in needed for each in chain]
@@ -168,13 +131,11 @@ class _Group:
         parts = [*kernels_in(_steps(self.wide)), *(joined(_steps(chain)) for chain in self.chains)]
         if len(parts) == 1 and not self.last:
             return parts[0]
-        ends: list[Index] = []
-        for part in parts:
-            ends.append((ends[-1] if ends else ZERO) + (_blocks(part) or ZERO))
+        ends = block_ends(parts)
         last, blocks = joined(_steps(self.last)) if self.last else None, ends[-1]
         if last:
             blocks = (blocks if at_most(1, blocks.low) else blocks + 1).capped(_MOST_TICKETS * processors)
-        together = SideBySide(tuple(parts), tuple(ends), last, ticket if last else None)
+        together = SideBySide(tuple(parts), ends, last, ticket if last else None, in_turns=bool(last))
         leaves = kernels_in(_steps(self.uses))
         return Kernel(
             (Span(Axis(blocks.high), blocks),),
@@ -188,7 +149,7 @@ class _Group:
         )
 
 
-def _place(use: _Use, groups: list[_Group], needed: int, in_loop: bool) -> int:
+def _place(use: Use, groups: list[_Group], needed: int, in_loop: bool) -> int:
     """Adds a step to the earliest launch that can take it. `needed` is the last one that it must wait for, or -1."""
     is_small = fit_one_launch([use.step])
     if is_small and needed >= 0 and groups[needed].extend_chain(use):
@@ -219,8 +180,13 @@ def _followed_by(steps: Sequence[Step], rest: Sequence[Step]) -> list[Step]:
     return [*steps, *rest]
 
 
+def _clearing(counter: Buffer, loop: Repeat) -> Kernel:
+    cleared = Stage((), (Store(counter, ZERO, expr.const(0, counter.dtype)),), merging.sources_in([loop])[:1])
+    return make_kernel([cleared], (), [spread(cleared, THREADS, True)[1]], (), 1, THREADS)
+
+
 class Grouper:
-    def __init__(self, target: GpuTarget, home: _Home) -> None:
+    def __init__(self, target: GpuTarget, home: Home) -> None:
         self._target, self._home = target, home
 
     def __call__(self, steps: Sequence[Step], ticket: Buffer | None = None) -> list[Step]:
@@ -231,7 +197,7 @@ class Grouper:
         filling: dict[Buffer, tuple[Buffer, int]] = {}  # A value of which parts were stored last, and their wait.
         fence = -1
         for step in (each for whole in steps for each in self._opened(whole, ticket)):
-            use = _use(step, self._home)
+            use = use_of(step, self._home)
             waits = {x: (touched if x in use.written else written).get(x, -1) for x in use.touched}
             before = {x: filling.pop(x) for x in use.touched if x in filling}
             for part in _filled(step, self._home):
@@ -263,10 +229,14 @@ class Grouper:
         if loop.count is None:
             yield from (each for step in loop.condition for each in self._opened(step, outer))
             turn = _followed_by(turn, loop.condition)
+        if self._target.allows(Path.COOPERATIVE_LOOPS):
+            arrivals = Buffer(dtypes.UINT32, 2)
+            if kernel := cooperative_loop(replace(loop, condition=[], body=turn), arrivals, self._home, self._target):
+                yield from (_clearing(arrivals, loop), kernel)
+                return
         ticket = outer or (Buffer(dtypes.UINT32, 1) if self._target.allows(Path.LOOP_KERNELS) else None)
         loop = replace(loop, condition=[], body=self(turn, ticket))
         if ticket and not outer and any(ticket in step.buffers for step in all_steps(loop.body)):
-            cleared = Stage((), (Store(ticket, ZERO, expr.const(0, ticket.dtype)),), merging.sources_in([loop])[:1])
-            yield make_kernel([cleared], (), [spread(cleared, THREADS, True)[1]], (), 1, THREADS)
+            yield _clearing(ticket, loop)
             loop = replace(loop, buffers=(*loop.buffers, ticket))
         yield loop

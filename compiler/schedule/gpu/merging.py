@@ -23,35 +23,34 @@ _STRETCH = 1 << 15  # In launch times, of about 5 µs.
 _LIBRARY_GAIN = 8  # Of a product on tensor cores, at the least.
 
 
-def _duration(steps: Sequence[Step], processors: int) -> float:
+def duration(steps: Sequence[Step], processors: int) -> float:
     """Roughly, in launch times. A kernel counts as at least one, joined or not."""
     return sum(_duration_of(step, processors) for step in steps)
 
 
 def _duration_of(step: Step, processors: int) -> float:
     if isinstance(step, Choose):
-        return max(_duration(branch, processors) for branch in step.branches)
+        return max(duration(branch, processors) for branch in step.branches)
     if isinstance(step, Repeat):
         if step.count is not None:
-            return max(step.count, 1) * _duration(step.body, processors)
-        return step.limit * _duration([*step.condition, *step.body], processors) if step.limit else math.inf
+            return max(step.count, 1) * duration(step.body, processors)
+        return step.limit * duration([*step.condition, *step.body], processors) if step.limit else math.inf
     if isinstance(together := step.body[0], SideBySide):
-        return _duration(together.kernels, processors)
+        return duration(together.kernels, processors)
     if joined := [each for each in step.body if isinstance(each, Step)]:
-        return _duration(joined, processors)
+        return duration(joined, processors)
     is_library = any(isinstance(each, MatrixProduct) for each in step.body)
     blocks = processors * _LIBRARY_GAIN if is_library else processors if step.tasks else 1
     return max(step.cycles / (blocks * BLOCK_INSTRUCTIONS), 1)
 
 
-def fit_one_stretch(steps: Sequence[Step]) -> bool:
-    """For steps that each need one block."""
-    return _duration(steps, 1) <= _STRETCH
+def fit_one_stretch(steps: Sequence[Step], processors: int = 1) -> bool:
+    return duration(steps, processors) <= _STRETCH
 
 
 def turns_in_stretch(turn: Sequence[Step], processors: int) -> int:
     """How often these steps may be queued before the host waits for them."""
-    return max(int(_STRETCH / max(_duration(turn, processors), 1)), 1)
+    return max(int(_STRETCH / max(duration(turn, processors), 1)), 1)
 
 
 def kernels_in(steps: Sequence[Step]) -> list[Kernel]:

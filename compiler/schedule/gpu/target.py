@@ -18,6 +18,11 @@ class Path(StrEnum):
     GRAPHS = "graphs"
     CONDITIONAL_NODES = "conditional_nodes"
     LOOP_KERNELS = "loop_kernels"
+    COOPERATIVE_LOOPS = "cooperative_loops"
+    DEPENDENT_LAUNCH = "dependent_launch"
+
+
+_OLDEST = {Path.TENSOR_CORES: 80, Path.DEPENDENT_LAUNCH: 90}  # The first architecture that has a path.
 
 
 def paths_named(names: str) -> frozenset[Path]:
@@ -48,4 +53,4 @@ class GpuTarget:
         return self.architecture in (70, 80, 90, 100)
 
     def allows(self, path: Path) -> bool:
-        return path in self.paths and (path != Path.TENSOR_CORES or self.architecture >= 80)
+        return path in self.paths and self.architecture >= _OLDEST.get(path, 0)

@@ -1,5 +1,6 @@
 // Runs a grid on the CPU: one block at a time, and within it, one warp as far as it can go before the next.
 // That is the order in which a missing barrier does most harm. A thread takes a stack of its own only if it waits.
+// A block that waits for the others is put aside, with its stacks and its shared memory, until they have had their turns.
 #define HOST_SCHEDULER
 #include "cuda_host.h"
 
@@ -45,7 +46,7 @@ void prepare(Context* context, char* stack, long bytes, void (*entry)()) {
 }
 #endif
 
-enum State { NEW, READY, AT_BLOCK, AT_WARP, EXITED };
+enum State { NEW, READY, AT_BLOCK, AT_WARP, SPINNING, EXITED };
 struct Thread {
   State state;
   int site;
@@ -53,6 +54,7 @@ struct Thread {
   Word word;
   const Word* received;
   Context context;
+  char* frame;  // About where its stack ends.
 };
 
 Thread threads[MOST_THREADS];
@@ -66,7 +68,7 @@ const Word* arguments;
 int step, votes;  // `step` leads from a thread to the next.
 
 void suspend(State state) {
-  threads[threadIdx.x].state = state;
+  threads[threadIdx.x].state = state, threads[threadIdx.x].frame = (char*)__builtin_frame_address(0);
   host_switch(&threads[threadIdx.x].context, &scheduler);
 }
 
@@ -81,10 +83,13 @@ void run_threads() {
   }
 }
 
+// Staggered, or all tops share a cache set.
+char* stack_top(int thread) { return stacks + (thread + 1) * STACK_BYTES - thread % 64 * 320; }
+
 void resume(int thread) {
   if (threads[thread].state == NEW) {
-    const long bytes = STACK_BYTES - GUARD_BYTES - thread % 64 * 320;  // Staggered, or all tops share a cache set.
-    prepare(&threads[thread].context, stacks + thread * STACK_BYTES + GUARD_BYTES, bytes, run_threads);
+    char* const bottom = stacks + thread * STACK_BYTES + GUARD_BYTES;
+    prepare(&threads[thread].context, bottom, stack_top(thread) - bottom, run_threads);
   }
   threadIdx.x = thread;
   host_switch(&scheduler, &threads[thread].context);
@@ -139,13 +144,22 @@ bool run_warp(int first) {
   return true;
 }
 
-bool run_block() {
+bool is_spinning;  // Whether the block that ran last has yet to end.
+Word barriers;     // How many all blocks have passed.
+
+bool run_block(bool is_new) {
   const int count = blockDim.x, warps = (count + 31) / 32;
-  for (int thread = 0; thread < count; thread++) threads[thread].state = NEW, forget_copies(thread);
+  for (int thread = 0; thread < count; thread++)
+    if (is_new) threads[thread].state = NEW, forget_copies(thread);
+    else if (threads[thread].state == SPINNING) threads[thread].state = READY;
   for (;;) {
     for (int turn = 0; turn < warps; turn++)
       if (!run_warp(32 * (step > 0 ? turn : warps - 1 - turn))) return false;
+    is_spinning = false;
+    for (int thread = 0; thread < count; thread++) is_spinning |= threads[thread].state == SPINNING;
+    if (is_spinning) return true;
     int waiting = 0;
+    barriers++;
     while (waiting < count && threads[waiting].state == EXITED) waiting++;
     if (waiting == count) return true;
     for (int thread = 0; thread < count; thread++)
@@ -161,7 +175,46 @@ void spoil(volatile Word* from, volatile Word* to) {
   while (from < to) *from++ = GARBAGE;
 }
 
+// Moves the block that has just run to `kept`, or back. With null, it only gives the size, in words.
+long exchange_block(Word* kept, bool is_saving) {
+  long size = 0;
+  const auto move = [&](const void* from, const void* to) {
+    for (volatile Word* at = (Word*)((Word)from & ~7ull); at < (Word*)to; at++, size++)
+      if (kept && is_saving) kept[size] = *at;
+      else if (kept) *at = kept[size];
+  };
+  move(threads, threads + blockDim.x), move(declared + 7, declared_end), move(dynamic_bytes, dynamic_end);
+  for (unsigned thread = 0; thread < blockDim.x; thread++)
+    if (threads[thread].state != EXITED) move(threads[thread].frame - 256, stack_top(thread));
+  return size;
+}
+
+Word* put_aside() {
+  Word* const kept = (Word*)malloc(sizeof(Word) * exchange_block(nullptr, true));
+  exchange_block(kept, true);
+  return kept;
+}
+
+// Runs the blocks that were put aside, round-robin, until all have ended. It frees them.
+bool run_in_turns(Word** aside, bool reverse) {
+  for (bool is_left = true; is_left;) {
+    const Word before = barriers;
+    is_left = false;
+    for (unsigned turn = 0; turn < gridDim.x; turn++) {
+      Word*& kept = aside[blockIdx.x = reverse ? gridDim.x - 1 - turn : turn];
+      if (!kept) continue;
+      exchange_block(kept, false), free(kept), kept = nullptr;
+      if (!run_block(false)) return false;
+      if (is_spinning) kept = put_aside(), is_left = true;
+    }
+    if (is_left && barriers == before) return strcpy(fault, "blocks wait for each other forever"), false;
+  }
+  return true;
+}
+
 }  // namespace
+
+void await_other_blocks() { suspend(SPINNING); }
 
 int meet_block(int site, bool vote) {
   threads[threadIdx.x].site = site, threads[threadIdx.x].word = vote;
@@ -227,19 +280,23 @@ extern "C" HOST_EXPORT const char* host_launch(void (*entry)(const Word*), const
   if (posix_memalign((void**)&dynamic_bytes, 128, dynamic)) abort();
   dynamic_end = dynamic_bytes + dynamic;
   Word *from = (Word*)((shared + 7) & ~7ull), *to = (Word*)shared_end;
+  Word** aside = nullptr;
   for (unsigned turn = 0; turn < blocks; turn++) {
     spoil(from, to);
     memset(dynamic_bytes, 0xff, dynamic);
     blockIdx.x = reverse ? blocks - 1 - turn : turn;
-    if (!run_block()) {
-      if (__asan_unpoison_memory_region) __asan_unpoison_memory_region(stacks, MOST_THREADS * STACK_BYTES);
-      return fault;
-    }
+    if (!run_block(true)) break;
+    if (is_spinning && !aside) aside = (Word**)calloc(blocks, sizeof *aside);
+    if (is_spinning) aside[blockIdx.x] = put_aside();
     // Most of that memory is other kernels', so later blocks spoil only as much as the first one wrote.
-    while (turn == 0 && from < to && *from == GARBAGE) from++;
-    while (turn == 0 && from < to && to[-1] == GARBAGE) to--;
+    while (turn == 0 && !aside && from < to && *from == GARBAGE) from++;
+    while (turn == 0 && !aside && from < to && to[-1] == GARBAGE) to--;
   }
-  return nullptr;
+  if (aside && !*fault) run_in_turns(aside, reverse);
+  for (unsigned block = 0; aside && block < blocks; block++) free(aside[block]);
+  free(aside);
+  if (*fault && __asan_unpoison_memory_region) __asan_unpoison_memory_region(stacks, MOST_THREADS * STACK_BYTES);
+  return *fault ? fault : nullptr;
 }
 
 // What -fsanitize=alignment,bounds calls. Both kinds of report begin with their place in the source.

@@ -24,6 +24,7 @@ typedef unsigned long long Word;
 // Each of these waits for the other threads. `site` tells one call in the source from another.
 HOST_EXPORT int meet_block(int site, bool vote);                       // Gives the number of votes.
 HOST_EXPORT const Word* meet_warp(int site, unsigned mask, Word mine);  // Gives each lane's word.
+HOST_EXPORT void await_other_blocks();  // Lets them run. It is for a thread that spins.
 [[noreturn]] HOST_EXPORT void fail(const char* format, ...);
 HOST_EXPORT double erfinv(double), sinpi(double), cospi(double), rsqrt(double);
 

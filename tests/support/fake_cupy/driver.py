@@ -52,6 +52,8 @@ def launchKernel(
         raise CUDADriverError(1)._because(f"{kernel.name} was not allowed {shared_mem_bytes} bytes of shared memory")
     if kernel.sets_conditions and stream not in machine.captures:
         raise _machine.Misuse(f"{kernel.name} can set a condition, and nothing says that it may run outside a graph")
+    if kernel.is_cooperative and stream not in machine.captures and not machine.thread.launches_cooperatively:
+        raise _machine.Misuse(f"the blocks of {kernel.name} wait for each other, and its launch is not cooperative")
     if kernel.name in machine.refused_kernels:
         raise CUDADriverError(machine.refused_kernels[kernel.name])
     assert (grid_dim_y, grid_dim_z, block_dim_y, block_dim_z, extra) == (1, 1, 1, 1, 0)
@@ -70,3 +72,16 @@ def launchKernel(
         if kernel.takes_pointer[position]:
             machine.require(word, 0, f"parameter {position} of {kernel.name}")
     machine.enqueue(run, stream, kernel.name)
+
+
+def launchCooperativeKernel(
+    f, grid_dim_x, grid_dim_y, grid_dim_z, block_dim_x, block_dim_y, block_dim_z, shared_mem_bytes, stream,
+    kernel_params,
+):  # fmt: skip
+    grid = grid_dim_x, grid_dim_y, grid_dim_z, block_dim_x, block_dim_y, block_dim_z
+    thread = _machine.current().thread
+    thread.launches_cooperatively = True
+    try:
+        launchKernel(f, *grid, shared_mem_bytes, stream, kernel_params, 0)
+    finally:
+        thread.launches_cooperatively = False

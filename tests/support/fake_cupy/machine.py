@@ -93,6 +93,7 @@ class Capture:
 class _Thread(threading.local):
     device = 0
     has_context = False
+    launches_cooperatively = False
 
     def __init__(self):
         self.streams = {}  # The current one of each device.

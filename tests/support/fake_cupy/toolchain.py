@@ -33,7 +33,8 @@ class BuildError(Exception):
 
 
 class Kernel:
-    def __init__(self, library, name, most_threads, types, sets_conditions):
+    def __init__(self, library, name, most_threads, types, sets_conditions, body):
+        self.awaits_earlier, self.is_cooperative = "await_earlier();" in body, "Grid grid" in body
         self.sets_conditions = sets_conditions
         self.name, self.most_threads, self.takes_pointer = name, most_threads, ["*" in each for each in types]
         self._entry = ctypes.cast(library[f"run_{name}"], ctypes.c_void_p)
@@ -123,4 +124,5 @@ def build(source, sanitize=False):
     library = ctypes.CDLL(str(path))
     setters = {name for _, name, parameters in _KERNEL.findall(source) if "u64 handles_" in parameters}
     setters = set() if "#define WITHOUT_GRAPHS" in source else setters
-    return {name: Kernel(library, name, bound, types, name in setters) for name, bound, types in found}
+    bodies = {x[2]: source[x.end() : source.find("\n}\n", x.end())] for x in _KERNEL.finditer(source)}
+    return {name: Kernel(library, name, bound, types, name in setters, bodies[name]) for name, bound, types in found}

@@ -33,6 +33,17 @@ class CUstreamCaptureMode(_enum.IntEnum):
     CU_STREAM_CAPTURE_MODE_RELAXED = 2
 
 
+class CUgraphDependencyType(_enum.IntEnum):
+    CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC = 1
+
+
+class CUkernelNodeAttrID(_enum.IntEnum):
+    CU_LAUNCH_ATTRIBUTE_COOPERATIVE = 2
+
+
+CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC = 1
+
+
 class CUstream(int):
     pass
 
@@ -58,6 +69,14 @@ class CUDA_KERNEL_NODE_PARAMS(_Structure):
 
 class CUDA_CONDITIONAL_NODE_PARAMS(_Structure):
     __slots__ = ("ctx", "handle", "phGraph_out", "size", "type")
+
+
+class CUgraphEdgeData(_Structure):
+    __slots__ = ("from_port", "type")
+
+
+class CUkernelNodeAttrValue(_Structure):
+    __slots__ = ("cooperative",)
 
 
 class CUgraphNodeParams(_Structure):
@@ -87,6 +106,7 @@ class _Condition:
 class _Node:
     def __init__(self, kind, capture=None, condition=None, bodies=()):
         self.kind, self.capture, self.condition, self.bodies = kind, capture, condition, bodies
+        self.kernel, self.is_ordered, self.is_early, self.is_cooperative = None, True, False, False
 
 
 class _Graph:
@@ -146,8 +166,7 @@ def _add(hGraph, dependencies, numDependencies, node):
         raise RuntimeError("List is too small")
     if any(each not in graph.nodes[-1:] for each in dependencies):
         _refuse(_INVALID_VALUE, "a dependency is not the last node of this graph")
-    if graph.nodes and not numDependencies:
-        raise _machine.Misuse("this node would run at the same time as the others")
+    node.is_ordered = bool(numDependencies) or not graph.nodes
     graph.nodes.append(node)
     return node
 
@@ -199,7 +218,28 @@ def cuGraphAddEmptyNode(hGraph, dependencies, numDependencies):
 
 @_call(1)
 def cuGraphAddKernelNode(hGraph, dependencies, numDependencies, nodeParams):
-    return _add(hGraph, dependencies, numDependencies, _Node("kernel", _kernel(nodeParams)))
+    node = _Node("kernel", _kernel(nodeParams))
+    _, node.kernel = _machine.current().handles[nodeParams.func]
+    return _add(hGraph, dependencies, numDependencies, node)
+
+
+@_call(0)
+def cuGraphAddDependencies(hGraph, from_, to, edgeData, numDependencies):
+    (edge,), ends = edgeData, [*from_, *to]
+    assert (edge.from_port, edge.type, numDependencies) == (1, 1, 1), "the double has only programmatic edges"
+    if ends != _graph(hGraph).nodes[-2:] or ends[1].is_ordered or not all(node.kernel for node in ends):
+        _refuse(_INVALID_VALUE, "a programmatic edge joins two kernels, which have no other between them")
+    ends[1].is_ordered = ends[1].is_early = True
+    _machine.current().counts["programmatic edges"] += 1
+
+
+cuGraphAddDependencies_v2 = cuGraphAddDependencies  # Its name in CUDA 12.
+
+
+@_call(0)
+def cuGraphKernelNodeSetAttribute(hNode, attr, value):
+    assert attr is CUkernelNodeAttrID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE and hNode.kernel
+    hNode.is_cooperative = bool(value.cooperative)
 
 
 @_call(1)
@@ -274,6 +314,11 @@ def cuGraphInstantiate(hGraph, flags):
     if conditions and graph.executable:
         _refuse(_NOT_SUPPORTED, "a graph with conditional nodes has one executable at a time")
     assert all(each.nodes for each in graph.graphs()), "nothing says that a body may be empty"
+    for node in (node for each in graph.graphs() for node in each.nodes):
+        if not node.is_ordered:
+            raise _machine.Misuse("a node would run at the same time as the others")
+        if node.kernel and node.kernel.is_cooperative and not node.is_cooperative:
+            raise _machine.Misuse(f"the blocks of {node.kernel.name} wait for each other, and it is not cooperative")
     is_idle = lambda each: each.is_body and all(node.kind == "empty" for node in each.nodes)
     if _machine.current().driver_version < 12080 and any(map(is_idle, graph.graphs())):
         raise _machine.Misuse("before CUDA 12.8, a conditional node hangs if its body has no work")
@@ -319,7 +364,10 @@ def cuGraphLaunch(hGraphExec, hStream):
     queue = machine.device.queues[0 if hStream == 1 else hStream]
 
     def work_of(graph):
-        for node in graph.nodes:
+        nodes = []
+        for node in graph.nodes:  # A kernel that starts early and does not wait overtakes the one before it.
+            nodes.insert(len(nodes) - (node.is_early and not node.kernel.awaits_earlier), node)
+        for node in nodes:
             yield from (
                 [lambda node=node: decide(node)]
                 if node.condition
