@@ -12,7 +12,7 @@ from fjax.backends.cuda.unit import Unit, memory_type, register_type
 from fjax.compiler.dtypes import FLOAT32
 from fjax.compiler.expr import Apply, Buffer, Const, Load, Lookup, NotNegative, Position, Span, walk
 from fjax.compiler.index import Axis, Capped, Expr, Index, Quotient, Remainder
-from fjax.compiler.schedule.gpu.spreading import is_packed, positions
+from fjax.compiler.schedule.gpu.spreading import is_packed, positions, straddled
 from fjax.compiler.schedule.stage import Store
 from fjax.compiler.symbolic.dims import Dim, Symbol, at_most, maximum, terms
 
@@ -181,15 +181,27 @@ class Emitter:
             return
         axis, _, lanes = spans[-1]
         self.hoist(roots)
-        packs = {}
-        for read in list(self._pending(roots)):
-            if isinstance(read, Load) and is_packed(read, axis, lanes):
+        packs: dict[Load, str] = {}
+        elements: dict[Expr, str] = {}
+
+        def pack(read: Load) -> str:
+            if read not in packs:
                 type = f"Pack<{memory_type(read.dtype)}, {lanes}>"
                 text = f"load<{lanes}>({self.buffers[read.buffer]} + ({self._sum(read.offset)}))"
                 packs[read] = self.define(type, "v", self._read(read, text, type))
+            return packs[read]
+
+        for read in [node for node in self._pending(roots) if isinstance(node, Load)]:
+            if is_packed(read, axis, lanes):
+                elements[read] = from_memory(f"{pack(read)}.at[lane]", read.dtype)
+            elif found := straddled(read, axis, lanes):
+                self.unit.include("shifts")
+                elements[read] = from_memory(
+                    f"across({pack(found[0])}, {pack(found[1])}, lane + {found[2]})", read.dtype
+                )
         with self.scope(f"for (int lane = 0; lane < {lanes}; lane++)", unroll=""):
             self.bind(axis, f"({self._first_lane.pop(axis)} + lane)")
-            self.values.update({read: from_memory(f"{pack}.at[lane]", read.dtype) for read, pack in packs.items()})
+            self.values.update(elements)
             yield "lane"
 
     def stores(self, spans: Sequence[Span], stores: Sequence[Store], collides: bool = False) -> None:

@@ -126,7 +126,7 @@ PROBES = {
     Path.GRAPHS: Probe(_kernels, [(70, 301), (301,)]),
     Path.CONDITIONAL_NODES: Probe(_control, [(5003,)] * 2),
     Path.DEPENDENT_LAUNCH: Probe(_overlapping, [(230, 301), (301,)]),
-    Path.COOPERATIVE_LOOPS: Probe(_solver, [(20_003,)]),
+    Path.COOPERATIVE_LOOPS: Probe(_solver, [(6007,)]),
     Path.LOOP_KERNELS: Probe(_rollout, [(601, 8), (8, 32), (32, 8)]),
     Path.TENSOR_CORES: Probe(_products, [(70, 96), (96, 80)]),
     Path.ATTENTION: Probe(_attention, [(1, 130, 2, 32)] * 4, 0.04),

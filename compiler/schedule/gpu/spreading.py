@@ -8,7 +8,7 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from fjax.compiler.dtypes import FLOAT32
-from fjax.compiler.expr import Apply, Load, RunningTotal, Span
+from fjax.compiler.expr import Apply, Load, RunningTotal, Span, load
 from fjax.compiler.index import Axis, Capped, Index, constant
 from fjax.compiler.ir import memoized
 from fjax.compiler.schedule.gpu.target import GpuTarget
@@ -92,7 +92,17 @@ def is_packed(access: Access, axis: Axis, lanes: int) -> bool:
     return is_whole and is_plain and access.offset.stride(axis) == 1 and _is_multiple(access.offset - axis.index, lanes)
 
 
-def widest_lanes(span: Span, accesses: Iterable[Access], most: int, leading: Load | None = None) -> int:
+def straddled(read: Access, axis: Axis, lanes: int) -> tuple[Load, Load, int] | None:
+    """For a read that is shifted, as in a stencil: those of the two packs that hold its lanes, and where it starts."""
+    if not isinstance(read, Load) or not isinstance(start := read.offset.constant, int) or not (shift := start % lanes):
+        return None
+    first, second = (load(read.buffer, read.offset + (step - shift), checked=True) for step in (0, lanes))
+    return (first, second, shift) if is_packed(first, axis, lanes) and is_packed(second, axis, lanes) else None
+
+
+def widest_lanes(
+    span: Span, accesses: Iterable[Access], most: int, leading: Load | None = None, may_straddle: bool = False
+) -> int:
     """The lanes with which all that is contiguous along a span moves in packs. If only some could, none does.
 
     A `leading` load gets the widest access that there is, even if a pack of wider elements then takes several.
@@ -107,7 +117,7 @@ def widest_lanes(span: Span, accesses: Iterable[Access], most: int, leading: Loa
     lanes = min(most, *widths) if runs else 1
     while lanes > 1:
         divides = _is_multiple(span.count, lanes) and _is_multiple(constant(axis.extent), lanes)
-        if divides and all(is_packed(x, axis, lanes) for x in runs):
+        if divides and all(is_packed(x, axis, lanes) or (may_straddle and straddled(x, axis, lanes)) for x in runs):
             break
         lanes //= 2
     return lanes
@@ -141,7 +151,7 @@ def leading_load(loads: Iterable[Load], spans: Sequence[Span]) -> Load | None:
 def _packed(spans: Sequence[Span], accesses: Iterable[Access], most: int, leading: Load | None) -> tuple[Span, ...]:
     """A reduction's time is that of its `leading` load, so even bytes are read in whole packs."""
     most = min(power_below(most), WIDEST_ACCESS if leading else _MOST_LANES)
-    return with_lanes(spans, widest_lanes(spans[-1], accesses, most, leading)) if spans else ()
+    return with_lanes(spans, widest_lanes(spans[-1], accesses, most, leading, may_straddle=True)) if spans else ()
 
 
 @memoized

@@ -23,6 +23,7 @@ from fjax.compiler.schedule.gpu import grouping, merging
 from fjax.compiler.schedule.gpu.target import GpuTarget, Path
 
 pytestmark = pytest.mark.no_gpu
+SEPARATE = GpuTarget.paths - {Path.COOPERATIVE_LOOPS}
 GRID = np.random.default_rng(0).standard_normal((70, 66), np.float32)
 
 
@@ -107,7 +108,7 @@ def test_one_loop_kernel_serves_any_number_of_rows():
 def test_a_network_that_each_block_would_wait_for_keeps_its_launches():
     cell = lambda h, w: loop_cases.repeated(lambda h: jnp.tanh(h @ w), 100)(h)
     assert not turns_of(planned(cell, shaped(4096, 64), shaped(64, 64)))
-    assert turns_of(planned(cell, shaped(64, 1024), shaped(1024, 1024)))
+    assert turns_of(planned(cell, shaped(64, 1024), shaped(1024, 1024), paths=SEPARATE))
     assert turns_of(planned(cell, shaped(4096, 64), shaped(64, 64), paths=frozenset()))
 
 
@@ -152,18 +153,43 @@ def test_a_stencil_makes_one_pass_for_each_turn(loop):
 
 
 def test_no_kernel_of_a_turn_only_counts_or_finishes_a_sum():
-    (turn,) = turns_of(plan := planned(loop_cases.conjugate_gradients, shaped(512, 512)))
+    (turn,) = turns_of(plan := planned(loop_cases.conjugate_gradients, shaped(512, 512), paths=SEPARATE))
     assert len(turn) == 3 and all(each.blocks >= 128 for each in turn)
     assert_compiles(plan.source, [90])
     function, _, arguments = workloads.load_for_gpu("lstm_train_f32", is_small=False)
     assert [len(turn) for turn in turns_of(planned(function, *arguments))] == [2, 3]
 
 
+@pytest.mark.gpu
+def test_a_solver_is_one_cooperative_kernel_with_a_barrier_for_each_exchange():
+    plan = planned(loop_cases.conjugate_gradients, shaped(512, 512))
+    assert not turns_of(plan) and plan.commands[-1].is_cooperative and plan.commands[-1].blocks <= GpuTarget.processors
+    assert plan.source.count("grid.barrier();") == 3
+    assert turns_of(planned(loop_cases.conjugate_gradients, shaped(4096, 4096)))
+    for reverse in (False, True):
+        with some_gpu(reverse=reverse, processors=3):
+            assert_agrees(loop_cases.conjugate_gradients, GRID)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "shift"), sampled([(x, n) for x in (np.float32, np.int8, jnp.bfloat16) for n in (1, -3, 6)], 2)
+)
+@pytest.mark.gpu
+def test_shifted_reads_are_packs(dtype, shift):
+    def stencil(u):
+        y = jnp.roll(u, shift, 1) + jnp.roll(u, -shift, 0) - jnp.pad(u, ((0, 0), (2, 1)))[:, 3:]
+        return y, (u * jnp.roll(u, shift, 1)).max(1), u.ravel()[5:-3] + u.ravel()[8:]
+
+    with some_gpu(processors=1, sanitize=True) as machine:
+        assert_agrees(stencil, np.random.default_rng(0).integers(-9, 9, (70, 208)).astype(dtype))
+        assert machine.sources[0].count("across(") > 4
+
+
 @pytest.mark.parametrize("tickets", [1, 1000])
 @pytest.mark.gpu
 def test_the_block_that_finishes_last_sees_what_all_wrote(tickets, monkeypatch):
     monkeypatch.setattr(grouping, "_MOST_TICKETS", tickets)
-    with some_gpu(reverse=tickets == 1, processors=2):
+    with some_gpu(reverse=tickets == 1, processors=2, paths=SEPARATE):
         assert_agrees(loop_cases.conjugate_gradients, GRID)
 
 

@@ -9,7 +9,7 @@ from fjax.backends.cuda.compilation import CudaCompilation
 from fjax.compiler.schedule.gpu.target import GpuTarget, Path
 from fjax.compiler.tracing import trace_closed
 
-ON_SM_75 = (Path.CUBLAS, Path.CONDITIONAL_NODES, Path.LOOP_KERNELS)
+ON_SM_75 = (Path.CUBLAS, Path.CONDITIONAL_NODES, Path.LOOP_KERNELS, Path.COOPERATIVE_LOOPS)
 
 
 @pytest.mark.slow

@@ -22,10 +22,11 @@ from fjax.backends.cuda.graphs import driver
 from fjax.backends.cuda.graphs.conditions import with_conditional_nodes
 from fjax.backends.cuda.launches import Capturable, HostCall, HostLoop, Launch, LaunchPlan, Pointer
 from fjax.backends.cuda.unit import Unit
+from fjax.compiler.config import changed
 from fjax.compiler.schedule.gpu.target import GpuTarget, Path
 
 X = np.arange(5003, dtype=np.int32)  # Too large for one block.
-PATHS = frozenset({Path.GRAPHS, Path.CONDITIONAL_NODES, Path.CUBLAS})
+PATHS = frozenset({Path.GRAPHS, Path.CONDITIONAL_NODES, Path.DEPENDENT_LAUNCH, Path.CUBLAS})
 
 
 def mix(x):
@@ -66,8 +67,13 @@ def host_launches(machine):
     return machine.counts["launches"] + machine.counts["graph launches"]
 
 
+def source_of(function, *arguments):
+    with changed(cuda_disabled_paths=Path.COOPERATIVE_LOOPS):
+        return fjax.jit(function).lower(*arguments).as_text("cuda")
+
+
 def plan_text(function, *arguments):
-    return fjax.jit(function).lower(*arguments).as_text("cuda").partition("launch plan")[2]
+    return source_of(function, *arguments).partition("launch plan")[2]
 
 
 def check(name):
@@ -87,10 +93,35 @@ def test_control_flow_is_one_launch_and_no_wait(name):
         check(name)
 
 
+@pytest.mark.one_in(4)
+@pytest.mark.parametrize("name", [name for name in PROGRAMS if name not in ("switch", "cond on a sum", "short scan")])
+@pytest.mark.parametrize("has_graphs", [False, True])
+def test_control_flow_inside_a_cooperative_kernel(name, has_graphs, configure):
+    configure("fjax_cuda_graphs", has_graphs)
+    with emulated_gpus(processors=3, is_forced=True, reverse=has_graphs) as machine:
+        check(name)
+        assert any(x.startswith("cooperative") for x in machine.launched) and not machine.counts["while nodes"]
+
+
+def test_short_kernels_overlap_and_fetch_their_weights_early():
+    rng = np.random.default_rng(0)
+    x, w = rng.standard_normal(300, np.float32), rng.standard_normal((300, 300), np.float32)
+    layers = lambda x, w: fjax.nn.softmax(fjax.nn.softmax(x) @ w)
+    for architecture in (90, 80):
+        with emulated_gpus(architecture=architecture) as machine:
+            got = fjax.jit(layers, backend="cuda")(x, w)
+            assert_allclose(got, fjax.jit(layers, backend="reference")(x, w), rtol=1e-5)
+            assert machine.counts["programmatic edges"] == (len(machine.launched) - 1) * (architecture == 90)
+            assert ("prefetch<262144>" in machine.sources[0]) == (architecture == 90)
+    large = fjax.ShapeDtypeStruct((4096, 4096), np.float32)
+    assert "await_earlier" not in source_of(lambda y: jnp.sort(y[0])[0] + y, large).rpartition("__global__")[2]
+
+
 @pytest.mark.one_in(6)
 @pytest.mark.parametrize("name", ["switch", "one after another", "switch in scan"])
 @pytest.mark.parametrize("version", [12030, 12040, 12080, "no bindings"])
-def test_older_drivers_give_the_same_results(name, version, monkeypatch):
+def test_older_drivers_give_the_same_results(name, version, monkeypatch, configure):
+    configure("fjax_cuda_disabled_paths", Path.COOPERATIVE_LOOPS)
     with emulated_gpus() as machine, monkeypatch.context() as patch:
         if version == "no bindings":
             patch.setitem(sys.modules, "cuda.bindings.driver", None)
@@ -120,7 +151,9 @@ def test_nodes_keep_to_their_buffers(name):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", list(PROGRAMS))
-def test_control_flow_on_a_real_gpu(name):
+@pytest.mark.parametrize("disabled", [None, Path.COOPERATIVE_LOOPS])
+def test_control_flow_on_a_real_gpu(name, disabled, configure):
+    configure("fjax_cuda_disabled_paths", disabled)
     check(name) if runtime.has_gpu() else pytest.skip("there is no GPU")
 
 
@@ -132,7 +165,7 @@ def test_no_kernel_only_sets_a_condition(name):
 
 def test_nvrtc_compiles_the_kernels_that_set_conditions():
     pytest.importorskip("cupy")
-    source = fjax.jit(PROGRAMS["one after another"]).lower(3, X).as_text("cuda")
+    source = source_of(PROGRAMS["one after another"], 3, X)
     assert b"cudaGraphSetConditional" in runtime.compile_source(source, 75)
 
 
@@ -231,6 +264,8 @@ def test_the_double_has_only_the_bindings_names_with_their_parameters():
     real = pytest.importorskip("cuda.bindings.driver")
     for name, ours in vars(fake_driver).items():
         if name.startswith("cu"):
+            if name == "cuGraphAddDependencies" + "_v2" * (real.CUDA_VERSION >= 13000):
+                continue
             if name == "cuGraphAddNode" and real.CUDA_VERSION < 13000:
                 ours = fake_driver._add_node_of_cuda_12
             listed = re.sub(r":[^,]*", "", re.match(r"\w+\((.*)\)", getattr(real, name).__doc__)[1])

@@ -18,6 +18,10 @@ from fjax.backends.cuda.graphs import stopping
 from fjax.backends.cuda.launches import STOP, Launch, LaunchPlan
 from fjax.backends.cuda.libraries import NOT_READY, GpuError
 from fjax.compiler.schedule.gpu import merging
+from fjax.compiler.schedule.gpu.target import GpuTarget, Path
+
+# The double runs a kernel to its end, so it can be interrupted in a loop only between two kernels.
+gpus = partial(emulated_gpus, paths=GpuTarget.paths - {Path.COOPERATIVE_LOOPS})
 
 
 def until(stop, x):
@@ -46,7 +50,7 @@ def test_an_interrupt_leaves_little_queued_and_fjax_works_afterwards(name, monke
     size, loop = LOOPS[name]
     x = np.arange(size, dtype=np.int32)
     monkeypatch.setattr(merging, "_STRETCH", 20)
-    with emulated_gpus() as machine:
+    with gpus() as machine:
         wait = machine.wait
 
         def interrupted(*arguments):
@@ -87,7 +91,7 @@ def interrupt(monkeypatch):
 def test_an_interrupt_stops_a_loop_on_the_device(name, interrupt):
     size, loop = LOOPS[name]
     x = np.arange(size, dtype=np.int32)
-    with emulated_gpus() as machine:
+    with gpus() as machine:
         y = fjax.jit(lambda y: loop(2**30, y), backend="cuda")(x)
         assert not machine.counts["waits"] + machine.counts["polls"]
         interrupt(y.block_until_ready)
@@ -98,15 +102,16 @@ def test_an_interrupt_stops_a_loop_on_the_device(name, interrupt):
 
 
 @pytest.mark.parametrize(
-    "loop",
+    ("rows", "loop"),
     [
-        lambda n, x: times(n, lambda y: y * 3 + 1, x),
-        lambda n, x: times(n, lambda y: fjax.vmap(partial(until, n))(y // 2), x),
+        (70, lambda n, x: times(n, lambda y: y * 3 + 1, x)),
+        (70, lambda n, x: times(n, lambda y: fjax.vmap(partial(until, n))(y // 2), x)),
+        (2100, lambda n, x: times(n, lambda y: y[::-1] + y.max() % 3, x)),
     ],
 )
-def test_an_interrupt_stops_a_loop_that_is_one_kernel(loop, interrupt):
-    x = np.arange(140, dtype=np.int32).reshape(70, 2)
-    with emulated_gpus(processors=2):
+def test_an_interrupt_stops_a_loop_that_is_one_kernel(rows, loop, interrupt):
+    x = np.arange(2 * rows, dtype=np.int32).reshape(rows, 2)
+    with emulated_gpus(processors=3):
         endless = fjax.jit(partial(loop, 2**30), backend="cuda")
         assert "repeat" not in endless.lower(x).as_text("cuda").partition("launch plan")[2]
         y = endless(x)
@@ -123,7 +128,7 @@ USES = [np.asarray, jnp.copy, jnp.negative, fjax.block_until_ready, lambda y: y.
 
 def test_a_stop_loses_what_came_after_the_loop_began_and_nothing_else(interrupt):
     x = np.arange(5000, dtype=np.int32)
-    with emulated_gpus():
+    with gpus():
         loop, double = fjax.jit(until, backend="cuda"), fjax.jit(lambda y: 2 * y, backend="cuda")
         before = double(loop(3, x))
         endless = loop(2**30, before)
@@ -140,7 +145,7 @@ def test_a_stop_loses_what_came_after_the_loop_began_and_nothing_else(interrupt)
 def test_an_interrupt_loses_nothing_while_the_gpu_gets_on(interrupt, monkeypatch):
     monkeypatch.setattr(stopping, "_GRACE_SECONDS", float("inf"))
     x = np.arange(5000, dtype=np.int32)
-    with emulated_gpus():
+    with gpus():
         y = fjax.jit(until, backend="cuda")(150, x)
         interrupt(y.block_until_ready)
         np.testing.assert_array_equal(y, x + 150)
@@ -148,7 +153,7 @@ def test_an_interrupt_loses_nothing_while_the_gpu_gets_on(interrupt, monkeypatch
 
 def test_calls_do_not_pile_up_behind_a_loop_where_no_interrupt_is_heard(interrupt, monkeypatch):
     monkeypatch.setattr(stopping, "_MOST_CALLS_BEHIND", 5)
-    with emulated_gpus() as machine:
+    with gpus() as machine:
         loop, x = fjax.jit(until, backend="cuda"), np.arange(5000, dtype=np.int32)
         interrupt(lambda: [loop(2**30, x) for _ in range(100)])
         assert machine.counts["graph launches"] == 6
@@ -156,7 +161,7 @@ def test_calls_do_not_pile_up_behind_a_loop_where_no_interrupt_is_heard(interrup
 
 def test_an_interrupt_stops_every_gpu_before_a_message_leaves(interrupt):
     x = np.zeros((2, 5000), np.int32)
-    with emulated_gpus(2) as machine, as_default():
+    with gpus(2) as machine, as_default():
         total = fjax.pmap(lambda n, y: lax.psum(until(n, y), "i"), "i")
         interrupt(lambda: total(np.array([2**30, 2**30]), x))
         assert not machine.counts["messages"]
@@ -169,7 +174,7 @@ def test_a_callback_never_sees_what_a_stopped_loop_left(interrupt):
     def program(n, y):
         fjax.debug.callback(seen.append, until(n, y)[0])
 
-    with emulated_gpus():
+    with gpus():
         compiled, (gpu,) = fjax.jit(program, backend="cuda"), runtime.gpus()
         wait = gpu.synchronize
         # It is another thread's wait that Ctrl-C interrupts. This one's then ends as usual.
@@ -182,7 +187,7 @@ def test_a_callback_never_sees_what_a_stopped_loop_left(interrupt):
 
 def test_a_kernel_may_read_the_flag_itself(interrupt):
     source = 'extern "C" __global__ void spin(const volatile unsigned* stop) { while (!*stop) {} }'
-    with emulated_gpus() as machine:
+    with gpus() as machine:
         (gpu,) = runtime.gpus()
         Loaded(LaunchPlan(source, [Launch("spin", 1, 32, 0, (STOP,), 32, ())], 0), gpu, [], [], []).run([])
         with mock.patch.object(fake_runtime, "_WORK_BETWEEN_POLLS", 0):  # An emulated kernel cannot pause.

@@ -54,6 +54,7 @@ def on_gpu(program):
 def with_every_path(program):
     """Libraries take work from our own kernels, so half of the seeds go without them."""
     paths = frozenset(Path) - (frozenset() if program.seed // 4 % 2 else LIBRARY_PATHS)
+    paths -= {Path.COOPERATIVE_LOOPS} if program.seed // 8 % 2 else set()  # It takes loops from conditional nodes.
     with some_gpu(reverse=program.seed % 3 == 1, is_forced=True, paths=paths) as machine:
         results = list(map(np.array, jitted(program, backend="cuda", dynamic=_shapes(program))(*program.arguments)))
     assert not machine.refusals, machine.refusals  # The right values would hide a graph that was never launched.
