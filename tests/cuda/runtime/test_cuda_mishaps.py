@@ -68,7 +68,7 @@ def test_an_error_from_a_signals_handler_does_not_run_a_graph_twice(monkeypatch)
 
 @pytest.mark.parametrize("call", ["cuGraphInstantiate", "cuGraphLaunch"])
 def test_a_refused_loop_runs_once_on_kernels_that_set_no_condition(call):
-    with emulated_gpus() as machine, as_default():
+    with emulated_gpus(paths=PATHS) as machine, as_default():
         machine.refused_calls[call] = 1
         with pytest.warns(RuntimeWarning, match="one by one"):
             assert_array_equal(fjax.jit(until, donate_argnums=1)(3, fjax.device_put(X)), X + 3)
@@ -124,7 +124,7 @@ def test_an_old_driver_gets_no_branch_without_work(monkeypatch):
 
 
 def test_a_wait_ends_though_another_thread_keeps_queueing_loops():
-    with emulated_gpus(), as_default():
+    with emulated_gpus(paths=PATHS), as_default():
         loop, x, added = fjax.jit(until), fjax.device_put(X), []
         y = loop(40, x)
 
@@ -156,7 +156,7 @@ def clock(monkeypatch):
 
 
 def test_an_interrupt_lets_a_long_step_end_if_one_has_before(clock):
-    with emulated_gpus(), as_default():
+    with emulated_gpus(paths=PATHS), as_default():
         step = fjax.jit(lambda n, x: until(x[0] + n, x), donate_argnums=1)
         state = step(60, step(60, fjax.device_put(X)).block_until_ready())
         assert clock.now > 10 * stopping._GRACE_SECONDS
@@ -173,7 +173,7 @@ def test_an_interrupt_lets_a_long_step_end_if_one_has_before(clock):
 
 
 def test_an_interrupt_at_exit_stops_the_whole_queue(clock):
-    with emulated_gpus() as machine, as_default():
+    with emulated_gpus(paths=PATHS) as machine, as_default():
         loop = fjax.jit(until)
         loop(1, X), loop(2**30, X)
         clock.alarm = clock.now + 2

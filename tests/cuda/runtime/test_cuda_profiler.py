@@ -30,7 +30,7 @@ def microsecond_kernels(monkeypatch):
 @pytest.mark.parametrize(("most_unread", "waits"), [(4096, 1), (40, 2)])
 def test_the_host_waits_once_for_many_kernels(most_unread, waits, monkeypatch):
     monkeypatch.setattr(profiling, "_MOST_UNREAD", most_unread)
-    with emulated_gpus() as machine:
+    with emulated_gpus(paths=frozenset()) as machine:
         profile = recorded(lambda x: lax.fori_loop(0, 30, lambda _, y: jnp.roll(y, 1) * 2, x), X)
         assert machine.counts["waits"] == waits
     assert sum(kernel.runs for kernel in profile.kernels if kernel.flops == X.size) == 30
