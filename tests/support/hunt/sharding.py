@@ -15,7 +15,7 @@ from fjax.backends.cluster.topology import topology
 from fjax.compiler.passes.messages import join_messages
 from fjax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from hunt import programs
-from hunt.steps import step
+from hunt.steps import back, placed, step, wide
 
 SIZES = (1, 2, 2, 3, 4, 4, 4, 5, 6, 6, 8, 8, 8, 12, 12, 16, 24)
 MESHES = [(2,), (2,), (3,), (4,), (2, 2), (2, 2), (2, 2), (1, 2), (2, 3), (3, 2), (4, 2), (2, 1, 2), (2, 2, 2)]
@@ -41,11 +41,49 @@ def constrained(b, x, axis):
     return [lambda m, x: m.lax.with_sharding_constraint(x, sharding(x)) if _mesh.get() else x]
 
 
+@step("iuf", rank=1, weight=0, is_linear=True)
+def manual(b, x, axis):
+    """A `shard_map` whose collectives amount to a function of the whole array, with that axis split along "x"."""
+    spec, is_partly = PartitionSpec(*[None] * axis, "x"), b.chance(0.5)
+    ring = lambda lax: [(n, (n + 1) % lax.axis_size("x")) for n in range(lax.axis_size("x"))]
+    gathered = lambda lax, y: lax.all_gather(y, "x", axis=axis, tiled=True)
+    own = lambda lax, y, size: lax.dynamic_slice_in_dim(y, lax.axis_index("x") * size, size, axis)
+
+    def rolled(lax, y):
+        edge = lax.ppermute(lax.slice_in_dim(y, y.shape[axis] - 1, None, axis=axis), "x", ring(lax))
+        return lax.concatenate([edge, lax.slice_in_dim(y, 0, -1, axis=axis)], axis)
+
+    whole, block = b.pick(
+        [
+            (lambda m, y: m.numpy.roll(y, 1, axis), rolled),
+            (
+                lambda m, y: m.numpy.flip(y, axis),
+                lambda lax, y: own(lax, lax.rev(gathered(lax, y), [axis]), y.shape[axis]),
+            ),
+            (
+                lambda m, y: y + y.sum(axis, y.dtype, keepdims=True),
+                lambda lax, y: y + lax.psum(y.sum(axis, y.dtype, keepdims=True), "x"),
+            ),
+        ]
+    )
+
+    def function(m, x):
+        if not (mesh := _mesh.get()) or x.shape[axis] % mesh.shape["x"]:
+            return back(m, whole(m, wide(x)), x)
+        names = {"x"} if is_partly else set(mesh.axis_names)
+        mapped = m.shard_map(lambda y: block(m.lax, y), mesh=mesh, in_specs=spec, out_specs=spec, axis_names=names)
+        return back(m, mapped(wide(x)), x)
+
+    return [function]
+
+
 class Builder(programs.Builder):
     """Its arrays are small, and most of their sizes can be divided."""
 
     def __init__(self, seed, x64, is_dynamic, makers, depth=0):
-        super().__init__(seed, x64, False, [*makers, *[constrained] * (len(makers) // 12)], depth)
+        makers = [each for each in makers if each is not placed]  # One device does not go with a mesh.
+        extra = [constrained] * (len(makers) // 12) + [manual] * (len(makers) // 50)
+        super().__init__(seed, x64, False, makers + extra, depth)
         self.largest = self.pick([60, 600, 600, 3000])
 
     def size(self, most=129):
@@ -71,7 +109,7 @@ def _joined(x):
     return whole
 
 
-def on_mesh(program, devices, shapes):
+def on_mesh(program, devices, shapes, is_eager=False):
     """A sharding depends on its array, and not on the position of that, so it lasts through shrinking."""
     rng = np.random.default_rng([program.seed, 1])
     shape = shapes[rng.integers(len(shapes))]
@@ -87,7 +125,7 @@ def on_mesh(program, devices, shapes):
 
     context = contextvars.copy_context()
     context.run(_mesh.set, mesh)
-    return list(map(_joined, context.run(fjax.jit(function), *map(place, program.arguments))))
+    return list(map(_joined, context.run(function if is_eager else fjax.jit(function), *map(place, program.arguments))))
 
 
 @contextmanager
@@ -103,7 +141,7 @@ def _cpu_devices(count):
 def simulated(program):
     bucketed = lambda own, arguments: simulate(join_messages(own), arguments)
     with _cpu_devices(8) as devices, mock.patch.object(topology, "simulator", bucketed):
-        return on_mesh(program, devices, MESHES)
+        return on_mesh(program, devices, MESHES, is_eager=program.seed % 11 == 10)
 
 
 def _filling(count):
