@@ -259,9 +259,9 @@ class _Planner:
         nests = [each for each in work if isinstance(each, ThreadNest)]
         totals = max((len(reductions(x)) * math.prod(span.lanes for span in x.spans) for x in nests), default=0)
         is_sparse = totals > 0 and dims.at_most(positions(kernel.tasks) * threads, 1024 * self.target.processors)
-        tile = next((each for each in work if isinstance(each, TensorProduct)), None)
+        tiles = [each for each in work if isinstance(each, TensorProduct)]
         # More blocks could not hide the latency, or a pipeline or a thread's own independent sums do.
-        is_lavish = is_sparse or tile is not None or totals > _FEW_TOTALS
+        is_lavish = is_sparse or bool(tiles) or totals > _FEW_TOTALS
         blocks = math.prod(self.count(span.count) for span in kernel.tasks)
         resident = -(-blocks // self.target.processors) if kernel.arrivals else 0
         # What lies in the arena was written lately, and so is in the cache.
@@ -281,8 +281,8 @@ class _Planner:
         paths = frozenset([Path.LOOP_KERNELS] if tickets or _is_persistent(kernel) else [])
         paths = frozenset([Path.COOPERATIVE_LOOPS]) if kernel.arrivals else paths
         launch = Launch(name, blocks, threads, shared_bytes, tuple(arguments), bits, kernel.sources, kernel, paths)
-        if tile:
-            return replace(launch, paths=paths | {Path.TENSOR_CORES}, dynamic_bytes=tile.shared_bytes)
+        if tiles:
+            return replace(launch, paths=paths | {Path.TENSOR_CORES}, dynamic_bytes=max(x.shared_bytes for x in tiles))
         return launch
 
 

@@ -159,7 +159,7 @@ class Warps(NamedTuple):
 
 @dataclass(frozen=True)
 class TensorProduct:
-    """As a `Contraction`, on tensor cores whose totals have the dtype `sums`. A kernel has at most one.
+    """As a `Contraction`, on tensor cores whose totals have the dtype `sums`. A kernel's share their memory.
 
     Each of the `turns` takes `depth` terms, in a pipeline of `stages`. The tile then leaves in `rounds`, and the stores
     run for each `row`, and each unit of `lanes` in `column`, that is `inside` the result.

@@ -56,15 +56,16 @@ def _overlapping(x: Any, y: Any) -> Sequence[Any]:
     return *_kernels(lax.cond(z.sum() % 2 == 0, step, lambda z: step(z[::-1]), z), y), z[:, 0] @ x
 
 
-def _solver(x: Any) -> Sequence[Any]:
+def _solver(x: Any, w: Any) -> Sequence[Any]:
     def turn(carry: Any) -> Any:
         count, z = carry
         z = (jnp.roll(z, 1000) + z.sum() % 3) % 5
-        return count + 1, lax.cond(z.max() > count % 6, lambda: z[::-1], lambda: z + 1)
+        return count + 1, lax.cond(z.max() > count + 1, lambda: z[::-1], lambda: z + 1)
 
-    solve = lambda z: lax.while_loop(lambda carry: carry[0] < 9 + carry[1].max() % 3, turn, (0, z))
-    # A running total keeps the outer loop a conditional node, with the kernel in its body.
-    return *solve(x), _repeated(lambda z: jnp.cumsum(solve(z)[1]) % 5, x)
+    solve = lambda z: lax.while_loop(lambda carry: carry[0] < 4 + carry[1].max() % 3, turn, (0, z))
+    recurrent = _repeated(lambda z: (z @ w.astype(BFLOAT16)) % 3, w.astype(BFLOAT16))
+    # A sort keeps the outer loop a conditional node, with the kernel in its body.
+    return *solve(x), recurrent, _repeated(lambda z: (y := solve(z)[1]) + jnp.sort(y[:9])[4], x)
 
 
 def _rollout(x: Any, first: Any, second: Any) -> Sequence[Any]:
@@ -126,7 +127,7 @@ PROBES = {
     Path.GRAPHS: Probe(_kernels, [(70, 301), (301,)]),
     Path.CONDITIONAL_NODES: Probe(_control, [(5003,)] * 2),
     Path.DEPENDENT_LAUNCH: Probe(_overlapping, [(230, 301), (301,)]),
-    Path.COOPERATIVE_LOOPS: Probe(_solver, [(6007,)]),
+    Path.COOPERATIVE_LOOPS: Probe(_solver, [(6007,), (72, 72)]),
     Path.LOOP_KERNELS: Probe(_rollout, [(601, 8), (8, 32), (32, 8)]),
     Path.TENSOR_CORES: Probe(_products, [(70, 96), (96, 80)]),
     Path.ATTENTION: Probe(_attention, [(1, 130, 2, 32)] * 4, 0.04),

@@ -14,32 +14,41 @@ from dataclasses import replace
 from fjax.compiler.expr import Buffer, whole
 from fjax.compiler.index import ZERO, Axis
 from fjax.compiler.schedule.gpu import merging
+from fjax.compiler.schedule.gpu.drafts import work
 from fjax.compiler.schedule.gpu.merging import buffers_in, fit_one_launch, joined, kernels_in
-from fjax.compiler.schedule.gpu.spreading import THREADS, WIDEST_ACCESS, scratch_room
+from fjax.compiler.schedule.gpu.spreading import BLOCK_INSTRUCTIONS, THREADS, WIDEST_ACCESS, scratch_room
 from fjax.compiler.schedule.gpu.target import GpuTarget
-from fjax.compiler.schedule.gpu.uses import Home, Use, block_count, block_ends, moved_bytes, use_of
+from fjax.compiler.schedule.gpu.uses import Home, Use, block_count, block_ends, can_host, filled, moved_bytes, use_of
 from fjax.compiler.schedule.loops import (
     Choose,
-    Contraction,
     GridBarrier,
     Kernel,
     Repeat,
     SideBySide,
     Step,
-    ThreadNest,
+    TensorProduct,
     all_steps,
 )
+from fjax.compiler.schedule.stage import Stage
 from fjax.compiler.symbolic.dims import at_most, estimate
 
 _MOST_KERNELS = 64
 _MOST_TASKS = 4  # Of one kernel, for each block. A larger one gains more from a full GPU than its launch costs.
 _MOST_BYTES = 32 << 20
+_MOST_PRODUCTS = 1 << 28
 _LONGEST = 4  # Launch times, of one kernel.
 _TASKS_FOR_TWO = 2  # For each multiprocessor. With more, it holds two blocks, although they make a barrier slower.
 _SCRATCH_FOR_TWO = 16 << 10  # Two blocks with this much, and their partial results, fit on any GPU.
+_PARTIAL_BYTES = 8 << 10  # For a block's partial results of every dtype.
 _REPLICA_BYTES = 1 << 10
 _MOST_UNPOLLED = 256  # Turns. A look at the host's flag takes about as long as one of the shortest.
 _BARRIER = Kernel((), (GridBarrier(),), (), (), 0, ())
+
+
+def stays_in_loop(product: Stage, target: GpuTarget) -> bool:
+    """Whether a product is so short that it should suit a cooperative kernel, as a recurrent cell's is."""
+    is_cached = sum(estimate(x.bytes) for x in {read.buffer for read in product.loads}) <= _MOST_BYTES // 2
+    return target.is_in_loop and product.iterations <= _MOST_PRODUCTS and is_cached
 
 
 def cooperative_loop(loop: Repeat, arrivals: Buffer, home: Home, target: GpuTarget) -> Kernel | None:
@@ -47,11 +56,16 @@ def cooperative_loop(loop: Repeat, arrivals: Buffer, home: Home, target: GpuTarg
     kernels, buffers, processors = kernels_in([loop]), buffers_in([loop]), target.processors
     if len(kernels) > _MOST_KERNELS or len(buffers) >= merging.MOST_BUFFERS or not any(x.tasks for x in kernels):
         return None
-    if not all(_is_plain(x) and (target.is_forced or _is_short(x, processors)) for x in kernels):
+    if not all(
+        can_host(x) and x.threads == THREADS and (target.is_forced or _is_short(x, processors)) for x in kernels
+    ):
         return None
     phases, stages = _Phases(loop, home), tuple(stage for kernel in kernels for stage in kernel.stages)
     shared = merging.scratch_bytes([loop]) + sum(estimate(x.bytes) + WIDEST_ACCESS for x in phases.replicated)
     if not phases.is_decided_alike(loop) or shared > scratch_room(stages, THREADS):
+        return None
+    shared += max((x.shared_bytes for each in kernels for x in each.body if isinstance(x, TensorProduct)), default=0)
+    if shared + _PARTIAL_BYTES > target.shared_bytes:
         return None
     tasks = max(estimate((block_count(kernel) or ZERO).high) for kernel in kernels)
     most = processors * (2 if tasks > _TASKS_FOR_TWO * processors and shared <= _SCRATCH_FOR_TWO else 1)
@@ -75,13 +89,12 @@ def cooperative_loop(loop: Repeat, arrivals: Buffer, home: Home, target: GpuTarg
     )
 
 
-def _is_plain(kernel: Kernel) -> bool:
-    has_blocks = kernel.threads == THREADS and block_count(kernel) is not None
-    return has_blocks and all(isinstance(each, ThreadNest | Contraction) for each in kernel.body)
-
-
 def _is_short(kernel: Kernel, processors: int) -> bool:
-    return moved_bytes([kernel]) <= _MOST_BYTES and merging.duration([kernel], processors) <= _LONGEST
+    if isinstance(kernel.body[0], TensorProduct):
+        is_quick = kernel.stages[0].iterations <= _MOST_PRODUCTS
+    else:
+        is_quick = sum(map(work, kernel.stages)) <= _LONGEST * processors * BLOCK_INSTRUCTIONS
+    return is_quick and moved_bytes([kernel]) <= _MOST_BYTES
 
 
 def _is_control(step: Step) -> bool:
@@ -135,11 +148,13 @@ class _Phases:
         """A step's time is its phase, and then its slot: odd for work that blocks share, and even for the rest."""
         timed: list[tuple[tuple[int, int], Use]] = []
         for use in (use_of(step, self.home) for step in steps):
-            phase, slot = 0, 0
+            phase, slot, parts = 0, 0, set(filled(use.step, self.home))
             for time, other in timed:
-                if clashes := use.clashes(other):  # Whatever touches memory in a loop or branch ends in a barrier.
-                    is_apart = bool(clashes & self.common) and not _is_control(other.step)
-                    phase, slot = max((phase, slot), (time[0] + 1, 0) if is_apart else time)
+                apart = parts.intersection(filled(other.step, self.home))
+                if clashes := use.clashes(other) - set(map(self.home, apart)):
+                    # A loop or a branch that touches memory ends in a barrier of its own.
+                    waits = bool(clashes & self.common) and not _is_control(other.step)
+                    phase, slot = max((phase, slot), (time[0] + 1, 0) if waits else time)
             is_shared = bool(use.written & self.common) and not _is_control(use.step)
             timed.append(((phase, slot + (slot % 2 != is_shared)), use))
         result: list[Step] = []

@@ -18,7 +18,7 @@ from fjax.compiler.schedule.gpu.cooperative import cooperative_loop
 from fjax.compiler.schedule.gpu.merging import buffers_in, fit_one_launch, joined, kernels_in, scratch_bytes
 from fjax.compiler.schedule.gpu.spreading import THREADS, packs, processors_to_fill, scratch_room, spread
 from fjax.compiler.schedule.gpu.target import GpuTarget, Path
-from fjax.compiler.schedule.gpu.uses import Home, Use, block_count, block_ends, moved_bytes, use_of
+from fjax.compiler.schedule.gpu.uses import Home, Use, block_ends, can_host, filled, moved_bytes, use_of
 from fjax.compiler.schedule.loops import (
     Choose,
     Contraction,
@@ -44,16 +44,6 @@ _LONGEST_DETOUR = 4  # Steps at the end of a chain that a new one would wait for
 _MOST_TICKETS = 64  # For each multiprocessor. Each block updates one word atomically, so beyond this they take turns.
 
 
-def _filled(step: Step, home: Home) -> list[Buffer]:
-    """The values of which a kernel only stores a part, as of a concatenation. Such parts do not overlap."""
-    if not isinstance(step, Kernel) or not _can_host(step):
-        return []
-    read = {home(x.buffer) for stage in step.stages for x in stage.loads}
-    is_plain = lambda stage: not stage.ordered and not any(x.combine or x.guard for x in stage.stores)
-    parts = [x.buffer for stage in step.stages if is_plain(stage) for x in stage.stores if x.buffer.size != stage.size]
-    return [buffer for buffer in parts if buffer in step.buffers and home(buffer) not in read]
-
-
 def _steps(uses: Sequence[Use]) -> list[Step]:
     return [use.step for use in uses]
 
@@ -62,16 +52,11 @@ def _has_effects(step: Step) -> bool:
     return any(isinstance(call := x.body[0], Invocation) and call.routine.has_effects for x in kernels_in([step]))
 
 
-def _can_host(step: Step) -> bool:
-    kinds = ThreadNest | Contraction | TensorProduct
-    return isinstance(step, Kernel) and all(isinstance(x, kinds) for x in step.body) and block_count(step) is not None
-
-
 def _is_light(use: Use, in_loop: bool = True) -> bool:
     """Outside loops a product does not count, so that equal ones still compile once."""
     step, kinds = use.step, (ThreadNest, Contraction) if in_loop else (ThreadNest,)
     is_plain = isinstance(step, Kernel) and all(isinstance(each, kinds) for each in step.body)
-    return is_plain and _can_host(step) and moved_bytes([step]) <= _LIGHT_BYTES
+    return is_plain and can_host(step) and moved_bytes([step]) <= _LIGHT_BYTES
 
 
 def _is_teamless(step: Step, threads: int) -> bool:
@@ -167,7 +152,7 @@ def _place(use: Use, groups: list[_Group], needed: int, in_loop: bool) -> int:
     if is_small:
         groups.append(_Group(chains=[[use]]))
     else:
-        is_host = _can_host(use.step) if in_loop else _is_light(use, in_loop)
+        is_host = can_host(use.step) if in_loop else _is_light(use, in_loop)
         groups.append(_Group(wide=[use]) if is_host else _Group(apart=use))
     return len(groups) - 1
 
@@ -200,7 +185,7 @@ class Grouper:
             use = use_of(step, self._home)
             waits = {x: (touched if x in use.written else written).get(x, -1) for x in use.touched}
             before = {x: filling.pop(x) for x in use.touched if x in filling}
-            for part in _filled(step, self._home):
+            for part in filled(step, self._home):
                 value, wait = before.get(home := self._home(part), (None, 0))
                 waits[home] = wait if value is part else waits[home]
                 filling[home] = part, waits[home]

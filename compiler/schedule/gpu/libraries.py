@@ -15,6 +15,7 @@ from fjax.compiler.dtypes import DType
 from fjax.compiler.expr import Apply, Buffer, Load, Reduction, Span, const, convert, load
 from fjax.compiler.index import Axis, Expr, Index, constant
 from fjax.compiler.ir import memoized
+from fjax.compiler.schedule.gpu.cooperative import stays_in_loop
 from fjax.compiler.schedule.gpu.target import GpuTarget, Path
 from fjax.compiler.schedule.gpu.tiling import matrices
 from fjax.compiler.schedule.loops import MatrixProduct
@@ -132,6 +133,8 @@ def _is_faster(stage: Stage, found: LibraryProduct, target: GpuTarget) -> bool:
     if reuses and (min(reuses) * size < _PASS_REUSE or stage.iterations < _PASS_PRODUCTS):
         return False
     has_rival = target.allows(Path.TENSOR_CORES) and (size < 4 or is_tf32)
+    if has_rival and stays_in_loop(stage, target):
+        return False
     if found.after and has_rival and depth <= _DEEPEST_UNSPLIT:
         return depth * size >= _PASS_REUSE and stage.iterations >= _PASS_PRODUCTS
     return True

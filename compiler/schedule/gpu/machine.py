@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 
 from fjax.compiler import dtypes
 from fjax.compiler.expr import Buffer, Operand, Span, whole
@@ -112,7 +113,10 @@ class GpuMachine(Machine):
         (lean, known), results = without_idle_counter(loop, count), None
         if self.target.allows(Path.LOOP_KERNELS):
             results = persistent_loop(block, lean, operands, count, self.target)
-        results = results or [*alternating_loop(block, loop, operands, count, self.target.is_forced)]
+        outside = self.target
+        self.target = replace(outside, is_in_loop=outside.allows(Path.COOPERATIVE_LOOPS))
+        results = results or [*alternating_loop(block, loop, operands, count, outside.is_forced)]
+        self.target = outside
         return [known.get(number, value) for number, value in enumerate(results)]
 
     def before_fusion(self, graph: Graph, results: Collection[Buffer]) -> None:

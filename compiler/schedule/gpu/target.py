@@ -44,6 +44,7 @@ class GpuTarget:
     shared_bytes: int = 227 * 1024  # The most that a block may ask for. Past 48 KiB, it must do so at launch.
     paths: frozenset[Path] = frozenset(Path) - {Path.CUDNN_CONVOLUTION, Path.CUDNN_ATTENTION}
     is_forced: bool = False  # Whether a path is taken wherever it is right, also for work too small to gain by it.
+    is_in_loop: bool = False  # Whether a loop's steps are being scheduled, and could share a cooperative kernel.
     # The bytes that cuDNN's plan for a case needs, or None if it has no plan. Only a real GPU can tell.
     cudnn_workspace: Callable[[Path, Hashable], int | None] = lambda path, case: 0
 

@@ -13,9 +13,10 @@ from fjax.compiler.expr import Apply, Load, Span, all_of, walk, whole
 from fjax.compiler.index import ZERO, Axis, Index
 from fjax.compiler.ir import memoized
 from fjax.compiler.schedule.gpu import feeding, tiling
+from fjax.compiler.schedule.gpu.cooperative import stays_in_loop
 from fjax.compiler.schedule.gpu.feeding import Factor
 from fjax.compiler.schedule.gpu.instructions import INSTRUCTIONS, Instruction, instruction_for
-from fjax.compiler.schedule.gpu.spreading import WARP, positions, power_below, tiles, widest_lanes
+from fjax.compiler.schedule.gpu.spreading import THREADS, WARP, positions, power_below, tiles, widest_lanes
 from fjax.compiler.schedule.gpu.target import GpuTarget
 from fjax.compiler.schedule.loops import TensorProduct, Warps
 from fjax.compiler.schedule.stage import Stage, instruction_costs, volume
@@ -30,6 +31,8 @@ _TILES = (
     (128, 32, Warps(4, 1, 1)), (64, 64, Warps(2, 2, 2)), (64, 32, Warps(2, 1, 2)), (128, 16, Warps(4, 1, 1)),
     (64, 16, Warps(2, 1, 4)), (32, 32, Warps(1, 1, 4)), (32, 16, Warps(1, 1, 8)), (16, 16, Warps(1, 1, 4)),
 )  # fmt: skip
+# A cooperative kernel's blocks have eight warps.
+_TILES_IN_LOOP = (*(x for x in _TILES if x[2].threads == THREADS), (64, 32, Warps(2, 2, 2)), (32, 32, Warps(2, 1, 4)))
 _MOST_STAGES = 4
 _REGISTERS = 65_536  # Of a multiprocessor.
 _THREAD_REGISTERS = 244  # Of the 255 that there are, so that none spills where the estimate is short.
@@ -87,8 +90,8 @@ def operands(stage: Stage, target: GpuTarget) -> Operands | None:
     )
 
 
-def _shapes() -> Iterator[_Shape]:
-    for height, width, (down, over, slices) in _TILES:
+def _shapes(sizes: Sequence[tuple[int, int, Warps]]) -> Iterator[_Shape]:
+    for height, width, (down, over, slices) in sizes:
         for steps in (2, 4):
             yield _Shape(height, width, Warps(down, over, slices), steps)
             if height != width:
@@ -185,7 +188,8 @@ def _cycles(stage: Stage, found: tiling.Matrices, plan: _Pipeline, parts: int, t
 
 
 def _best(stage: Stage, given: Operands, choices: Sequence[int], target: GpuTarget) -> tuple[_Pipeline, int]:
-    plans = [_pipeline(given, shape, volume(stage.reduced), target) for shape in _shapes()]
+    shapes = _shapes(_TILES_IN_LOOP if stays_in_loop(stage, target) else _TILES)
+    plans = [_pipeline(given, shape, volume(stage.reduced), target) for shape in shapes]
     plans = [plan for plan in plans if plan.shared_bytes <= target.shared_bytes]
     most = max(_THREAD_REGISTERS, min(plan.registers for plan in plans))
     options = ((plan, parts) for plan in plans if plan.registers <= most for parts in choices)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from fjax.compiler.expr import Buffer
 from fjax.compiler.index import ZERO, Index, constant
 from fjax.compiler.schedule.gpu.merging import buffers_in, kernels_in
-from fjax.compiler.schedule.loops import Kernel, Step
+from fjax.compiler.schedule.loops import Contraction, Kernel, Step, TensorProduct, ThreadNest
 from fjax.compiler.symbolic.dims import estimate
 
 Home = Callable[[Buffer], Buffer]
@@ -56,3 +56,19 @@ def moved_bytes(steps: Sequence[Step]) -> int:
     """Roughly."""
     stages = [stage for kernel in kernels_in(steps) for stage in kernel.stages]
     return sum(min(estimate(x.bytes), each.iterations * x.dtype.itemsize) for each in stages for x in each.buffers)
+
+
+def can_host(step: Step) -> bool:
+    """Whether it is a kernel that others may share a launch with."""
+    kinds = ThreadNest | Contraction | TensorProduct
+    return isinstance(step, Kernel) and all(isinstance(x, kinds) for x in step.body) and block_count(step) is not None
+
+
+def filled(step: Step, home: Home) -> list[Buffer]:
+    """The values of which a kernel only stores a part, as of a concatenation. Such parts do not overlap."""
+    if not isinstance(step, Kernel) or not can_host(step):
+        return []
+    read = {home(x.buffer) for stage in step.stages for x in stage.loads}
+    is_plain = lambda stage: not stage.ordered and not any(x.combine or x.guard for x in stage.stores)
+    parts = [x.buffer for stage in step.stages if is_plain(stage) for x in stage.stores if x.buffer.size != stage.size]
+    return [buffer for buffer in parts if buffer in step.buffers and home(buffer) not in read]

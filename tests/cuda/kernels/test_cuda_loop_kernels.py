@@ -161,6 +161,20 @@ def test_no_kernel_of_a_turn_only_counts_or_finishes_a_sum():
 
 
 @pytest.mark.gpu
+def test_a_recurrent_cells_products_stay_in_its_kernel():
+    def cell(h, first, second):
+        step = lambda h: jnp.roll((((h @ first) % 3) @ second) % 3, 1, 0)
+        return loop_cases.repeated(step)(h)
+
+    weights = [fjax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in [(64, 512), (512, 2048), (2048, 512)]]
+    assert planned(cell, *weights).commands[-1].paths == {Path.COOPERATIVE_LOOPS, Path.TENSOR_CORES}
+    rng = np.random.default_rng(0)
+    with some_gpu(processors=3) as machine:
+        assert_agrees(cell, *(rng.integers(0, 2, x).astype(jnp.bfloat16) for x in [(70, 88), (88, 104), (104, 88)]))
+        assert machine.counts["mmas"] and "cooperative" in machine.sources[0]
+
+
+@pytest.mark.gpu
 def test_a_solver_is_one_cooperative_kernel_with_a_barrier_for_each_exchange():
     plan = planned(loop_cases.conjugate_gradients, shaped(512, 512))
     assert not turns_of(plan) and plan.commands[-1].is_cooperative and plan.commands[-1].blocks <= GpuTarget.processors
