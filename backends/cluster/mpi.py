@@ -177,16 +177,15 @@ def transfer(message: Message, operand: np.ndarray, result: np.ndarray) -> None:
     rows = lambda x, is_stacked: x.reshape(-1).view(element).reshape(message.members if is_stacked else 1, -1)
     sent = rows(operand, isinstance(message, RankScatter | RankExchange))
     received = rows(result, isinstance(message, RankGather | RankExchange))
-    width = max(PIECE_BYTES // (element.itemsize * max(len(sent), len(received))), 1)
+    group, width = communicator(message), max(PIECE_BYTES // (element.itemsize * max(len(sent), len(received))), 1)
     for start in range(0, sent.shape[1], width):
         # MPI gets copies, since after Ctrl-C it may outlive the caller's memory.
         piece, landed = sent[:, start : start + width].copy(), np.zeros_like(received[:, start : start + width])
-        _completed(*_started(message, piece, landed))
+        _completed(*_started(message, group, piece, landed))
         received[:, start : start + width] = landed
 
 
-def _started(message: Message, sent: np.ndarray, received: np.ndarray) -> list[MPI.Request]:
-    group = communicator(message)
+def _started(message: Message, group: Any, sent: np.ndarray, received: np.ndarray) -> list[MPI.Request]:
     match message:
         case RankReduce():
             return [group.Iallreduce(sent, received, OPERATIONS[message.operation])]

@@ -87,6 +87,11 @@ def _wait(site: Site, request: Value, is_comparison: bool) -> Value:
     return site.function.call(shared[key], BOOL, request)
 
 
+def _judge(message: Message, description: str, _: int) -> None:
+    mpi.check(description)
+    mpi.communicator(message)
+
+
 def _agree(site: Site, failed: str) -> None:
     """As `mpi.agree`. Python is called only if there is something to report, or a communicator to make."""
     function, message, status = site.function, site.routine, site.status
@@ -110,7 +115,7 @@ def _agree(site: Site, failed: str) -> None:
     if message.groups:
         differs |= _group_words(function, message.groups).load(I64).eq(0)
     with function.when(differs, rarely=True):
-        status.store(call_python(site, lambda _: (mpi.check(description), mpi.communicator(message)), agreed))
+        status.store(call_python(site, partial(_judge, message, description), agreed))
         function.leave_if(status.load(I32).ne(0), failed)
 
 
