@@ -29,6 +29,8 @@ from fjax.compiler.schedule.loops import (
 )
 from fjax.compiler.symbolic.dims import at_most, divide_exactly
 
+_ENOUGH_LOADS = 12  # In flight at once. A loop with fewer in each turn is unrolled.
+
 
 def reductions(spread: ThreadNest) -> list[Reduction]:
     return [x for x in walk(root for store in spread.stores for root in store.roots) if isinstance(x, Reduction)]
@@ -163,13 +165,15 @@ def _reduce(
     _start_totals(out, totals, lanes)
     running = {node: _start_running(out, node) for node in walk(bodies) if isinstance(node, RunningTotal)}
     assert not running or (team is None and lanes == 1), "one thread must go along each line"
+    loads = sum(isinstance(x, Load) and any(span.axis in x.axes for span in reduced) for x in walk(bodies))
+    unroll = "4" if loads < _ENOUGH_LOADS else "1"
     with out.when(active), ExitStack() as stack:
         (first, step), groups = team or ("0", 1), [reduced] if team else [[span] for span in reduced]
         for group in groups:
             out.hoist(bodies)
             k = out.name("k")
             loop = f"for ({out.counter} {k} = {first}; {k} < {out.dim(positions(group))}; {k} += {step})"
-            stack.enter_context(out.scope(loop, unroll="4" if team or running else None))  # For loads in flight.
+            stack.enter_context(out.scope(loop, unroll=unroll if team or running else None))
             stack.enter_context(out.when(out.unflatten(k, group)))
         with out.lanes(spans if lanes > 1 else reduced, bodies):
             for node, (name, wide) in running.items():

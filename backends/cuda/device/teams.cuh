@@ -17,29 +17,39 @@ template <class Op, int TEAM, int STEP, class T> DEVICE T combine_team(T value, 
   return value;
 }
 
-// As that, for each of a thread's lanes, but only a team's first member gets the results. After the shuffles, one
-// member speaks for each warp. The others' places in `shared` take further lanes, which so share their barriers.
+// As that, for each of a thread's lanes, but only a team's first member gets the results. In a warp, each shuffle
+// halves the lanes that a member looks after (a reduce-scatter), and at the end the first member gathers them.
 template <class Op, int TEAM, int STEP, class T, int LANES> DEVICE void combine_teams(T (&values)[LANES], T* shared) {
-  constexpr int SPAN = TEAM * STEP, GAP = STEP > 32 ? STEP : 32, AT_ONCE = GAP / STEP;
+  constexpr int SPAN = TEAM * STEP, GAP = STEP > 32 ? STEP : 32, IN_WARP = TEAM < GAP / STEP ? TEAM : GAP / STEP;
+  constexpr int SHARERS = IN_WARP < LANES ? IN_WARP : LANES, OWN = LANES / SHARERS;
 #pragma unroll
-  for (int lane = 0; lane < LANES; lane++)
-    values[lane] = combine_team<Op, (TEAM < AT_ONCE ? TEAM : AT_ONCE), STEP>(values[lane], shared);
+  for (int bit = 1; bit < SHARERS; bit *= 2) {
+    const bool is_upper = threadIdx.x & bit * STEP;
 #pragma unroll
-  for (int first = 0; SPAN > GAP && first < LANES; first += AT_ONCE) {
-    const int count = LANES - first < AT_ONCE ? LANES - first : AT_ONCE;
+    for (int i = 0; i < LANES / 2; i++) {
+      if (i >= LANES / 2 / bit) continue;
+      const T lower = values[i], upper = values[i + LANES / 2 / bit];
+      values[i] = Op::of(is_upper ? upper : lower, (T)__shfl_xor_sync(FULL_WARP, is_upper ? lower : upper, bit * STEP));
+    }
+  }
 #pragma unroll
-    for (int i = 0; i < count; i++)
-      if (threadIdx.x % GAP < STEP) shared[threadIdx.x + i * STEP] = values[first + i];
+  for (int bit = SHARERS; bit < IN_WARP; bit *= 2)
+    values[0] = Op::of(values[0], (T)__shfl_xor_sync(FULL_WARP, values[0], bit * STEP));
+#pragma unroll
+  for (int i = 0; SPAN > GAP && i < OWN; i++) {
+    shared[threadIdx.x] = values[i];
     __syncthreads();
-    if (threadIdx.x % SPAN < STEP) {
+    if (threadIdx.x % SPAN < GAP) {
 #pragma unroll
-      for (int i = 0; i < count; i++)
-#pragma unroll
-        for (int other = GAP; other < SPAN; other += GAP)
-          values[first + i] = Op::of(values[first + i], shared[threadIdx.x + i * STEP + other]);
+      for (int other = GAP; other < SPAN; other += GAP) values[i] = Op::of(values[i], shared[threadIdx.x + other]);
     }
     __syncthreads();
   }
+#pragma unroll
+  for (int bit = SHARERS / 2; bit > 0; bit /= 2)
+#pragma unroll
+    for (int i = 0; i < LANES / 2; i++)
+      if (i < LANES / 2 / bit) values[i + LANES / 2 / bit] = (T)__shfl_xor_sync(FULL_WARP, values[i], bit * STEP);
 }
 
 // The result of this thread's team of WARPS warps, given that of each warp of the block.

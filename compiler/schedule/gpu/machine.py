@@ -151,7 +151,8 @@ def _kernels(stage: Stage, target: GpuTarget) -> list[Kernel]:
         squares, stages = staging.through_tiles(stage, *transposed)
         return [_block_kernel(squares, stages, [store.buffer for store in stages[0].stores], THREADS, [stage])]
     scatter = None if is_small and not target.is_forced else spreading.packed_scatter(stage, target)
-    tasks, statement = scatter or spread(stage, THREADS, is_small, spreading.processors_to_fill(target))
+    phased = stage if is_small and not target.is_forced else pooling.by_phases(stage)
+    tasks, statement = scatter or spread(phased, THREADS, is_small, spreading.processors_to_fill(target))
     return [make_kernel([stage], tasks, [statement], (), work, THREADS)]
 
 

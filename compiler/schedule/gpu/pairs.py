@@ -29,7 +29,7 @@ _BUSY_RESULTS = 1024  # A block for each fills any GPU.
 INSTRUCTIONS_PER_BYTE = 10  # By the published rates of an H100. A cheaper GPU has less bandwidth for its arithmetic.
 
 
-def _unrolled(stage: Stage, axis: Axis, times: int) -> Stage:
+def jammed(stage: Stage, axis: Axis, times: int) -> Stage:
     """Unroll-and-jam: each position does the work of several neighbours along an axis, in one loop of sums."""
     rest = [Axis(axis.extent // times)] if axis.extent != times else []
     first: Index = rest[0].index * times if rest else ZERO
@@ -42,7 +42,7 @@ def _by_components(stage: Stage, terms: Buffer) -> Stage:
     reads, room = [read for read in stage.loads if read.buffer is terms], _MOST_COMPONENTS
     for axis in [x for x in stage.axes if x in stage.whole_axes()]:
         if isinstance(axis.extent, int) and 1 < axis.extent <= room and any(axis not in x.axes for x in reads):
-            stage, room = _unrolled(stage, axis, axis.extent), room // axis.extent
+            stage, room = jammed(stage, axis, axis.extent), room // axis.extent
     return stage
 
 
@@ -53,7 +53,7 @@ def _by_neighbours(stage: Stage) -> Stage:
     for times in (4, 2) if axis and inner else ():
         fits = times * len(stage.reductions) <= _MOST_SUMS and times * len(stage.nodes) <= _MOST_NODES
         if axis and fits and divide_exactly(axis.extent, times) and volume(stage.spans) >= _BUSY_RESULTS * times:
-            return _unrolled(stage, axis, times)
+            return jammed(stage, axis, times)
     return stage
 
 

@@ -12,11 +12,11 @@ from functools import reduce
 
 from fjax.compiler import expr
 from fjax.compiler.expr import Buffer, Load, Reduction, Substitution
-from fjax.compiler.index import Expr, constant
+from fjax.compiler.index import Expr, Remainder, constant
 from fjax.compiler.schedule.aliasing import Aliases
 from fjax.compiler.schedule.gpu import tiling
-from fjax.compiler.schedule.gpu.pairs import INSTRUCTIONS_PER_BYTE, with_recomputed
-from fjax.compiler.schedule.gpu.spreading import instructions
+from fjax.compiler.schedule.gpu.pairs import INSTRUCTIONS_PER_BYTE, jammed, with_recomputed
+from fjax.compiler.schedule.gpu.spreading import instructions, running_totals
 from fjax.compiler.schedule.graph import Graph, Node
 from fjax.compiler.schedule.rows import stored_order
 from fjax.compiler.schedule.stage import Stage, volume
@@ -74,3 +74,23 @@ def recompute_taps(graph: Graph, aliases: Aliases, results: Collection[Buffer], 
         if is_quicker and is_short and slides:
             graph.restage(reader, [with_recomputed(pool, maker)])
             graph.remove(node)
+
+
+def by_phases(stage: Stage) -> Stage:
+    """The gradient of a pool of stride 2 has other taps at even and odd positions. A thread then does both.
+
+    Which taps there are is so known beforehand, and neighbours share the windows that they read.
+    """
+    divided = {x for node in stage.nodes if isinstance(node, Remainder) and node.divisor == 2 for x in node.axes}
+    phases = [span.axis for span in stage.spans + stage.reduced if span.axis in divided and span.axis.extent == 2]
+    is_plain = not stage.ordered and stage.whole_axes().issuperset(phases) and not running_totals(stage)
+    if not is_plain or len(stage.nodes) << len(phases) > _MOST_NODES:
+        return stage
+    for axis in phases:
+        if axis in stage.axes:
+            stage = jammed(stage, axis, 2)
+        elif rest := tuple(span for span in stage.reduced if span.axis is not axis):
+            even, odd = (Substitution({axis: constant(phase)}) for phase in range(2))
+            both = {x: x.over(rest, expr.apply(x.name, even(x.body), odd(x.body))) for x in stage.reductions}
+            stage = stage.substitute(both)
+    return stage

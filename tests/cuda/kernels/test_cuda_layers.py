@@ -82,3 +82,16 @@ def test_a_convolution_and_its_gradient_read_one_copy_of_the_image():
     plan = planned(fjax.grad(loss), (3, 3, 64, 64), (32, 56, 56, 64), paths=frozenset(Path))
     forward, backward = (each for each in plan.commands if not isinstance(each, Launch))
     assert forward.pointers[0] == backward.pointers[0]
+
+
+COLUMNS = [(4, "float32"), (8, "float32"), (24, "int32"), (64, "float32"), (8, "int16"), (64, "int16"), (32, "int8")]
+
+
+@pytest.mark.parametrize(("columns", "dtype"), sampled(COLUMNS, 1))
+@pytest.mark.gpu
+def test_teams_combine_each_lane_of_their_columns(columns, dtype):
+    x = np.random.default_rng(0).integers(-99, 99, (1500, columns)).astype(dtype)
+    totals = lambda x: (x.sum(0), x.max(0), (x > 97).any(0), x.reshape(25, 60, -1).min(1))
+    with some_gpu(processors=1) as machine:
+        assert_close(leaves(fjax.jit(totals, backend="cuda")(x)), leaves(totals(x)), 0, "columns")
+        assert "  combine_teams<" in "".join(machine.sources)
