@@ -93,5 +93,6 @@ def test_teams_combine_each_lane_of_their_columns(columns, dtype):
     x = np.random.default_rng(0).integers(-99, 99, (1500, columns)).astype(dtype)
     totals = lambda x: (x.sum(0), x.max(0), (x > 97).any(0), x.reshape(25, 60, -1).min(1))
     with some_gpu(processors=1) as machine:
-        assert_close(leaves(fjax.jit(totals, backend="cuda")(x)), leaves(totals(x)), 0, "columns")
+        got, want = (leaves(fjax.jit(totals, backend=backend)(x)) for backend in ("cuda", "reference"))
+        assert_close(got, want, 0, "columns")
         assert "  combine_teams<" in "".join(machine.sources)
