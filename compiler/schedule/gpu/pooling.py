@@ -81,8 +81,18 @@ def by_phases(stage: Stage) -> Stage:
 
     Which taps there are is so known beforehand, and neighbours share the windows that they read.
     """
+    if not any(span.axis.extent == 2 for span in stage.spans + stage.reduced):
+        return stage
     divided = {x for node in stage.nodes if isinstance(node, Remainder) and node.divisor == 2 for x in node.axes}
-    phases = [span.axis for span in stage.spans + stage.reduced if span.axis in divided and span.axis.extent == 2]
+    pooled = [x for x in stage.loads if x.offset.is_affine and 4 * estimate(x.buffer.size) >= stage.iterations]
+    offsets = [x.offset for x in stage.loads] + [x.offset for x in stage.stores]
+    phases = [
+        axis
+        for axis, *_ in stage.spans + stage.reduced
+        if axis.extent == 2
+        and (axis in divided or any(axis not in x.axes for x in pooled))
+        and not any(offset.stride(axis) == 1 for offset in offsets)  # Such an axis is better as lanes.
+    ]
     is_plain = not stage.ordered and stage.whole_axes().issuperset(phases) and not running_totals(stage)
     if not is_plain or len(stage.nodes) << len(phases) > _MOST_NODES:
         return stage

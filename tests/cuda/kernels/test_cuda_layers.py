@@ -21,8 +21,8 @@ def planned(function, *shapes, dtype=np.float32, **target):
     return CudaCompilation(program, (False,) * len(shapes), GpuTarget(**target)).launch_plan()
 
 
-def pooled(x, operation=lax.max, start=-np.inf, stride=2, padding="SAME"):
-    return lax.reduce_window(nn.relu(2 * x - 1), start, operation, (1, 3, 3, 1), (1, stride, stride, 1), padding)
+def pooled(x, operation=lax.max, start=-np.inf, stride=2, padding="SAME", side=3):
+    return lax.reduce_window(nn.relu(2 * x - 1), start, operation, (1, side, side, 1), (1, stride, stride, 1), padding)
 
 
 def test_a_pool_and_the_position_of_its_maximum_take_one_kernel_and_store_no_taps():
@@ -32,23 +32,24 @@ def test_a_pool_and_the_position_of_its_maximum_take_one_kernel_and_store_no_tap
 
 
 POOLS = [
-    (operation, start, stride, padding, dtype)
+    (operation, start, stride, padding, side, dtype)
     for operation, start in ((lax.max, -np.inf), (lax.add, 0.0))
-    for stride in (1, 2)
+    for side, stride in ((3, 1), (3, 2), (2, 2))
     for padding in ("SAME", "VALID")
     for dtype in ("float32", "bfloat16")
 ]
 
 
-@pytest.mark.parametrize(("operation", "start", "stride", "padding", "dtype"), sampled(POOLS, 2))
+@pytest.mark.parametrize(("operation", "start", "stride", "padding", "side", "dtype"), sampled(POOLS, 2))
 @pytest.mark.gpu
-def test_pools_and_their_gradients_match_the_reference(operation, start, stride, padding, dtype):
-    x = np.random.default_rng(0).integers(-3, 4, (2, 9, 10, 8)).astype(dtype)  # With many ties.
+def test_pools_and_their_gradients_match_the_reference(operation, start, stride, padding, side, dtype):
+    x = np.random.default_rng(0).integers(-3, 4, (2, 9 + (dtype == "float32"), 10, 8)).astype(dtype)  # With many ties.
     x[0, 0, 0, 0], x[1, 4, 5, 3] = np.nan, np.inf
 
     def both(x):
-        y, pull_back = fjax.vjp(lambda x: pooled(x, operation, start, stride, padding), x)
-        return y, pull_back(jnp.ones_like(y))
+        y, pull_back = fjax.vjp(lambda x: pooled(x, operation, start, stride, padding, side), x)
+        (gradient,) = pull_back(jnp.ones_like(y))
+        return y, gradient, pull_back(jnp.where(y > 2, 2, -1).astype(y.dtype))[0].sum((0, 1, 2))
 
     with some_gpu(is_forced=True):
         got, want = (leaves(fjax.jit(both, backend=backend)(x)) for backend in ("cuda", "reference"))
