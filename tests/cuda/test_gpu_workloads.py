@@ -130,9 +130,9 @@ def test_a_rollouts_loop_is_one_kernel():
     assert sum(Path.LOOP_KERNELS in command.paths for command in commands) == 1
 
 
-def test_a_stencil_passes_over_its_grid_once_in_each_turn():
-    (loop,) = [x for x in plan("heat_stencil").commands if isinstance(x, launches.HostLoop)]
-    assert not loop.condition and loop.count * len(loop.body) == 50
+def test_a_stencil_passes_over_its_grid_once_in_two_turns():
+    *_, loop, last = plan("heat_stencil").commands
+    assert not loop.condition and loop.count * len(loop.body) + 1 == 25 and last.blocks == loop.body[0].blocks
 
 
 @pytest.mark.slow

@@ -14,7 +14,9 @@ from fjax.compiler.ir import ArrayType, Equation, Literal, Program, Var, reader_
 from fjax.compiler.primitives.elementwise import Convert
 from fjax.compiler.primitives.loops import While
 from fjax.compiler.schedule.blocks import Block
-from fjax.compiler.schedule.loops import Choose
+from fjax.compiler.schedule.gpu.stencils import two_turns
+from fjax.compiler.schedule.gpu.target import GpuTarget
+from fjax.compiler.schedule.loops import Choose, Step
 from fjax.compiler.schedule.lower import Constant, Stored, allocate
 from fjax.compiler.symbolic.dims import estimate
 from fjax.compiler.transforms.prune import drop_dead_code, has_effects
@@ -59,12 +61,12 @@ def _as_index(condition: Program) -> Program:
 
 
 def alternating_loop(
-    block: Block, loop: While, operands: Sequence[Operand], count: int | None, is_forced: bool
+    block: Block, loop: While, operands: Sequence[Operand], count: int | None, target: GpuTarget
 ) -> list[Stored]:
     constants, starts = operands[: loop.constant_count], list[Buffer]()
     here = [block.changeable(value, starts) for value in operands[loop.constant_count :]]
     step = block.repeat(loop, constants, here, count)
-    there = _other_side(block, loop, here, _SMALL_CARRY // 64 if is_forced else _SMALL_CARRY)
+    there = _other_side(block, loop, here, _SMALL_CARRY // 64 if target.is_forced else _SMALL_CARRY)
     # The last test may be made twice, so it must have no effect.
     if there == here or count == 0 or any(has_effects(each.primitive) for each in loop.condition.equations):
         block.append_loop(step, loop, constants, starts)
@@ -78,8 +80,24 @@ def alternating_loop(
         test = block.inner(_as_index(loop.condition), [*constants, *there], [index])
         leave = block.inner(Program(olds, [], olds), there, here)
         step = replace(step, body=[*forth, *test, Choose(index.buffer, [leave, back], (*step.buffers, index.buffer))])
-    else:
-        pairs = [replace(step, condition=[], body=[*forth, *back], count=count // 2)] * (count > 1)
-        step = replace(step, condition=[], body=[*pairs, *forth * (count % 2)], count=1)
-    block.append_loop(step, loop, constants, starts)
-    return there if count and count % 2 else here
+        block.append_loop(step, loop, constants, starts)
+        return here
+    turns, rest = [forth, back], list[list[Step]]()
+    if count > 1 and (doubled := _doubled(block, turns, here, there, target)):
+        count, turns, rest = count // 2, doubled, [turns[count // 2 % 2]] * (count % 2)
+    pairs = [replace(step, condition=[], body=[*turns[0], *turns[1]], count=count // 2)] * (count > 1)
+    body = [*pairs, *turns[0] * (count % 2), *(each for turn in rest for each in turn)]
+    block.append_loop(replace(step, condition=[], body=body, count=1), loop, constants, starts)
+    return there if (count + len(rest)) % 2 else here
+
+
+def _doubled(
+    block: Block, turns: Sequence[list[Step]], here: Sequence[Stored], there: Sequence[Stored], target: GpuTarget
+) -> list[list[Step]]:
+    """The steps there and back, if each way can make two turns in one pass. Otherwise nothing."""
+    (sides, *others), doubled = [(x.buffer, y.buffer) for x, y in zip(here, there) if x is not y], []
+    for turn, (old, new) in zip(turns, (sides, sides[::-1])):
+        if others or not (stages := two_turns(turn, old, new, target)):
+            return []
+        doubled.append([step for stage in stages for step in block.shared.machine.kernels([stage], 1, ())])
+    return doubled

@@ -115,7 +115,7 @@ class GpuMachine(Machine):
             results = persistent_loop(block, lean, operands, count, self.target)
         outside = self.target
         self.target = replace(outside, is_in_loop=outside.allows(Path.COOPERATIVE_LOOPS))
-        results = results or [*alternating_loop(block, loop, operands, count, outside.is_forced)]
+        results = results or [*alternating_loop(block, loop, operands, count, outside)]
         self.target = outside
         return [known.get(number, value) for number, value in enumerate(results)]
 

@@ -1,6 +1,7 @@
 """Loops as one kernel, carries that alternate, and launches that several steps share."""
 
 from functools import partial
+from unittest import mock
 
 import loop_cases
 import numpy as np
@@ -19,7 +20,7 @@ from fjax import lax
 from fjax.backends import reference
 from fjax.backends.cuda.compilation import CudaCompilation
 from fjax.backends.cuda.launches import STOP, Branch, HostCall, HostLoop, Launch, all_commands
-from fjax.compiler.schedule.gpu import grouping, merging
+from fjax.compiler.schedule.gpu import carries, grouping, merging, stencils
 from fjax.compiler.schedule.gpu.target import GpuTarget, Path
 
 pytestmark = pytest.mark.no_gpu
@@ -87,6 +88,7 @@ def run_some():
         for name in ("chains", "own indices", "while of vectors", "rows last"):
             assert_agrees(*case(name))
         assert_agrees(loop_cases.driven, 3, GRID)
+        assert_agrees(partial(loop_cases.heat, 5), GRID[:, :64])
 
 
 @pytest.mark.slow
@@ -142,7 +144,7 @@ def test_carries_alternate_for_any_number_of_turns(loop, turns):
 @pytest.mark.parametrize("loop", [loop_cases.heat, loop_cases.wave])
 def test_a_stencil_makes_one_pass_for_each_turn(loop):
     for turns in (50, 51):
-        plan = planned(partial(loop, turns), shaped(4096, 4096))
+        plan = planned(partial(loop, turns), shaped(2048, 2048))
         (repeat,) = (each for each in plan.commands if isinstance(each, HostLoop))
         after = plan.commands[plan.commands.index(repeat) + 1 :]
         assert repeat.count * len(repeat.body) + len(after) == turns
@@ -150,6 +152,28 @@ def test_a_stencil_makes_one_pass_for_each_turn(loop):
     (repeat,) = (each for each in plan.commands if isinstance(each, HostLoop))
     assert [type(each) for each in repeat.body] == [Launch, Branch] and len(repeat.body[1].branches[1]) == 1
     assert not repeat.condition
+
+
+STENCILS = {
+    "rolls": (lambda u, _: (u + loop_cases.laplacian(u)) % 7, (23, 72), np.float32),
+    "pads": (lambda u, c: (jnp.pad(u, 2)[:-4, 1:-3] * c - jnp.pad(u, 1)[2:, 2:] + u) % 5, (30, 53), np.int32),
+    "a line": (lambda u, c: jnp.roll(u, 3) * 0.7 + jnp.roll(u, -1) * 0.3 + c, (999,), jnp.bfloat16),
+    "a box": (lambda u, _: sum(jnp.roll(u, n, axis) for n in (1, -1) for axis in range(3)) % 3, (7, 14, 24), np.int32),
+}
+
+
+@pytest.mark.parametrize(("name", "turns"), sampled([(x, n) for x in STENCILS for n in (2, 3, 5, 7)], 3))
+@pytest.mark.gpu
+def test_two_turns_of_a_stencil_in_one_pass_give_the_same_bits(name, turns):
+    step, shape, dtype = STENCILS[name]
+    loop = lambda u, c: lax.fori_loop(0, turns, lambda _, v: step(v, c), u)
+    arguments = np.random.default_rng(0).integers(0, 5, (2, *shape)).astype(dtype)
+    paths, doubled = frozenset([Path.GRAPHS, Path.CONDITIONAL_NODES]), []
+    noting = lambda *given: doubled.append(stencils.two_turns(*given)) or doubled[-1]
+    with some_gpu(is_forced=True, paths=paths, processors=1), mock.patch.object(carries, "two_turns", noting):
+        got = np.asarray(fjax.jit(loop, backend="cuda")(*arguments))
+    assert len(doubled) == 2 and all(doubled)
+    np.testing.assert_array_equal(got, fjax.jit(loop, backend="reference")(*arguments))
 
 
 def test_no_kernel_of_a_turn_only_counts_or_finishes_a_sum():

@@ -19,10 +19,13 @@ def loop_of_rows(b, x, axis):
 
 @step(rank=1, nests=True, weight=2)
 def stencil_loop(b, x, axis):
-    """No carry can be updated in place, and one may take the other's value."""
+    """No carry can be updated in place, and one may take the other's value. Two turns of a lone one may fuse."""
     inner, turns, leaps = b.inner(x), b.pick([None, 1, 2, 3, 5]), b.chance(0.5)
 
     def function(m, x, n):
+        shifted = lambda _, y: m.numpy.where(m.numpy.roll(y, 1, axis) == y, m.numpy.roll(y, -1, -1), y)
+        x = m.lax.fori_loop(0, turns, shifted, x) if turns and leaps else x
+
         def turn(i, carry):
             new = m.numpy.where(m.numpy.roll(carry[0], 1, axis) == carry[1], carry[0], m.numpy.flip(carry[1]))
             return (carry[1], new) if leaps else (new, inner(m, carry[1]))
