@@ -130,9 +130,9 @@ def test_a_rollouts_loop_is_one_kernel():
     assert sum(Path.LOOP_KERNELS in command.paths for command in commands) == 1
 
 
-def test_a_stencil_passes_over_its_grid_once_in_two_turns():
-    *_, loop, last = plan("heat_stencil").commands
-    assert not loop.condition and loop.count * len(loop.body) + 1 == 25 and last.blocks == loop.body[0].blocks
+def test_a_stencil_passes_over_its_grid_once_in_three_turns():
+    *_, loop, first, second = plan("heat_stencil").commands
+    assert not loop.condition and 3 * loop.count * len(loop.body) + 2 == 50 and first.kernel == second.kernel
 
 
 @pytest.mark.slow

@@ -14,13 +14,14 @@ from fjax.compiler.ir import ArrayType, Equation, Literal, Program, Var, reader_
 from fjax.compiler.primitives.elementwise import Convert
 from fjax.compiler.primitives.loops import While
 from fjax.compiler.schedule.blocks import Block
-from fjax.compiler.schedule.gpu.stencils import two_turns
+from fjax.compiler.schedule.gpu.stencils import in_one_pass
 from fjax.compiler.schedule.gpu.target import GpuTarget
 from fjax.compiler.schedule.loops import Choose, Step
 from fjax.compiler.schedule.lower import Constant, Stored, allocate
 from fjax.compiler.symbolic.dims import estimate
 from fjax.compiler.transforms.prune import drop_dead_code, has_effects
 
+_DEPTHS = (3, 2)  # The turns that one pass over a stencil may make. With more, arithmetic takes longer than memory.
 _SMALL_CARRY = 4096  # Elements. One block copies so few, along with the turn's other small steps.
 
 
@@ -83,21 +84,29 @@ def alternating_loop(
         block.append_loop(step, loop, constants, starts)
         return here
     turns, rest = [forth, back], list[list[Step]]()
-    if count > 1 and (doubled := _doubled(block, turns, here, there, target)):
-        count, turns, rest = count // 2, doubled, [turns[count // 2 % 2]] * (count % 2)
+    for depth in _DEPTHS:
+        if count >= depth and (passes := _passes(block, turns, depth, here, there, target)):
+            count, left = divmod(count, depth)
+            turns, rest = passes, [turns[(count + number) % 2] for number in range(left)]
+            break
     pairs = [replace(step, condition=[], body=[*turns[0], *turns[1]], count=count // 2)] * (count > 1)
     body = [*pairs, *turns[0] * (count % 2), *(each for turn in rest for each in turn)]
     block.append_loop(replace(step, condition=[], body=body, count=1), loop, constants, starts)
     return there if (count + len(rest)) % 2 else here
 
 
-def _doubled(
-    block: Block, turns: Sequence[list[Step]], here: Sequence[Stored], there: Sequence[Stored], target: GpuTarget
+def _passes(
+    block: Block,
+    turns: Sequence[list[Step]],
+    count: int,
+    here: Sequence[Stored],
+    there: Sequence[Stored],
+    target: GpuTarget,
 ) -> list[list[Step]]:
-    """The steps there and back, if each way can make two turns in one pass. Otherwise nothing."""
-    (sides, *others), doubled = [(x.buffer, y.buffer) for x, y in zip(here, there) if x is not y], []
+    """The steps there and back, if each way can make that many turns in one pass. Otherwise nothing."""
+    (sides, *others), passes = [(x.buffer, y.buffer) for x, y in zip(here, there) if x is not y], []
     for turn, (old, new) in zip(turns, (sides, sides[::-1])):
-        if others or not (stages := two_turns(turn, old, new, target)):
+        if others or not (stages := in_one_pass(turn, count, old, new, target)):
             return []
-        doubled.append([step for stage in stages for step in block.shared.machine.kernels([stage], 1, ())])
-    return doubled
+        passes.append([step for stage in stages for step in block.shared.machine.kernels([stage], 1, ())])
+    return passes

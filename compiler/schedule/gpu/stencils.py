@@ -1,4 +1,4 @@
-"""Temporal blocking: two turns of a large stencil become one pass over memory, which recomputes the turn between.
+"""Temporal blocking: several turns of a large stencil become one pass over memory, which recomputes those between.
 
 Far enough from the edges, the conditions of pads and rolls fold away, and neighbours share most of that work.
 """
@@ -19,16 +19,17 @@ from fjax.compiler.schedule.stage import Stage, dense_digits, volume
 from fjax.compiler.symbolic.dims import estimate, static
 
 _FEWEST_BYTES = 32 << 20  # A smaller grid stays in the L2 cache, and gains less than a launch for its edges costs.
-_MOST_READS = 12  # The edges make this many for each of them.
-_MARGINS = (2, 4, 8)
+_MOST_READS = 12
+_MOST_NODES = 2500  # Of all the stages. Bounds the time to compile them.
+_REACHES = (1, 2, 4)  # Of one turn, along an axis.
 _SECTOR = 32  # Bytes. The interior's rows start at one.
 _ROWS = 4  # Of the interior, for each thread.
-_INSTRUCTIONS_PER_BYTE = 24  # Of the grid. A GPU runs about 36 in the time that two plain turns take.
+_INSTRUCTIONS_PER_BYTE = 24  # Of the grid. A GPU runs about 36 in the time that two passes take.
 _EDGE_SHARE = 1 / 16
 
 
-def two_turns(turn: Sequence[Step], old: Buffer, new: Buffer, target: GpuTarget) -> list[Stage] | None:
-    """If a turn is one stencil from `old` to `new`, stages that leave the second turn's result there instead."""
+def in_one_pass(turn: Sequence[Step], count: int, old: Buffer, new: Buffer, target: GpuTarget) -> list[Stage] | None:
+    """If a turn is one stencil from `old` to `new`, stages that leave the result of `count` turns there instead."""
     match turn:
         case [Kernel(stages=[stage])] if _is_stencil(stage, old) and (target.is_forced or _is_large(stage, target)):
             (store,) = stage.stores
@@ -40,19 +41,26 @@ def two_turns(turn: Sequence[Step], old: Buffer, new: Buffer, target: GpuTarget)
     # Where a read falls outside the grid, so do those that it is computed from.
     value = Substitution({x: Load.intern(x.buffer, x.offset, True) for x in stage.loads})(store.value)
 
-    def twice(part: Stage) -> Stage:
+    def deepened(part: Stage) -> Stage:
         at = lambda read: dict(zip(axes, unflatten(read.offset, shape)))
-        return part.substitute({read: Substitution(at(read))(value) for read in part.loads if read.buffer is old})
+        for _ in range(count - 1):
+            part = part.substitute({read: Substitution(at(read))(value) for read in part.loads if read.buffer is old})
+        return part
 
-    for margin in _MARGINS:
-        if not (parts := _peeled(stage, axes, margin)):
+    for reach in _REACHES:
+        if not (parts := _peeled(stage, axes, reach * count)):
             break
-        inner = twice(parts[-1])
+        *edges, inner = parts
+        if any(isinstance(node, NotNegative) for node in inner.nodes):
+            continue
+        inner = deepened(inner)
         if not any(isinstance(node, NotNegative | Quotient | Remainder) for node in inner.nodes):
             size = volume(stage.spans)
             is_light = work(inner) <= _INSTRUCTIONS_PER_BYTE * size * old.dtype.itemsize
-            is_quicker = is_light and sum(part.iterations for part in parts[:-1]) <= _EDGE_SHARE * size
-            return [*map(twice, parts[:-1]), inner] if is_quicker or target.is_forced else None
+            if not (target.is_forced or (is_light and sum(x.iterations for x in edges) <= _EDGE_SHARE * size)):
+                break
+            stages = [*map(deepened, edges), inner]
+            return stages if sum(len(each.nodes) for each in stages) <= _MOST_NODES else None
     return None
 
 

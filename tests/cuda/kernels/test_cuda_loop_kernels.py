@@ -158,21 +158,21 @@ STENCILS = {
     "rolls": (lambda u, _: (u + loop_cases.laplacian(u)) % 7, (23, 72), np.float32),
     "pads": (lambda u, c: (jnp.pad(u, 2)[:-4, 1:-3] * c - jnp.pad(u, 1)[2:, 2:] + u) % 5, (30, 53), np.int32),
     "a line": (lambda u, c: jnp.roll(u, 3) * 0.7 + jnp.roll(u, -1) * 0.3 + c, (999,), jnp.bfloat16),
-    "a box": (lambda u, _: sum(jnp.roll(u, n, axis) for n in (1, -1) for axis in range(3)) % 3, (7, 14, 24), np.int32),
+    "a box": (lambda u, _: sum(jnp.roll(u, n, axis) for n in (1, -1) for axis in range(3)) % 3, (9, 15, 24), np.int32),
 }
 
 
-@pytest.mark.parametrize(("name", "turns"), sampled([(x, n) for x in STENCILS for n in (2, 3, 5, 7)], 3))
+@pytest.mark.parametrize(("name", "turns"), sampled([(x, n) for x in STENCILS for n in (2, 4, 6, 11)], 3))
 @pytest.mark.gpu
-def test_two_turns_of_a_stencil_in_one_pass_give_the_same_bits(name, turns):
+def test_several_turns_of_a_stencil_in_one_pass_give_the_same_bits(name, turns):
     step, shape, dtype = STENCILS[name]
     loop = lambda u, c: lax.fori_loop(0, turns, lambda _, v: step(v, c), u)
     arguments = np.random.default_rng(0).integers(0, 5, (2, *shape)).astype(dtype)
-    paths, doubled = frozenset([Path.GRAPHS, Path.CONDITIONAL_NODES]), []
-    noting = lambda *given: doubled.append(stencils.two_turns(*given)) or doubled[-1]
-    with some_gpu(is_forced=True, paths=paths, processors=1), mock.patch.object(carries, "two_turns", noting):
+    paths, found = frozenset([Path.GRAPHS, Path.CONDITIONAL_NODES]), []
+    noting = lambda *given: found.append(stencils.in_one_pass(*given)) or found[-1]
+    with some_gpu(is_forced=True, paths=paths, processors=1), mock.patch.object(carries, "in_one_pass", noting):
         got = np.asarray(fjax.jit(loop, backend="cuda")(*arguments))
-    assert len(doubled) == 2 and all(doubled)
+    assert len(found) >= 2 and all(found[-2:])
     np.testing.assert_array_equal(got, fjax.jit(loop, backend="reference")(*arguments))
 
 

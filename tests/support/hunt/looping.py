@@ -19,7 +19,7 @@ def loop_of_rows(b, x, axis):
 
 @step(rank=1, nests=True, weight=2)
 def stencil_loop(b, x, axis):
-    """No carry can be updated in place, and one may take the other's value. Two turns of a lone one may fuse."""
+    """No carry can be updated in place, and one may take the other's value. Turns of a lone one may fuse."""
     inner, turns, leaps = b.inner(x), b.pick([None, 1, 2, 3, 5]), b.chance(0.5)
 
     def function(m, x, n):
