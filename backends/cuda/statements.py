@@ -140,7 +140,7 @@ def _spread(out: Emitter, spread: ThreadNest, threads: int) -> None:
         else:
             active = _below(out, counter, spread.spans, at_once) + out.unflatten(counter, spread.spans)
             member = out.define("u32", "member", f"threadIdx.x % {team}" if step == 1 else f"threadIdx.x / {step}")
-            _reduce(out, totals, spread.spans, (member, team), active)
+            _reduce(out, totals, spread.spans, (member, team), active, spread.is_sparse)
             if step == 1 and len(totals) <= WARP and not any(span.lanes > 1 for span in spread.spans):
                 _combine_rows(out, totals, team, threads // WARP, 0)
                 if team > WARP and is_repeated:
@@ -157,6 +157,7 @@ def _reduce(
     spans: Sequence[Span],
     team: tuple[str, int] | None,
     active: Sequence[str] = (),
+    is_sparse: bool = False,
 ) -> None:
     """Each thread's own part of the reductions, which share one loop. `team` is its place in its team, and the size."""
     if not totals:
@@ -166,7 +167,7 @@ def _reduce(
     running = {node: _start_running(out, node) for node in walk(bodies) if isinstance(node, RunningTotal)}
     assert not running or (team is None and lanes == 1), "one thread must go along each line"
     loads = sum(isinstance(x, Load) and any(span.axis in x.axes for span in reduced) for x in walk(bodies))
-    unroll = "4" if loads < _ENOUGH_LOADS else "1"
+    unroll = "1" if loads >= _ENOUGH_LOADS else "8" if is_sparse and loads <= 2 else "4"
     with out.when(active), ExitStack() as stack:
         (first, step), groups = team or ("0", 1), [reduced] if team else [[span] for span in reduced]
         for group in groups:

@@ -79,6 +79,9 @@ class ThreadNest:
     step: int
     block: Axis | None
     collides: bool
+    is_sparse: bool = field(
+        default=False, kw_only=True
+    )  # Whether few threads must keep the memory busy with long sums.
 
 
 @dataclass(frozen=True)

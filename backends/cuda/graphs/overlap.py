@@ -7,16 +7,20 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 from fjax.backends.cuda.launches import Command, HostLoop, Launch, with_blocks
 from fjax.compiler.expr import Buffer
+from fjax.compiler.schedule.gpu.drafts import work
 from fjax.compiler.schedule.gpu.spreading import leading_load
 from fjax.compiler.schedule.gpu.target import GpuTarget, Path
+from fjax.compiler.schedule.gpu.uses import moved_bytes
 from fjax.compiler.schedule.loops import Kernel, Repeat
 from fjax.compiler.schedule.stage import volume
 
-# On each multiprocessor. Behind a fuller GPU, early blocks would crowd onto the multiprocessors that empty first.
-_MOST_THREADS = 1024
+# Of a short kernel, for each multiprocessor. The last two are those of a few microseconds.
+_MOST_THREADS, _MOST_INSTRUCTIONS, _MOST_PRODUCTS = 1024, 800_000, 2_000_000
+_INSTRUCTIONS_PER_BYTE = 4  # With no more, a kernel of any length waits for memory.
 _FEWEST_PREFETCHED, _MOST_PREFETCHED = 1 << 18, 8 << 20  # Bytes.
 
 
@@ -29,7 +33,7 @@ def with_overlaps(commands: Sequence[Command], target: GpuTarget, is_turn: bool 
     return [
         replace(command, overlaps=short[at] and (around[at] or around[at + 2]))
         if isinstance(command, Launch)
-        else with_blocks(command, lambda x, outer=command: with_overlaps(x, target, _is_turn(outer)))  # type: ignore[misc]
+        else with_blocks(command, partial(with_overlaps, target=target, is_turn=_is_turn(command)))
         for at, command in enumerate(commands)
     ]
 
@@ -39,8 +43,17 @@ def _is_turn(command: Command) -> bool:
 
 
 def _is_short(launch: Launch, target: GpuTarget) -> bool:
-    loops = launch.origin and launch.origin.tasks and any(isinstance(x, Repeat) for x in launch.origin.body)
-    return not loops and launch.blocks * launch.threads <= _MOST_THREADS * target.processors
+    """Early blocks may crowd onto some multiprocessors, which costs little only if they have little arithmetic."""
+    if launch.blocks * launch.threads > _MOST_THREADS * target.processors:
+        return False
+    if (kernel := launch.origin) is None:
+        return True
+    if kernel.tasks and any(isinstance(each, Repeat) for each in kernel.body):
+        return False
+    if launch.has_tensor_cores:
+        return launch.multiply_adds <= _MOST_PRODUCTS * target.processors
+    most = max(_MOST_INSTRUCTIONS * target.processors, _INSTRUCTIONS_PER_BYTE * moved_bytes([kernel]))
+    return max(sum(map(work, kernel.stages)), launch.multiply_adds) <= most
 
 
 def streamed(kernel: Kernel) -> Iterator[tuple[Buffer, int]]:

@@ -231,4 +231,5 @@ def spread(stage: Stage, threads: int, is_one_block: bool, processors: int = 1) 
     blocks = None if is_one_block else tiles(positions(spans), threads // team)
     stores = stage.substitute({}, spans, reduced).stores
     statement = ThreadNest(spans, stores, team, step, blocks.axis if blocks else None, bool(stage.ordered))
-    return (blocks,) if blocks else (), statement
+    is_sparse = 2 * packs(spans) * team <= processors * _BUSY_THREADS and packs(reduced) >= 2 * _FEWEST_TURNS * team
+    return (blocks,) if blocks else (), replace(statement, is_sparse=is_sparse and not is_one_block)
