@@ -11,7 +11,7 @@ from functools import partial
 
 from fjax.backends.cuda.launches import Command, HostLoop, Launch, with_blocks
 from fjax.compiler.expr import Buffer
-from fjax.compiler.schedule.gpu.drafts import work
+from fjax.compiler.schedule.gpu.looping.drafts import work
 from fjax.compiler.schedule.gpu.spreading import leading_load
 from fjax.compiler.schedule.gpu.target import GpuTarget, Path
 from fjax.compiler.schedule.gpu.uses import moved_bytes

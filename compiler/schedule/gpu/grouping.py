@@ -14,7 +14,7 @@ from fjax.compiler import dtypes, expr
 from fjax.compiler.expr import Buffer, Span
 from fjax.compiler.index import ZERO, Axis
 from fjax.compiler.schedule.gpu import merging
-from fjax.compiler.schedule.gpu.cooperative import cooperative_loop
+from fjax.compiler.schedule.gpu.looping.cooperative import cooperative_loop
 from fjax.compiler.schedule.gpu.merging import buffers_in, fit_one_launch, joined, kernels_in, scratch_bytes
 from fjax.compiler.schedule.gpu.spreading import THREADS, packs, processors_to_fill, scratch_room, spread
 from fjax.compiler.schedule.gpu.target import GpuTarget, Path

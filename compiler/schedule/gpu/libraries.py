@@ -15,7 +15,7 @@ from fjax.compiler.dtypes import DType
 from fjax.compiler.expr import Apply, Buffer, Load, Reduction, Span, const, convert, load
 from fjax.compiler.index import Axis, Expr, Index, constant
 from fjax.compiler.ir import memoized
-from fjax.compiler.schedule.gpu.cooperative import stays_in_loop
+from fjax.compiler.schedule.gpu.looping.cooperative import stays_in_loop
 from fjax.compiler.schedule.gpu.target import GpuTarget, Path
 from fjax.compiler.schedule.gpu.tiling import matrices
 from fjax.compiler.schedule.loops import MatrixProduct

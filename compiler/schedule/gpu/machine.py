@@ -16,10 +16,10 @@ from fjax.compiler.primitives.views import Pad
 from fjax.compiler.schedule.aliasing import Aliases
 from fjax.compiler.schedule.blocks import Block
 from fjax.compiler.schedule.gpu import libraries, pooling, registers, spreading, staging, tensor_tiles, tiling
-from fjax.compiler.schedule.gpu.carries import alternating_loop, without_idle_counter
 from fjax.compiler.schedule.gpu.grouping import Grouper
+from fjax.compiler.schedule.gpu.looping.carries import alternating_loop, without_idle_counter
+from fjax.compiler.schedule.gpu.looping.persistent import persistent_loop
 from fjax.compiler.schedule.gpu.pairs import recompute_terms
-from fjax.compiler.schedule.gpu.persistent import persistent_loop
 from fjax.compiler.schedule.gpu.running import fuse_running_totals
 from fjax.compiler.schedule.gpu.spreading import BLOCK_INSTRUCTIONS, THREADS, WARP, instructions, power_above, spread
 from fjax.compiler.schedule.gpu.target import GpuTarget, Path

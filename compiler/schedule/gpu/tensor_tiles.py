@@ -13,9 +13,9 @@ from fjax.compiler.expr import Apply, Load, Span, all_of, walk, whole
 from fjax.compiler.index import ZERO, Axis, Index
 from fjax.compiler.ir import memoized
 from fjax.compiler.schedule.gpu import feeding, tiling
-from fjax.compiler.schedule.gpu.cooperative import stays_in_loop
 from fjax.compiler.schedule.gpu.feeding import Factor
 from fjax.compiler.schedule.gpu.instructions import INSTRUCTIONS, Instruction, instruction_for
+from fjax.compiler.schedule.gpu.looping.cooperative import stays_in_loop
 from fjax.compiler.schedule.gpu.spreading import THREADS, WARP, positions, power_below, tiles, widest_lanes
 from fjax.compiler.schedule.gpu.target import GpuTarget
 from fjax.compiler.schedule.loops import TensorProduct, Warps

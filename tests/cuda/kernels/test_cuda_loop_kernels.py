@@ -20,7 +20,8 @@ from fjax import lax
 from fjax.backends import reference
 from fjax.backends.cuda.compilation import CudaCompilation
 from fjax.backends.cuda.launches import STOP, Branch, HostCall, HostLoop, Launch, all_commands
-from fjax.compiler.schedule.gpu import carries, grouping, merging, stencils
+from fjax.compiler.schedule.gpu import grouping, merging
+from fjax.compiler.schedule.gpu.looping import carries, stencils
 from fjax.compiler.schedule.gpu.target import GpuTarget, Path
 
 pytestmark = pytest.mark.no_gpu

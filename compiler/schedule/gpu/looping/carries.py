@@ -14,7 +14,7 @@ from fjax.compiler.ir import ArrayType, Equation, Literal, Program, Var, reader_
 from fjax.compiler.primitives.elementwise import Convert
 from fjax.compiler.primitives.loops import While
 from fjax.compiler.schedule.blocks import Block
-from fjax.compiler.schedule.gpu.stencils import in_one_pass
+from fjax.compiler.schedule.gpu.looping.stencils import in_one_pass
 from fjax.compiler.schedule.gpu.target import GpuTarget
 from fjax.compiler.schedule.loops import Choose, Step
 from fjax.compiler.schedule.lower import Constant, Stored, allocate

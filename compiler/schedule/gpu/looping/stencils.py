@@ -11,7 +11,7 @@ from dataclasses import replace
 from fjax.compiler import dtypes
 from fjax.compiler.expr import Buffer, Load, NotNegative, Substitution
 from fjax.compiler.index import Axis, Quotient, Remainder, unflatten
-from fjax.compiler.schedule.gpu.drafts import work
+from fjax.compiler.schedule.gpu.looping.drafts import work
 from fjax.compiler.schedule.gpu.spreading import by_spacing
 from fjax.compiler.schedule.gpu.target import GpuTarget
 from fjax.compiler.schedule.loops import Kernel, Step

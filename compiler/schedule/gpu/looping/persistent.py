@@ -16,8 +16,8 @@ from fjax.compiler.primitive import Routine
 from fjax.compiler.primitives.loops import While
 from fjax.compiler.schedule.blocks import Block
 from fjax.compiler.schedule.gpu import merging, spreading
-from fjax.compiler.schedule.gpu.drafts import DraftLoop, mapped, moved, work
-from fjax.compiler.schedule.gpu.independence import Division, within_row
+from fjax.compiler.schedule.gpu.looping.drafts import DraftLoop, mapped, moved, work
+from fjax.compiler.schedule.gpu.looping.independence import Division, within_row
 from fjax.compiler.schedule.gpu.spreading import THREADS, WARP, WIDEST_ACCESS, power_above, power_below
 from fjax.compiler.schedule.gpu.target import GpuTarget
 from fjax.compiler.schedule.loops import Choose, Kernel, Repeat, Step, ThreadNest, all_steps, make_kernel

@@ -14,7 +14,7 @@ from dataclasses import replace
 from fjax.compiler.expr import Buffer, whole
 from fjax.compiler.index import ZERO, Axis
 from fjax.compiler.schedule.gpu import merging
-from fjax.compiler.schedule.gpu.drafts import work
+from fjax.compiler.schedule.gpu.looping.drafts import work
 from fjax.compiler.schedule.gpu.merging import buffers_in, fit_one_launch, joined, kernels_in
 from fjax.compiler.schedule.gpu.spreading import BLOCK_INSTRUCTIONS, THREADS, WIDEST_ACCESS, scratch_room
 from fjax.compiler.schedule.gpu.target import GpuTarget

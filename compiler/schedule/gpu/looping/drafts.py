@@ -13,7 +13,7 @@ from fjax.compiler.ir import ArrayType, Program
 from fjax.compiler.primitives.loops import While
 from fjax.compiler.schedule.blocks import Block, Shared
 from fjax.compiler.schedule.gpu import merging, staging
-from fjax.compiler.schedule.gpu.independence import Division, divide
+from fjax.compiler.schedule.gpu.looping.independence import Division, divide
 from fjax.compiler.schedule.loops import Choose, Kernel, Repeat, Step, ThreadNest, all_steps, make_kernel
 from fjax.compiler.schedule.lower import allocate
 from fjax.compiler.schedule.machine import Machine
