@@ -21,7 +21,7 @@ from fjax._api.vmap import map_axis
 from fjax.backends.backend import backend_names, find_backend
 from fjax.backends.cluster.topology import topology
 from fjax.backends.memory.devices import PLATFORMS, Device, RemoteDevice, defaults, devices_of
-from fjax.backends.memory.placement import platform_of
+from fjax.backends.memory.placement import place_of, platform_of
 from fjax.compiler.array import Array
 from fjax.compiler.digest import outline
 from fjax.compiler.errors import ArgumentError, ShapeError, UnsupportedError, user_source
@@ -209,6 +209,12 @@ class _MultiGpuDispatcher(Dispatcher):
     def entry(
         self, arguments: Arguments, structure: PyTreeDef, arrays: Sequence[Array], classes: tuple[type, ...]
     ) -> Entry:
+        for x in arrays if topology.count > 1 else ():
+            if place_of(x).is_global and not (x.is_fully_addressable or x.is_fully_replicated):
+                raise ArgumentError(
+                    f"{self.mapping.where} takes this process's own arrays, and got a {x.type} that is split over all.",
+                    "Call `jit` or `shard_map` on it, in place of `pmap`.",
+                )
         axes, gpus = self.layout(arguments[0], arrays)
         if not gpus:
             return super().entry(arguments, structure, arrays, classes)

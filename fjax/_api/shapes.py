@@ -213,7 +213,10 @@ def describe(types: Iterable[ArrayType]) -> list[ShapeDtypeStruct]:
 
 
 def describe_results(program: Program, shardings: Sequence[Any], on_devices: bool = False) -> list[ShapeDtypeStruct]:
-    """With the shardings that follow from those of its inputs: in full, or only as far as types hold them."""
+    """With the shardings that follow from those of its inputs: in full, or only as far as types hold them.
+
+    A split over several ranks is kept, so that what is restored into the description is not whole on each.
+    """
     results = describe(program.output_types)
     if not meshes:
         return results
@@ -222,7 +225,9 @@ def describe_results(program: Program, shardings: Sequence[Any], on_devices: boo
 
     found = of_results(program, shardings)
     if not on_devices:
-        found = [in_type(y, x.ndim) if y and y.mesh.explicit_axes else None for x, y in zip(results, found)]
+        typed = lambda x, y: in_type(y, x.ndim) if y and y.mesh.explicit_axes else None
+        is_split = lambda y: y and y._spans_ranks and not y.is_fully_replicated
+        found = [y if is_split(y) and not y.mesh.explicit_axes else typed(x, y) for x, y in zip(results, found)]
     return [x.update(sharding=sharding) for x, sharding in zip(results, found)]
 
 

@@ -27,6 +27,12 @@ _ADVICE = {
     "host_*": "Use `process_index` and `process_count`.",
     "lax.rng_* lax.RandomAlgorithm": "Use `fjax.random`.",
 }
+# What to use instead of names that fjax once had.
+_REPLACED = {
+    "distributed.Sharded": "`shard` gives ordinary arrays, whose parts are in `addressable_shards`.",
+    "distributed.axes_of": "Pass what `shard` gives to `jit` in place of `pmap`, with the whole batch.",
+    "distributed.average_gradients": "Under `jit` in place of `pmap`, gradients are already those of the whole batch.",
+}
 _NEIGHBOURS = ("fjax", "fjax.numpy", "fjax.lax", "fjax.nn", "fjax.random", "fjax.tree", "fjax.tree_util")
 
 
@@ -38,6 +44,8 @@ def left_out() -> frozenset[str]:
 
 def explanation(module_name: str, name: str) -> str:
     path = f"{module_name}.{name}".removeprefix("fjax.")
+    if path in _REPLACED:
+        return f"{module_name} no longer has {name!r}. {_REPLACED[path]} See docs/distributed.md."
     if path.startswith("_src."):
         return f"jax.{path} is private to JAX. fjax has only the private names that well-known libraries need."
     if f"jax.{path}" not in left_out():

@@ -10,6 +10,7 @@ import numpy as np
 from fjax._api.arguments import Arguments, Names, tangent_type, to_arrays
 from fjax._api.config.options import enable_x64
 from fjax._api.jit.fast_path import CallCache, Entry
+from fjax._api.jit.transform import jit
 from fjax.backends.backend import Executable, compile_program, note_cause
 from fjax.backends.memory import placement
 from fjax.backends.memory.devices import Device, Place
@@ -28,7 +29,7 @@ from fjax.compiler.primitives.custom import CustomFunction, CustomJvp, OpaqueLin
 from fjax.compiler.symbolic import dims, guards, sizing
 from fjax.compiler.symbolic.dims import Dim, Shape
 from fjax.compiler.symbolic.ranges import check_ranges
-from fjax.compiler.tracing import concrete
+from fjax.compiler.tracing import EAGER, concrete, state
 from fjax.export._container import MAX_ELEMENTS
 from fjax.export._model import Model
 from fjax.tree_util import PyTreeDef, tree_flatten
@@ -110,7 +111,15 @@ class Caller(CallCache):
             advice = f"Pass arguments like those that it was exported with, without the static ones: {in_tree}."
             expected = in_tree.unflatten(model.input_types)
             check_same_structure(expected, (args, kwargs), f"(args, kwargs) of {self.where}", "this call", advice)
+        is_split = lambda x: type(x) is Concrete and placement.place_of(x).is_global and not x.is_fully_replicated
+        if state.trace is EAGER and any(map(is_split, leaves)):
+            return self.partitioned(args, kwargs)
         return self.dispatch((args, kwargs), leaves, in_tree, self.names, on_compiled)
+
+    @cached_property
+    def partitioned(self) -> Callable[..., Any]:
+        """The call for arrays that are split over ranks."""
+        return jit(lambda args, kwargs: self.call(args, kwargs))
 
     def to_arrays(self, leaves: Sequence[Any], names: Names) -> list[Array]:
         return to_arrays(list(map(_at_width, leaves, self.model.input_types)), names, self.where)

@@ -4,7 +4,10 @@ Each takes a pytree, and one name or a tuple of names, which count as one axis w
 `axis_index_groups` divides the positions along the axis into groups that each communicate among themselves.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+import warnings
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -15,7 +18,7 @@ from fjax._base.operands import check_choice, to_axis
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array, as_array, scalar
 from fjax.compiler.config import settings
-from fjax.compiler.errors import ArgumentError, ShapeError
+from fjax.compiler.errors import ArgumentError, ShapeError, user_source
 from fjax.compiler.primitives import elementwise, reductions, views
 from fjax.compiler.primitives.collectives import (
     AllGather,
@@ -51,16 +54,38 @@ __all__ = [
 
 Groups = Sequence[Sequence[int]] | None
 
+_whole_batch = ContextVar[tuple[Hashable, int] | None]("whole_batch", default=None)
+
+
+@contextmanager
+def standing_for_devices(axis_name: Hashable, count: int) -> Iterator[None]:
+    """Within it, the one slice of this axis is the batch of so many devices, so a collective over it warns.
+
+    A mean of the devices' means is that of the batch, so `pmean` does not.
+    """
+    token = _whole_batch.set((axis_name, count) if count > 1 else None)
+    try:
+        yield
+    finally:
+        _whole_batch.reset(token)
+
 
 class _Axis:
     """Named axes taken as one, from the side of one slice. With `groups`, all values are gathered and picked from."""
 
-    def __init__(self, axis_name: Hashable, groups: Groups = None) -> None:
+    def __init__(self, axis_name: Hashable, groups: Groups = None, *, warns: bool = True) -> None:
         names, sizes = axis_name if isinstance(axis_name, tuple | list) else [axis_name], dict(state.axes)
         for name in names:
             if name not in sizes:
                 raise unbound(name)
         self.parts = [(name, sizes[name]) for name in names]
+        if warns and (whole := _whole_batch.get()) and (whole[0], 1) in self.parts:
+            warnings.warn(
+                f"at {user_source()}, the axis {whole[0]!r} has one slice and not {whole[1]}, since `train.run` gives "
+                "its functions the whole batch. Leave the collective out, or use `shard_map` for each device's part.",
+                RuntimeWarning,
+                stacklevel=3,
+            )
         self.size: Dim = product([size for _, size in self.parts])
         self.groups = None if groups is None else [list(map(int, group)) for group in groups]
         if self.groups is not None and sorted(i for group in self.groups for i in group) != list(self.positions):
@@ -175,7 +200,10 @@ def axis_index(axis_name: Hashable) -> Array:
 
 def psum(x: Any, axis_name: Hashable, *, axis_index_groups: Groups = None) -> Any:
     """An all-reduce sum over a named axis. Booleans are counted, and a Python number sums to a Python number."""
-    axis = _Axis(axis_name, axis_index_groups)
+    return _summed(x, _Axis(axis_name, axis_index_groups))
+
+
+def _summed(x: Any, axis: _Axis) -> Any:
     is_even = len(set(map(len, axis.groups or ()))) <= 1
     is_in_job = spans_processes(dict(axis.parts))
 
@@ -194,8 +222,13 @@ def psum(x: Any, axis_name: Hashable, *, axis_index_groups: Groups = None) -> An
 
 def pmean(x: Any, axis_name: Hashable, *, axis_index_groups: Groups = None) -> Any:
     """The mean over a named axis."""
-    count = psum(1, axis_name, axis_index_groups=axis_index_groups)
-    return tree_map(lambda total: total / count, psum(x, axis_name, axis_index_groups=axis_index_groups))
+    count = _summed(1, axis := _Axis(axis_name, axis_index_groups, warns=False))
+    return tree_map(lambda total: total / count, _summed(x, axis))
+
+
+def mean_count(count: Dim, axis_name: Hashable) -> Dim:
+    """How many values a `pmean` covers, of means of so many each."""
+    return count * _Axis(axis_name, warns=False).size
 
 
 def pmax(x: Any, axis_name: Hashable, *, axis_index_groups: Groups = None) -> Any:

@@ -12,6 +12,7 @@ from fjax.compiler import dtypes
 from fjax.compiler.array import Array
 from fjax.compiler.errors import DTypeError, ShapeError
 from fjax.compiler.symbolic.dims import at_most, maximum, product
+from fjax.lax.collectives import mean_count
 from fjax.layers._checks import check_share, refuse, with_axes
 from fjax.layers._weights import Initializer
 from fjax.layers.base import Layer, Scope
@@ -85,7 +86,7 @@ class BatchNorm(_Normalization):
             )
 
         count = product([x.shape[each] for each in others])
-        count *= 1 if self.axis_name is None else lax.psum(1, self.axis_name)
+        count = count if self.axis_name is None else mean_count(count, self.axis_name)
         if at_most(count, 1):
             raise ShapeError(
                 f"training needs several values for each channel, and the input {x.type} has {count}.",

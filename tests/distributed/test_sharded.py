@@ -193,6 +193,7 @@ def test_mistakes_are_named(devices):
         (ArgumentError, "a matrix", lambda: lookup(shard(np.ones(4)), 0)),
         (DTypeError, "needs integers", lambda: lookup(shard(np.ones((4, 3))), 0.5)),
         (DTypeError, "table of floats", lambda: lookup(shard(np.ones((3, 2), "i4")), 0)),
+        (AttributeError, "no longer has 'axes_of'.*`jit` in place of `pmap`", lambda: fjax.distributed.axes_of),
         (ArgumentError, "use `gathering`", lambda: Gathered(jnp.tanh)),
     ]:
         with pytest.raises(error, match=message):
@@ -368,7 +369,20 @@ def check_faults(directory):
     def lost(file, value):
         return write(file, value) if value.size != 15 else [write(file, value * 0), zlib.crc32(value)][1]
 
+    def undoing(at):
+        """As when the page with the header is written back from a stale copy, which has zeros for the others' work."""
+
+        def write_header(writer, blocks):
+            header(writer, blocks)
+            writer._file.seek(Path(writer._file.name).read_bytes().index(at.tobytes()))
+            writer._file.write(bytes(at.nbytes))
+
+        return write_header
+
+    header = _format.FileWriter.write_header
     for faulty, module, name, fault, error, message in [
+        (0, _format.FileWriter, "write_header", undoing(table[4]), CheckpointError, "lost what rank 1 wrote"),
+        (0, _format.FileWriter, "write_header", undoing(np.int64(12)), CheckpointError, "lost what rank 0 wrote"),
         (1, _format, "write_elements", full, OSError, "No space left.*step 13 failed"),
         (0, _format.FileWriter, "reserve", full, OSError, "No space left"),
         (0, os, "replace", full, OSError, "No space left"),

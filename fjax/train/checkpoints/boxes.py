@@ -62,7 +62,8 @@ def slabs(shape: Sequence[int], most: int, pieces: Iterable[Box]) -> Iterator[Bo
     if 0 in shape:
         return
     axis = next(axis for axis in range(len(shape)) if math.prod(shape[axis + 1 :]) <= most)
-    step, stretches = most // math.prod(shape[axis + 1 :]), sorted({piece[axis] for piece in pieces}, key=min)
+    step = most // math.prod(shape[axis + 1 :])
+    stretches = sorted({piece[axis] for piece in pieces}, key=lambda stretch: stretch.start)
     for outer in itertools.product(*map(range, shape[:axis])):
         for stretch in stretches:
             for start in range(0, len(stretch), step):

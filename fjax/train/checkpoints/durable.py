@@ -25,6 +25,13 @@ def flush(file: BinaryIO) -> None:
     _flush(file.fileno())
 
 
+def forget(file: BinaryIO) -> None:
+    """Drops this host's cached copy of a file that has been flushed, so that what is read next is what is stored."""
+    if advise := getattr(os, "posix_fadvise", None):
+        with suppress(OSError):
+            advise(file.fileno(), 0, 0, getattr(os, "POSIX_FADV_DONTNEED"))  # noqa: B009  (macOS has neither.)
+
+
 def flush_names(directory: Path) -> None:
     descriptor = os.open(directory, os.O_RDONLY)
     try:

@@ -272,6 +272,14 @@ class FileReader:
         for _ in self._checked(name, range(size), buffer):
             pass
 
+    def verify_box(self, name: str, box: Box) -> None:
+        """Holds the blocks that a box of a leaf lies in to their checksums."""
+        leaf = self.leaves[name]
+        for _ in self._checked(
+            name, boxes.span((*box, range(leaf.dtype.itemsize)), (*leaf.shape, leaf.dtype.itemsize))
+        ):
+            pass
+
     def _read_box(self, name: str, box: Box, into: np.ndarray) -> None:
         box, shape = (*box, range(into.itemsize)), (*self.leaves[name].shape, into.itemsize)  # Of bytes.
         for at, piece in self._checked(name, boxes.span(box, shape)):

@@ -3,7 +3,6 @@ the file is an ordinary one: it takes its name atomically, and any number of ran
 
 import functools
 import math
-import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -17,12 +16,11 @@ from fjax.train.checkpoints import boxes, durable, format
 from fjax.train.checkpoints.adding import AtomicSave
 from fjax.train.checkpoints.checksums import CrcBlock
 from fjax.train.checkpoints.collective import exchange, on_all, on_first
-from fjax.train.checkpoints.errors import CheckpointError
+from fjax.train.checkpoints.errors import CheckpointError, DamagedCheckpointError
 from fjax.train.checkpoints.format import EmptyNode, Leaf
 from fjax.train.checkpoints.leaves import elements
 
 BLOCK_BYTES = 4 << 20  # A rank reads less than this beyond each end of its part. A block takes 21 bytes of the header.
-_EDGE_BYTES = 64  # What is read back at each end of a block.
 _SHARED = "All ranks must see one directory, on a file system that lets them write different ranges of a file."
 _PURPOSE = "saves a checkpoint"
 
@@ -57,7 +55,6 @@ class _SlabWriter:
     def __init__(self, path: Path, starts: dict[str, int], leaves: Mapping[str, Leaf], values: dict[str, Any]) -> None:
         self.path, self.starts, self.leaves = path, starts, leaves
         self.checksums: dict[_Slab, int] = {}
-        self.edges: list[tuple[int, bytes]] = []
         on_host = lambda name: {box: elements(x) for box, x in boxes.owned_pieces(values[name]).items()}
         self.pieces = functools.lru_cache(maxsize=1)(on_host)
 
@@ -73,11 +70,8 @@ class _SlabWriter:
                 content = np.empty(boxes.shape_of(slab.box), leaf.dtype)
                 for box, fragment in fragments:
                     content[boxes.within(box, slab.box)] = fragment
-                file.seek(start := self.starts[slab.name] + boxes.span(slab.box, leaf.shape).start * content.itemsize)
+                file.seek(self.starts[slab.name] + boxes.span(slab.box, leaf.shape).start * content.itemsize)
                 self.checksums[slab] = format.write_elements(file, content)
-                raw = content.reshape(-1).view(np.uint8)
-                ends = (0, max(len(raw) - _EDGE_BYTES, 0))
-                self.edges += [(start + at, raw[at : at + _EDGE_BYTES].tobytes()) for at in ends]
 
     def write_shared(self, slabs: Sequence[_Slab]) -> None:
         """All ranks call it with the same slabs, at most one for each, and send each its fragments."""
@@ -86,12 +80,22 @@ class _SlabWriter:
         on_all(lambda: self.write(own), _PURPOSE)
 
     def check(self) -> None:
-        """A network file system that writes back whole pages would let a neighbour's write undo the end of a block."""
+        """Reads back all that this rank wrote, once the file is complete.
+
+        A network file system that writes back whole pages would let one host's write undo its neighbour's.
+        """
         with _open(self.path) as file:
-            if any(os.pread(file.fileno(), len(content), start) != content for start, content in self.edges):
+            durable.forget(file)
+            try:
+                reader = format.FileReader(file, self.path, str)
+                for slab in self.checksums:
+                    reader.verify_box(slab.name, slab.box)
+                for name in self.leaves.keys() - self.starts if topology.rank == 0 else ():
+                    reader.verify(name)
+            except DamagedCheckpointError:
                 raise CheckpointError(
                     f"{self.path.parent} lost what rank {topology.rank} wrote, so nothing was saved.", _SHARED
-                )
+                ) from None
 
 
 def write(save: AtomicSave, leaves: Mapping[str, Leaf], empties: Sequence[EmptyNode], values: dict[str, Any]) -> None:
@@ -100,9 +104,10 @@ def write(save: AtomicSave, leaves: Mapping[str, Leaf], empties: Sequence[EmptyN
     slabs, stack = [slab for each in plan.values() for slab in each], ExitStack()
     size = lambda slab: math.prod(boxes.shape_of(slab.box)) * leaves[slab.name].dtype.itemsize
     writer: format.FileWriter
+    file: BinaryIO
 
     def begin() -> tuple[int, str, dict[str, int]]:
-        nonlocal writer
+        nonlocal writer, file
         sizes = {name: list(map(size, each)) for name, each in plan.items()}
         file = stack.enter_context(save.creating())
         writer = format.FileWriter(file, save.step, leaves, empties, lambda name: elements(values[name]), sizes)
@@ -112,13 +117,13 @@ def write(save: AtomicSave, leaves: Mapping[str, Leaf], empties: Sequence[EmptyN
         own.write((slab, own.fragments(slab)) for slab in slabs if slab.holder == topology.rank)
         if topology.rank == 0:
             writer.write_whole_leaves()
-        with _open(own.path) as file:
-            durable.flush(file)
+        with _open(own.path) as written:
+            durable.flush(written)
         return own.checksums
 
-    def finish() -> None:
+    def write_header() -> None:
         writer.write_header({name: [CrcBlock(size(x), checksums[x]) for x in each] for name, each in plan.items()})
-        stack.close()
+        durable.flush(file)
 
     with stack:
         save.step, unfinished, starts = on_first(begin, _PURPOSE)
@@ -127,5 +132,6 @@ def write(save: AtomicSave, leaves: Mapping[str, Leaf], empties: Sequence[EmptyN
         for first in range(0, len(shared), topology.count):
             own.write_shared(shared[first : first + topology.count])
         checksums = {slab: checksum for each in on_all(write_own, _PURPOSE) for slab, checksum in each.items()}
+        on_first(write_header, _PURPOSE)
         on_all(own.check, _PURPOSE)
-        on_first(finish, _PURPOSE)
+        on_first(stack.close, _PURPOSE)  # The file takes its name.

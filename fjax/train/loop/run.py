@@ -20,14 +20,14 @@ from fjax.distributed._launch import initialize
 from fjax.distributed._sharded import unshard
 from fjax.experimental.multihost_utils import gather_objects
 from fjax.optim._protocol import Transformation, update_of
-from fjax.train.checkpoints.boxes import holds_split, is_split
+from fjax.train.checkpoints.boxes import holds_split, is_split, sharding_of
 from fjax.train.checkpoints.collective import on_first
 from fjax.train.checkpoints.directory import PathLike
 from fjax.train.loop import coordination
 from fjax.train.loop.batches import ARRAYS, DataSource, Feed, Sharder
 from fjax.train.loop.divergence import NanGuard
 from fjax.train.loop.hooks import Hook, Progress
-from fjax.train.loop.layout import layout_of
+from fjax.train.loop.layout import as_global, as_plain, layout_of
 from fjax.train.loop.logdir import Positions, locked, open_writer, positions_for, resume, save_state
 from fjax.train.loop.options import Options, directory_of, is_due
 from fjax.train.loop.steps import Programs, TrainState, types_of
@@ -38,7 +38,11 @@ def _built(init: Callable[..., Any], optimizer: Transformation, key: Any) -> Tra
     if not isinstance(pair := init(key), tuple) or len(pair) != 2:
         raise ArgumentError(f"`init` returned {pair!r:.60}.", "Return `params, state`. The state may be `{}`.")
     model = TrainState(pair[0], pair[1], optimizer.init(pair[0]))
-    coordination.check_same(types_of(model, ""), "builds the state", "`init` must give the same shapes on every rank.")
+    facts = types_of(model, "")
+    for path, leaf in tree.leaves_with_path(model):
+        if sharding := sharding_of(leaf):
+            facts[f"`{path_text(path)}`"] += f" as {sharding._with_splits(sharding._splits(leaf.ndim)).spec}"
+    coordination.check_same(facts, "builds the state", "`init` must give the same shapes and shardings on every rank.")
     return model
 
 
@@ -69,6 +73,16 @@ def _summarize(progress: Progress, histograms: bool) -> None:
         whole = unshard(leaf) if is_split(leaf) else leaf  # Every rank takes part, and one leaf is whole at a time.
         if progress.writer:
             progress.writer.histogram("/".join(filter(None, ["params", path_text(path)])), whole, progress.step)
+
+
+def _call_hooks(trainer: Trainer, hooks: list[Hook]) -> None:
+    layout, held = trainer.programs.layout, trainer.model
+    if layout.is_hidden:
+        trainer.model = as_plain(held)
+    for hook in hooks:
+        hook(trainer.progress)
+    if layout.is_hidden:
+        trainer.model = as_global(trainer.model, held)
 
 
 @contextmanager
@@ -120,8 +134,8 @@ def _train(
                     _evaluate(trainer, validation)
                 if is_due(progress.step, options.summary_every):
                     _summarize(progress, options.histograms and directory is not None)
-                for hook in hooks:
-                    hook(progress)
+                if hooks:
+                    _call_hooks(trainer, hooks)
                 if is_due(progress.step, options.checkpoint_every):
                     saved_step = save()
         if directory and saved_step != progress.step:
@@ -228,6 +242,8 @@ def run(
             raise SystemExit(128 + signal.SIGTERM)
         if held_out and progress.evaluation is None:
             _evaluate(trainer, held_out)
+        if layout.is_hidden:
+            trainer.model = as_plain(trainer.model)
         if after_training:
             after_training(progress)
     return progress

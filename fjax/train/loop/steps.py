@@ -14,6 +14,7 @@ from fjax._api.vmap import vmap
 from fjax._kit.conventions import path_text, widened
 from fjax.compiler.array import Array
 from fjax.compiler.errors import ArgumentError, ShapeError, StructureError
+from fjax.lax.collectives import standing_for_devices
 from fjax.optim._protocol import Transformation, apply_updates, choose, update_of
 from fjax.train.loop.divergence import NanGuard
 from fjax.train.loop.layout import Layout
@@ -87,7 +88,9 @@ class Programs:
 
     def _named(self, function: Callable[[], Any]) -> Any:
         """Calls it where a named axis has one slice, the whole batch, so that a model may name the axis anywhere."""
-        return tree.map(lambda x: x[0], vmap(function, axis_name=self.layout.axis_name, axis_size=1)())
+        name, by_rows = self.layout.axis_name, self.layout.by_rows
+        with standing_for_devices(name, by_rows._counts(1)[0] if by_rows else 1):
+            return tree.map(lambda x: x[0], vmap(function, axis_name=name, axis_size=1)())
 
     def _differentiate(self, model: TrainState, seed: tuple[Array, Array], batch: Any) -> Any:
         key = random.fold_in(random.fold_in(seed[0], seed[1][0]), seed[1][1])

@@ -14,7 +14,7 @@ from simulated_meshes import simulated_ranks
 
 import fjax
 import fjax.numpy as jnp
-from fjax import errors, train
+from fjax import errors, lax, layers, train
 
 
 @pytest.fixture(autouse=True)
@@ -49,6 +49,25 @@ def test_a_step_sees_the_whole_batch_and_the_whole_model(memory):
     try:
         with memory():
             running.check_whole_batch()
+    finally:
+        fjax.config.update("jax_num_cpu_devices", -1)
+
+
+def test_a_collective_whose_result_went_by_the_devices_warns(recwarn):
+    def loss(collective):
+        step = lambda params, state, key, x: (params * collective(x), state, {})
+        return train.run(lambda key: (1.0, {}), step, running.OPTIMIZER, [X[:4]]).metrics["loss"]
+
+    norm = layers.BatchNorm(axis_name="ranks")
+    normalized = lambda x: norm.apply(*norm.init(fjax.random.key(0), X), x, training=True)[0].mean()
+    assert loss(lambda x: lax.psum(1, "ranks")) == fjax.device_count()
+    fjax.config.update("jax_num_cpu_devices", 2)
+    try:
+        assert loss(lambda x: lax.pmean(x.mean(), "ranks") + normalized(x)) == pytest.approx(X[:4].mean(), abs=1e-6)
+        assert not [each for each in recwarn if "slice" in str(each.message)]
+        for collective in (lambda x: lax.psum(x.mean(), "ranks")), (lambda x: lax.axis_index("ranks")):
+            with pytest.warns(RuntimeWarning, match=r"test_runner.py:\d+, the axis 'ranks' has one slice and not 2"):
+                loss(collective)
     finally:
         fjax.config.update("jax_num_cpu_devices", -1)
 

@@ -105,7 +105,31 @@ def sharded(folder, steps):
             run(data, init, step, mode="async")
 
 
+def own_arrays():
+    """Hooks and the result have plain arrays, so what a rank computes from them and its own data stays its own."""
+    rank, count, data = fjax.process_index(), fjax.process_count(), batches([12, 12])
+
+    def check(progress):
+        own = jnp.full(1, rank) + 0 * progress.params["w"].sum()
+        assert process_allgather(own, tiled=True).tolist() == list(range(count))
+        assert fjax.jit(lambda w, x: (x @ w).sum())(progress.params["w"], distributed.shard(0 * X[:12])) == 0
+
+    check(progress := run(data, hooks=[check], after_training=check))
+    check_trained(progress, data)
+    reset = lambda progress: progress.params.update(w=0 * progress.params["w"])
+    assert run(data, hooks=[reset]).metrics["loss"] == pytest.approx(np.mean(data[1][1] ** 2))
+
+    split = distributed.shard(jnp.ones(6))
+    with pytest.raises(errors.DistributedError, match=r"`params` is float32\[6\] on rank 0, and .* as P\('ranks',\)"):
+        run(data, init=lambda key: (split if rank else jnp.ones(6), {}))
+    with pytest.raises(errors.ArgumentError, match="`jit` or `shard_map` on it"):
+        fjax.pmap(jnp.sum)(split)
+    assert fjax.eval_shape(distributed.shard, np.ones(6)).sharding == split.sharding
+    assert fjax.export.export(fjax.jit(jnp.sum))(split).call(split) == 6
+
+
 def two_ranks(folder):
+    own_arrays()
     synchronous(folder)
     keys_and_statistics()
     running.check_whole_batch()
@@ -120,6 +144,7 @@ def test_two_ranks_equal_one_process_on_the_joined_batches(tmp_path):
 
 def with_devices(folder):
     fjax.config.update("jax_num_cpu_devices", 2)
+    own_arrays()
     synchronous(folder)
     keys_and_statistics()
     running.check_whole_batch()
