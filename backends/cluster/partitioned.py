@@ -63,7 +63,7 @@ def asked_of_inputs(program: Program) -> Shardings:
         for atom in asked.keys() & inputs:
             asked[atom].add(primitive.place.sharding if isinstance(primitive, Transfer) else None)
     found = [spanning(each.pop()) if len(each) == 1 else None for each in asked.values()]
-    return [each and each._imposed_on(None, var.type.ndim) for each, var in zip(found, asked)]
+    return [each and each._imposed_on(None, var.type.shape) for each, var in zip(found, asked)]
 
 
 def _described(types: Sequence[ArrayType], splits: Sequence[Split]) -> str:

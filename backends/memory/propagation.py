@@ -63,7 +63,7 @@ def of_results(
 ) -> Shardings:
     match primitive:
         case Transfer(Place(sharding=sharding)):
-            return [_on_mesh(sharding) and sharding._imposed_on(shardings[0], types[0].ndim)]
+            return [_on_mesh(sharding) and sharding._imposed_on(shardings[0], types[0].shape)]
         case Identity() | Barrier():
             return shardings
         case Inlined() if len(primitive.program.inputs) == len(types):
@@ -158,7 +158,7 @@ def on_devices(shardings: Shardings, known: Shardings = ()) -> Shardings:
 def transferred(x: Concrete, place: Place) -> Concrete:
     """What a `Transfer` gives outside `jit`."""
     if _on_mesh(place.sharding):
-        (sharding,) = on_devices([place.sharding._imposed_on(sharding_of(x), x.ndim)])
+        (sharding,) = on_devices([place.sharding._imposed_on(sharding_of(x), x.shape)])
         place = sharding._place() if sharding else place_of(x)
     return moved(x, place)
 

@@ -1,7 +1,8 @@
 """The partitioner: from a program over global arrays to the one that each rank runs on its pieces.
 
 `factors.py` says how each primitive's axes correspond, `propagation.py` spreads splits along them, and `writing.py`
-writes the rank's program, with the messages of `resharding.py`.
+writes the rank's program, with the messages of `resharding.py` and `crossing.py`. A value inside the program may be
+split unevenly: its last pieces end in padding, which `pieces.py` keeps out of reductions.
 """
 
 from collections.abc import Sequence

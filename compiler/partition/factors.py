@@ -18,7 +18,7 @@ from fjax.compiler.primitive import Identity, Operation, Primitive, without
 from fjax.compiler.primitives import elementwise, views
 from fjax.compiler.primitives.collectives import AllGather, AllToAll, Collective, SumScatter
 from fjax.compiler.primitives.contractions import Convolve, Dot
-from fjax.compiler.primitives.cumulative import Running
+from fjax.compiler.primitives.cumulative import Cumulative, Running
 from fjax.compiler.primitives.factorizations import PivotOrder, Solve
 from fjax.compiler.primitives.fourier import Fourier
 from fjax.compiler.primitives.indexing import Gather, Indexed, Scatter
@@ -26,7 +26,7 @@ from fjax.compiler.primitives.matrices import MatrixRoutine
 from fjax.compiler.primitives.ordering import Search, Sort
 from fjax.compiler.primitives.reductions import ArgReduce, Reduce
 from fjax.compiler.primitives.windows import Fold, Unfold
-from fjax.compiler.symbolic.dims import Shape, estimate, product
+from fjax.compiler.symbolic.dims import Dim, Shape, estimate, product
 
 Place = tuple[int, int]  # An array, counted through the operands and then the results, and one of its axes.
 Choice = tuple[Axes, ...]  # For each factor, the axes of the grid that it is split over.
@@ -35,8 +35,14 @@ Definitions = Mapping[Atom, Equation]
 
 class Factor(NamedTuple):
     places: tuple[Place, ...]
-    size: int  # The number of parts must divide it.
+    size: int  # The number of parts must divide it, unless it `may_pad`.
     is_local: bool = True  # If not, splits spread along it, but the primitive needs it whole.
+    may_pad: bool = False
+    crosses: bool = False  # Whether elements pass between the ranks that it is split over. See `crossing.py`.
+
+
+def can_pad(size: Dim) -> bool:
+    return isinstance(size, int) and size > 1
 
 
 class Rule:
@@ -53,17 +59,25 @@ class Rule:
             for place in factor.places:
                 self.along.setdefault(place, []).append(number)
 
-    @memoized
-    def shares(self, place: Place, axes: Axes, grid: Grid) -> dict[int, Axes]:
-        """What each factor of an array's axis gets, if that is split so."""
+    def _even_shares(self, place: Place, axes: Axes, grid: Grid) -> dict[int, Axes]:
         found: dict[int, Axes] = {}
         for number in self.along.get(place, ()):
-            _, size, is_local = self.factors[number]
-            count = next(n for n in range(len(axes), -1, -1) if size % grid.size(axes[:n]) == 0)
-            if count and (is_local or count == len(axes)):
-                found[number], axes = axes[:count], axes[count:]
-            if grid.size(found.get(number, ())) != size:
+            factor = self.factors[number]
+            own = grid.dividing(axes, factor.size)
+            if own and ((factor.is_local and not factor.crosses) or own == axes):
+                found[number], axes = own, axes[len(own) :]
+            if grid.size(found.get(number, ())) != factor.size:
                 break
+        return found
+
+    @memoized
+    def shares(self, place: Place, axes: Axes, grid: Grid) -> dict[int, Axes]:
+        """What each factor of an array's axis gets, if that is split so. Padding is better than leaving axes out."""
+        found, numbers = self._even_shares(place, axes, grid), self.along.get(place, ())
+        if numbers and sum(found.values(), ()) != axes:
+            first = self.factors[numbers[0]]
+            if first.may_pad and (len(numbers) == 1 or first.size > grid.size(axes)):
+                return {numbers[0]: axes}
         return found
 
     def axes(self, place: Place, chosen: Sequence[Axes], grid: Grid) -> Axes:
@@ -85,7 +99,7 @@ class Rule:
         chosen: list[Axes] = [()] * len(self.factors)
         for array, split in enumerate(operands):
             for axis, axes in enumerate(split):
-                for number, own in self.shares((array, axis), axes, grid).items():
+                for number, own in self._even_shares((array, axis), axes, grid).items():
                     is_kept = max(self.factors[number].places)[0] >= len(operands)
                     if is_kept and not chosen[number] and set(own).isdisjoint(sum(chosen, ())):
                         chosen[number] = own
@@ -103,13 +117,43 @@ class Rule:
 
 def _factor(shapes: Sequence[Shape], places: Sequence[Place], is_local: bool = True) -> Factor:
     sizes = [shapes[array][axis] for array, axis in places]
-    return Factor(tuple(places), math.gcd(*(n if isinstance(n, int) else 1 for n in sizes)) or 1, is_local)
+    size = math.gcd(*(n if isinstance(n, int) else 1 for n in sizes)) or 1
+    return Factor(tuple(places), size, is_local, size > 1 and all(n == size for n in sizes))
 
 
 def _aligned(shapes: Sequence[Shape], count: int, crossed: Sequence[int] = ()) -> list[Factor]:
     """The first `count` axes of all arrays but scalars. The primitive moves elements along those that are `crossed`."""
     arrays = [array for array, shape in enumerate(shapes) if shape]
     return [_factor(shapes, [(array, axis) for array in arrays], axis not in crossed) for axis in range(count)]
+
+
+def _is_edge(part: Dim, whole: Dim) -> bool:
+    """Whether so little of an axis, such as its last row, is better whole on every rank."""
+    return isinstance(part, int) and isinstance(whole, int) and (part <= 1 or (part < 4 and 16 * part <= whole))
+
+
+def _crossing(shapes: Sequence[Shape], count: int, crossed: Sequence[int]) -> list[Factor]:
+    """`_aligned`, for a primitive that can send elements along the axes that are `crossed`."""
+    factors = _aligned(shapes, count, crossed)
+    for axis in crossed:
+        places, length = factors[axis].places, shapes[-1][axis]
+        if can_pad(length) and all(isinstance(n, int) and n for shape in shapes for n in shape):
+            places = tuple(place for place in places if not _is_edge(shapes[place[0]][axis], length))
+            factors[axis] = _factor(shapes, places)._replace(may_pad=True, crosses=True)
+    return factors
+
+
+def _slice(shapes: Sequence[Shape], starts: Shape, can_add: bool) -> list[Factor]:
+    """An edge is the sum of what each rank has of it."""
+    x, result = shapes
+    cut = [axis for axis in range(len(x)) if x[axis] != result[axis]]
+    if not all(isinstance(start, int) for start in starts):
+        return _aligned(shapes, len(x), cut)
+    factors = _crossing(shapes, len(x), cut)
+    for axis in cut:
+        if can_add and product(result) != 0 and _is_edge(result[axis], x[axis]):
+            factors[axis] = _factor(shapes, [(0, axis)])
+    return factors
 
 
 @lru_cache(maxsize=1024)
@@ -133,7 +177,8 @@ def _reshape(old: Shape, new: Shape) -> Iterator[Factor]:
             if reached[0][i] == reached[1][j] and isinstance(a, int) and isinstance(b, int):
                 size = math.gcd(a, b)
                 if size > 1 or (old[i] == new[j] == 1 and i == j):
-                    yield Factor(((0, i), (1, j)), size)
+                    is_first = a == old[i] and b == new[j]
+                    yield Factor(((0, i), (1, j)), size, may_pad=is_first and size == min(a, b) > 1)
                     reached[0][i] = reached[1][j] = reached[0][i] * size
                     left[0][i], left[1][j] = a // size, b // size
 
@@ -158,9 +203,9 @@ def _convolve(convolve: Convolve, shapes: Sequence[Shape], can_add: bool) -> Ite
             isinstance(n, int) for n in (*convolve.padding[i], kernel[axis - 1], result[axis])
         )
         if is_plain and length == result[axis] * convolve.strides[i] and kernel[axis - 1] != 0:
-            yield _factor(shapes, [(0, axis), (2, axis)])
+            yield _factor(shapes, [(0, axis), (2, axis)])._replace(may_pad=False)
         elif is_plain and length == kernel[axis - 1] * convolve.kernel_dilation[i] and result[axis] != 0:
-            yield _factor(shapes, [(0, axis), (1, axis - 1)], can_add)
+            yield _factor(shapes, [(0, axis), (1, axis - 1)], can_add)._replace(may_pad=False)
         else:
             yield _factor(shapes, [(0, axis), (2, axis)], is_local=False)
 
@@ -195,6 +240,17 @@ def is_constant(atom: Atom, definitions: Definitions) -> bool:
     )
 
 
+def _long_runs(equation: Equation) -> list[int]:
+    """The axes of which a scatter updates a large part that is known, as `x.at[1:-1].set` does."""
+    scatter, (x, values, *indices), _, _ = equation
+    if not isinstance(scatter, Scatter) or not all(isinstance(n, int) and n for n in x.type.shape + values.type.shape):
+        return []
+    fits = lambda index, last: isinstance(index, Literal) and not index.type.shape and 0 <= index.value <= last
+    if not all(map(fits, indices, scatter.last_starts(x.type.shape))):
+        return []
+    return [axis for axis, (n, m) in enumerate(zip(values.type.shape, x.type.shape)) if 1 < n < m <= 4 * n]
+
+
 def _indexed(equation: Equation, shapes: Sequence[Shape], definitions: Definitions, can_add: bool) -> Rule:
     """An index that counts along an axis, as `vmap` and `take_along_axis` make, ties it to the axis that it indexes."""
     primitive, inputs, _, _ = equation
@@ -220,6 +276,8 @@ def _indexed(equation: Equation, shapes: Sequence[Shape], definitions: Definitio
         places = [(array, axis) for array in tables]
         if shapes[values][len(points) + axis] == table[axis]:
             factors.append(_factor(shapes, [*places, (values, len(points) + axis)]))
+        elif axis in _long_runs(equation):
+            factors.append(_factor(shapes, [(0, axis), (1, axis), (result, axis)])._replace(may_pad=True, crosses=True))
         elif isinstance(shapes[values][len(points) + axis], int):
             factors.append(_factor(shapes, places, can_add or isinstance(primitive, Scatter)))
     return Rule(shapes, factors, tables[-1] if is_large else None)
@@ -251,16 +309,18 @@ def _rule(primitive: Primitive, shapes: tuple[Shape, ...], can_add: bool) -> Rul
             factors = pairs(order)
         case views.Reshape():
             factors = list(_reshape(x, result))
-        case views.Slice() | views.Pad():
-            factors = _aligned(shapes, len(x), [axis for axis in range(len(x)) if x[axis] != result[axis]])
+        case views.Slice(starts):
+            factors = _slice(shapes, starts, can_add)
+        case views.Pad():
+            factors = _crossing(shapes, len(x), [axis for axis in range(len(x)) if x[axis] != result[axis]])
         case views.Flip(axes):
-            factors = _aligned(shapes, len(x), axes)
-        case views.Concatenate() | Running() | Fourier():
+            factors = _crossing(shapes, len(x), axes)
+        case views.Concatenate() | Cumulative("add" | "max" | "min"):
+            factors = _crossing(shapes, len(x), [primitive.axis])
+        case Running() | Fourier():
             factors = _aligned(shapes, len(x), [primitive.axis])
-        case Unfold() | Fold():
-            image, count = (x, result) if isinstance(primitive, Unfold) else (result, x)
-            overlapping = [w.axis for w in primitive.windows if image[w.axis] != count[w.axis] * w.stride]
-            factors = _aligned(shapes, len(image), overlapping)
+        case Unfold(windows) | Fold(windows):
+            factors = _crossing(shapes, min(len(x), len(result)), [window.axis for window in windows])
         case Reduce() | ArgReduce():
             factors = pairs(without(range(len(x)), primitive.axes))
             if can_add and isinstance(primitive, Reduce):
@@ -269,6 +329,9 @@ def _rule(primitive: Primitive, shapes: tuple[Shape, ...], can_add: bool) -> Rul
             factors = list(_dot(primitive, shapes, can_add))
         case Convolve():
             factors = list(_convolve(primitive, shapes, can_add))
+        case Sort(count) if isinstance(count, int) and isinstance(x[-1], int) and 0 < 4 * count <= x[-1]:
+            rows = _factor(shapes, [(key, len(x) - 1) for key in range(len(shapes) - 1)], product(x) != 0)
+            factors = [*_aligned(shapes, len(x) - 1), rows._replace(may_pad=False)]
         case Sort() | PivotOrder():
             factors = _aligned(shapes, len(x), [len(x) - 1])
         case Search():

@@ -14,7 +14,7 @@ from fjax.compiler.ir import ArrayType
 from fjax.compiler.primitives import views
 from fjax.compiler.primitives.indexing import Gather
 from fjax.compiler.primitives.ranks import RankIndex
-from fjax.compiler.symbolic.dims import Shape
+from fjax.compiler.symbolic.dims import Dim, Shape
 
 Axes = tuple[Hashable, ...]  # Of a grid. Where they split one axis of an array, the first changes slowest.
 Split = tuple[Axes, ...]  # For each axis of an array, those of the grid that it is cut along, into equal parts.
@@ -64,7 +64,8 @@ class Grid(NamedTuple):
         return views.reshape(Gather((0,), (1,))(Concrete(table, ArrayType(table.shape, dtypes.INT32)), rank), ())
 
     def piece_shape(self, shape: Shape, split: Split) -> Shape:
-        return tuple(n // self.size(axes) if axes else n for n, axes in zip(shape, split, strict=True))
+        """Where the parts do not divide an axis, the last ones end in padding, which may hold anything."""
+        return tuple(-(-n // self.size(axes)) if axes else n for n, axes in zip(shape, split, strict=True))
 
     def piece_type(self, type: ArrayType, split: Split) -> ArrayType:
         return type.with_shape(self.piece_shape(type.shape, split))
@@ -87,14 +88,18 @@ class Grid(NamedTuple):
         """The same over `factored`."""
         return tuple(axes and tuple(part for name in axes for part in self.parts(name)) for axes in wish)
 
-    def coarsen(self, split: Split) -> Split:
-        """As much of a split over `factored` as whole axes make up."""
+    def coarsen(self, split: Split, shape: Shape) -> Split:
+        """As much of a split over `factored` as whole axes make up, and as needs no padding."""
 
         def complete(parts: Any) -> Axes:
             own = self.parts(parts[0][0]) if parts else None
             return (parts[0][0], *complete(parts[len(own) :])) if own and parts[: len(own)] == own else ()
 
-        return tuple(map(complete, split))
+        return tuple(map(self.dividing, map(complete, split), shape))
+
+    def dividing(self, axes: Axes, size: Dim) -> Axes:
+        """As many of the first axes as cut a size into equal parts."""
+        return next(axes[:n] for n in range(len(axes), -1, -1) if size % self.size(axes[:n]) == 0)
 
 
 @lru_cache(maxsize=256)

@@ -4,17 +4,27 @@ from collections.abc import Hashable, Sequence
 from functools import reduce
 
 from fjax.compiler.array import Array, scalar
-from fjax.compiler.ir import Program, memoized
+from fjax.compiler.ir import Atom, Literal, Program, memoized
 from fjax.compiler.partition.manual import Manual
-from fjax.compiler.primitive import Operation, Primitive
+from fjax.compiler.primitive import Operation, Primitive, replaced
 from fjax.compiler.primitives import elementwise, views
 from fjax.compiler.primitives.calls import Cond, Inlined
 from fjax.compiler.primitives.external import External
+from fjax.compiler.primitives.indexing import Gather
 from fjax.compiler.primitives.loops import Scan, While
 from fjax.compiler.primitives.reductions import ArgReduce
-from fjax.compiler.symbolic.dims import product
+from fjax.compiler.symbolic.dims import Shape, product, static
 from fjax.compiler.tracing import ProgramTrace, retrace
 from fjax.compiler.transforms.prune import drop_dead_code
+
+
+def _as_slice(gather: Gather, shape: Shape, indices: Sequence[Atom]) -> views.Slice | None:
+    """The same, if it reads one window whose starts are known."""
+    known = [int(index.value) for index in indices if isinstance(index, Literal) and not index.type.shape]
+    if len(known) < len(indices) or not all(isinstance(n, int) and n for n in (*shape, *gather.sizes)):
+        return None
+    starts = [min(max(start, 0), last) for start, last in zip(known, static(gather.last_starts(shape)))]
+    return views.Slice(replaced([0] * len(shape), gather.axes, starts), gather.window(shape), (1,) * len(shape))
 
 
 class _Preparer(ProgramTrace):
@@ -31,7 +41,9 @@ class _Preparer(ProgramTrace):
             return self.record(primitive.map_programs(lambda inner: retrace(inner, _Preparer())), operands)
         if not isinstance(primitive, Operation) or primitive.has_effects or isinstance(primitive, views.Uninitialized):
             return self.record(primitive, operands)
-        key = (primitive, *map(self.atom, operands))
+        key = (primitive, *(atoms := list(map(self.atom, operands))))
+        if isinstance(primitive, Gather) and (known := _as_slice(primitive, operands[0].shape, atoms[1:])):
+            return self.process(known, operands[:1])
         if key not in self._shared:
             self._shared[key] = self._counted(primitive, operands) or self.record(primitive, operands)
             if (

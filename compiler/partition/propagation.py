@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from fjax.compiler.errors import ShapeError
 from fjax.compiler.ir import Atom, Equation, Literal, Program, Var
 from fjax.compiler.lists import cut
-from fjax.compiler.partition.factors import Choice, Place, Rule, alike, rule_of
+from fjax.compiler.partition.factors import Choice, Place, Rule, alike, can_pad, rule_of
 from fjax.compiler.partition.grid import Axes, Constraint, Grid, Split, Wish
 from fjax.compiler.partition.manual import Manual
 from fjax.compiler.partition.preparing import prepare
@@ -80,7 +80,7 @@ class Propagation:
         wishes = outputs or [None] * len(program.outputs)
         ends = [x if wish is None else self._wish(x, wish, _Turn.PLAIN) for x, wish in zip(program.outputs, wishes)]
         self._spread(self._standings(program))
-        self.outputs = [grid.coarsen(self.all_axes(atom)) for atom in ends]
+        self.outputs = [grid.coarsen(self.all_axes(atom), atom.type.shape) for atom in ends]
 
     def all_axes(self, atom: Atom) -> Split:
         return tuple(self._splits.get(atom) or [()] * atom.type.ndim)
@@ -115,10 +115,13 @@ class Propagation:
         }
         return tuple(found.get(number, ()) for number in range(len(rule.factors)))
 
-    def _fix(self, var: Atom, wish: Wish, turn: _Turn) -> None:
+    def _fix(self, var: Atom, wish: Wish, turn: _Turn, may_pad: bool = False) -> None:
+        is_uneven = lambda n, axes: axes and n % self.coarse.size(axes) != 0
         names = [name for axes in wish for name in axes or ()]
         is_valid = len(wish) == var.type.ndim and len(set(names).intersection(self.coarse.names)) == len(names)
-        if not is_valid or any(axes and n % self.coarse.size(axes) != 0 for n, axes in zip(var.type.shape, wish)):
+        if is_valid and may_pad:
+            wish = tuple(() if is_uneven(n, axes) and not can_pad(n) else axes for n, axes in zip(var.type.shape, wish))
+        elif not is_valid or any(map(is_uneven, var.type.shape, wish)):
             raise ShapeError(
                 f"{var.type} cannot be split as {wish} over {dict(zip(self.coarse.names, self.coarse.sizes))}.",
                 "Use each axis at most once, and only on an axis of the array whose size it divides.",
@@ -157,7 +160,7 @@ class Propagation:
                         for atoms in zip((*self.wished[id(equation)], *outputs), (*block.inputs, *block.outputs)):
                             self._link(*atoms, barred=self.coarse.refine((inside[1],))[0] or ())
                 case Transfer(place) if (asked := self.constraint(place, inputs[0].type)) is not None:
-                    self._fix(outputs[0], asked, _Turn.CONSTRAINED)
+                    self._fix(outputs[0], asked, _Turn.CONSTRAINED, may_pad=True)
                     self._link(*inputs, *outputs)
                 case Barrier():
                     self._links(inputs, outputs)

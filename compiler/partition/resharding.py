@@ -1,5 +1,6 @@
 """The messages and slices that turn a rank's piece under one split into that under another."""
 
+import math
 from collections import defaultdict
 from collections.abc import Container, Hashable
 from itertools import takewhile
@@ -8,9 +9,11 @@ from fjax.compiler import dtypes
 from fjax.compiler.array import Array, scalar
 from fjax.compiler.dtypes import DType
 from fjax.compiler.partition.grid import Axes, Grid, Split
+from fjax.compiler.partition.shifting import Line, joined
 from fjax.compiler.primitive import replaced
 from fjax.compiler.primitives import elementwise, ranks, views
 from fjax.compiler.primitives.indexing import Gather
+from fjax.compiler.symbolic.dims import Shape
 
 
 def nothing(dtype: DType) -> Array:
@@ -33,11 +36,6 @@ def _as_rows(x: Array, axis: int, count: int) -> Array:
     """Equal parts of an axis, along a new first one."""
     shape = (*x.shape[:axis], count, x.shape[axis] // count, *x.shape[axis + 1 :])
     return views.move_axis(views.reshape(x, shape), axis, 0)
-
-
-def _joined(rows: Array, axis: int) -> Array:
-    count, *shape = rows.shape
-    return views.reshape(views.move_axis(rows, 0, axis), replaced(shape, [axis], [count * shape[axis]]))
 
 
 def _leading(axes: Axes, allowed: Container[Hashable]) -> Axes:
@@ -80,25 +78,33 @@ def _step(x: Array, grid: Grid, old: Split, new: Split, partial: Axes) -> tuple[
         for axis, wanted in lacking.items():
             if axes := next((spare[n:] for n in range(len(spare)) if spare[n:] == wanted[: len(spare) - n]), ()):
                 rows = ranks.exchange(_as_rows(x, axis, grid.size(axes)), count, grid.groups(axes))
-                return _joined(rows, source), replaced(grown(axis, axes), [source], [old[source][: -len(axes)]]), ()
+                return joined(rows, source), replaced(grown(axis, axes), [source], [old[source][: -len(axes)]]), ()
     axis, axes = next(iter(excess.items()))
     return (
-        _joined(ranks.gather(x, count, grid.groups(axes)), axis),
+        joined(ranks.gather(x, count, grid.groups(axes)), axis),
         replaced(old, [axis], [old[axis][: shared[axis]]]),
         (),
     )
 
 
-def reshard(x: Array, grid: Grid, old: Split, new: Split, partial: Axes = ()) -> Array:
-    """This rank's piece under `new`, from that under `old`, which is one term of a sum along the axes `partial`."""
+def reshard(x: Array, grid: Grid, old: Split, new: Split, partial: Axes = (), shape: Shape | None = None) -> Array:
+    """This rank's piece under `new`, from that under `old`, which is one term of a sum along the axes `partial`.
+
+    The whole array's `shape` is needed if either has padding.
+    """
     if old == new and not partial:
         return x
     real = lambda axes: tuple(name for name in axes if grid.size([name]) > 1)
     old, new, partial = tuple(map(real, old)), tuple(map(real, new)), real(partial)
+    shape = shape or tuple(n * grid.size(axes) for n, axes in zip(x.shape, old))
     if old != new and (x.size == 0 or x.dtype == dtypes.FLOAT0):
-        return views.zeros(
-            grid.piece_type(x.type.with_shape(n * grid.size(axes) for n, axes in zip(x.shape, old)), new)
-        )
+        return views.zeros(grid.piece_type(x.type.with_shape(shape), new))
+    changed = [(axis, n) for axis, n in enumerate(shape) if old[axis] != new[axis] and isinstance(n, int)]
+    for axis, n in changed:  # On the way, the axis has a length that both splits divide.
+        line, common = Line(axis, grid, old[axis]), math.lcm(grid.size(old[axis]), grid.size(new[axis]))
+        x = line.recut(x, -(-n // common) * common // line.count, n)
     while old != new or partial:
         x, old, partial = _step(x, grid, old, new, partial)
+    for axis, n in changed:
+        x = Line(axis, grid, new[axis]).recut(x, -(-n // grid.size(new[axis])), n)
     return x

@@ -13,13 +13,15 @@ from fjax.compiler import dtypes
 from fjax.compiler.array import Array, Concrete
 from fjax.compiler.errors import Source
 from fjax.compiler.ir import Atom, Equation, Literal, Program, reader_counts
+from fjax.compiler.partition.crossing import widened
 from fjax.compiler.partition.factors import Choice, Rule
 from fjax.compiler.partition.grid import Axes, Split, whole
 from fjax.compiler.partition.loops import SPARE_BYTES, Loop, accumulators, bind_hoisted, bytes_of, carry_positions
 from fjax.compiler.partition.manual import Manual
-from fjax.compiler.partition.pieces import Piece, on_pieces, widened
+from fjax.compiler.partition.pieces import Piece, on_pieces
 from fjax.compiler.partition.propagation import Propagation
 from fjax.compiler.partition.resharding import as_partial, reshard
+from fjax.compiler.primitive import replaced
 from fjax.compiler.primitives import elementwise, ranks, views
 from fjax.compiler.primitives.callbacks import EffectfulCallback
 from fjax.compiler.primitives.calls import Cond
@@ -120,7 +122,7 @@ class Writer:
             covers = lambda held: all(a == b[: len(a)] for a, b in zip(held, split))
             if not covers(piece.split) and (held := next(filter(covers, versions), None)) is not None:
                 piece = Piece(versions[held], held)
-        array = reshard(piece.array, self.grid, piece.split, split)
+        array = reshard(piece.array, self.grid, piece.split, split, shape=atom.type.shape)
         versions[split] = elementwise.convert(array, atom.type.dtype, atom.type.weak)
         if estimate(array.size) > estimate(piece.array.size):
             self._keep(atom, split)
@@ -145,7 +147,7 @@ class Writer:
             return piece
         wanted, start = wanted if self.readers[atom] == 1 else self.found.split(atom), len(self.trace.equations)
         with _at(self.found.definitions[atom].source):
-            array = reshard(array, self.grid, split, wanted, partial)
+            array = reshard(array, self.grid, split, wanted, partial, atom.type.shape)
             self.pieces[atom] = Piece(elementwise.convert(array, atom.type.dtype, atom.type.weak), wanted)
         self._inserted[self._born[atom]] += self.trace.equations[start:]
         del self.trace.equations[start:]
@@ -163,9 +165,19 @@ class Writer:
             return self.found.split(inner)
         return piece.split[atom.type.ndim - inner.type.ndim :]
 
+    def _is_whole(self, atom: Atom, axis: int, axes: Axes) -> bool:
+        """Whether the ranks along these axes each have all of an array's axis, or can make it."""
+        if (piece := self.pieces.get(atom)) is None:
+            return isinstance(atom, Literal) or atom in self.found.recipes
+        return not piece.split[axis] and set(axes).isdisjoint(sum(piece.split, piece.partial))
+
     def _compute(self, equation: Equation, rule: Rule, chosen: Choice) -> list[Piece]:
         chosen = rule.feasible(chosen, self.grid)
-        operands = list(map(self.read, equation.inputs, rule.splits(chosen, self.grid)))
+        splits = rule.splits(chosen, self.grid)[: len(equation.inputs)]
+        for array, axis in (place for factor in rule.factors if factor.crosses for place in factor.places[:-1]):
+            if self._is_whole(equation.inputs[array], axis, splits[array][axis]):
+                splits[array] = replaced(splits[array], [axis], [()])  # Each rank has what it would be sent.
+        operands = list(map(self.read, equation.inputs, splits))
         return on_pieces(equation.primitive, operands, rule, chosen, self.grid)
 
     def _keep_partial(self, equation: Equation, rule: Rule, chosen: Choice) -> Piece | None:
@@ -197,7 +209,7 @@ class Writer:
         match primitive:
             case Manual():
                 coarse = found.coarse
-                splits = [coarse.coarsen(found.all_axes(var)) for var in found.wished[id(equation)]]
+                splits = [coarse.coarsen(found.all_axes(var), var.type.shape) for var in found.wished[id(equation)]]
                 pieces = [self.read(x, found.refine(split)) for x, split in zip(inputs, splits)]
                 results, result_splits = primitive.on_pieces(coarse, pieces, splits, found.constraint)
                 return list(map(Piece, results, map(found.refine, result_splits)))

@@ -9,6 +9,7 @@ import numpy as np
 
 from fjax.backends.memory.devices import Device, Place
 from fjax.compiler.errors import ArgumentError
+from fjax.compiler.symbolic.dims import Dim, Shape
 from fjax.sharding._base import Sharding
 from fjax.sharding._mesh import AbstractMesh, Mesh
 
@@ -165,16 +166,25 @@ class NamedSharding(Sharding):
         free = [axis for axis, entry in enumerate(self.spec) if entry is _UNCONSTRAINED]
         return tuple(None if axis in free else names for axis, names in enumerate(self._splits(ndim)))
 
-    def _imposed_on(self, old: "NamedSharding | None", ndim: int) -> "NamedSharding":
-        """As a constraint on an array whose old sharding supplies the axes and devices that it leaves open."""
+    def _imposed_on(self, old: "NamedSharding | None", shape: Shape) -> "NamedSharding":
+        """As a constraint on an array whose old sharding supplies the axes and devices that it leaves open.
+
+        Only a value inside a program is split unevenly, so axes of the mesh that do not divide the array are left out.
+        """
         if old is not None and old.mesh.shape_tuple != self.mesh.shape_tuple:
             old = None
-        new = self.update(mesh=old.mesh) if old and isinstance(self.mesh, AbstractMesh) else self
-        if None not in (wish := self._wish(ndim)):
-            return new
-        used = set(sum(self._splits(ndim), ()))
-        kept = [names if used.isdisjoint(names) else () for names in old._splits(ndim)] if old else [()] * ndim
-        return new._with_splits(tuple(other if names is None else names for names, other in zip(wish, kept)))
+        new, ndim = self.update(mesh=old.mesh) if old and isinstance(self.mesh, AbstractMesh) else self, len(shape)
+        if None in (wish := self._wish(ndim)):
+            used = set(sum(self._splits(ndim), ()))
+            kept = [names if used.isdisjoint(names) else () for names in old._splits(ndim)] if old else [()] * ndim
+            new = new._with_splits(tuple(other if names is None else names for names, other in zip(wish, kept)))
+
+        def dividing(names: tuple[Hashable, ...], size: Dim) -> tuple[Hashable, ...]:
+            divides = size % math.prod(map(self.mesh.shape.__getitem__, names)) == 0
+            return names if divides else dividing(names[:-1], size)
+
+        even = tuple(map(dividing, splits := new._splits(ndim), shape))
+        return new if even == splits else new._with_splits(even)
 
     def _counts(self, ndim: int) -> tuple[int, ...]:
         sizes = self.mesh.shape

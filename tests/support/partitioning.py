@@ -29,6 +29,9 @@ class _Sharding(NamedTuple):
     split: tuple
     mesh: None = None
 
+    def _imposed_on(self, old, shape):
+        return None  # No type holds it.
+
 
 def _constraint(split):
     return Transfer(Place(None, True, _Sharding(split)))
@@ -78,10 +81,10 @@ def random_grid(rng):
     return Grid(tuple("xyz"[: len(sizes)]), sizes, tuple(rng.permutation(math.prod(sizes)).tolist()))
 
 
-def random_split(rng, grid, shape):
+def random_split(rng, grid, shape, is_even=True):
     found = [()] * len(shape)
     for name in rng.permutation(grid.names).tolist():
-        fitting = [axis for axis, n in enumerate(shape) if n % grid.size([*found[axis], name]) == 0]
+        fitting = [axis for axis, n in enumerate(shape) if not is_even or n % grid.size([*found[axis], name]) == 0]
         if fitting and rng.random() < 0.8:
             found[rng.choice(fitting)] += (name,)
     return tuple(found)
@@ -97,7 +100,8 @@ def with_random_constraints(rng, grid, program, share):
         equations.append(Equation(primitive, inputs, tuple(made), source))
         for old, new in zip(made, outputs):
             if old is not new:
-                equations.append(Equation(_constraint(random_split(rng, grid, new.type.shape)), (old,), (new,), source))
+                asked = random_split(rng, grid, new.type.shape, is_even=rng.random() < 0.4)
+                equations.append(Equation(_constraint(asked), (old,), (new,), source))
     return Program(program.inputs, equations, program.outputs)
 
 

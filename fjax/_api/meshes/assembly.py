@@ -42,7 +42,7 @@ def filled_in_pieces(value: Array, shape: Shape, target: Any, where: str) -> Arr
     """A scalar, broadcast and placed. No rank makes more than its own piece."""
     if (place := place_for(value, shape, target, where)) is None or not place.is_global:
         return placed(views.broadcast_to(value, shape), target, where)
-    sharding, ranks = place.sharding._imposed_on(None, len(shape)), ranks_of(place.sharding.mesh)
+    sharding, ranks = place.sharding._imposed_on(None, shape), ranks_of(place.sharding.mesh)
     own = ranks.grid.piece_shape(shape, ranks.split(sharding, len(shape)))
     pieces = [views.broadcast_to(put(concrete(value), Place(device, True)), own) for _, device in ranks.local]
     return Concrete(Global(sharding._place(), list(map(concrete, pieces))), value.type.with_shape(shape))

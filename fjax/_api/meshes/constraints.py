@@ -12,6 +12,7 @@ from fjax.compiler.array import Array
 from fjax.compiler.config import settings
 from fjax.compiler.errors import ArgumentError, UnsupportedError
 from fjax.compiler.symbolic.dims import Shape
+from fjax.compiler.tracing import EAGER, state
 from fjax.sharding._base import Sharding
 from fjax.sharding._context import get_abstract_mesh, use_abstract_mesh
 from fjax.sharding._layout import Format
@@ -65,7 +66,10 @@ def place_for(x: Array, shape: Shape, target: Any, where: str) -> Place | None:
     if isinstance(target, NamedSharding):
         if target.spec.unreduced or target.spec.reduced:
             raise UnsupportedError(f"{where} cannot leave a sum unreduced, as {target.spec} asks.", "Omit those axes.")
-        target.shard_shape(shape)
+        if where == "with_sharding_constraint" and state.trace is not EAGER:  # The partitioner pads the last pieces.
+            target.check_compatible_aval(shape)
+        else:
+            target.shard_shape(shape)
         if manual := get_abstract_mesh().manual_axes:  # The array is one device's part along those.
             if set(manual) >= set(target.mesh.axis_names):
                 return None
@@ -93,7 +97,10 @@ def constrained(tree: Any, shardings: Any, where: str, role: str = "`shardings`"
 
 
 def with_sharding_constraint(x: Any, shardings: Any) -> Any:
-    """The same values, split as a sharding, a `PartitionSpec` over the current mesh, or a prefix tree of these says."""
+    """The same values, split as a sharding, a `PartitionSpec` over the current mesh, or a prefix tree of these says.
+
+    Inside `jit`, the devices need not divide an axis.
+    """
     return constrained(x, shardings, "with_sharding_constraint")
 
 

@@ -1,6 +1,5 @@
 """Reads the batches of a run, and makes global arrays of them, split by rows."""
 
-import warnings
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
@@ -24,7 +23,6 @@ from fjax.train.loop import coordination
 from fjax.tree_util import PyTreeDef, tree_flatten, tree_leaves_with_path
 
 ARRAYS = (np.ndarray, Array, tuple, Mapping)
-_MANY_UNEVEN = 10  # So many batches in a row are not just the short ones at the end of an epoch.
 
 
 class FlatBatch(NamedTuple):
@@ -111,42 +109,40 @@ class Feed:
 
 
 class GlobalBatch(NamedTuple):
-    """The examples of all ranks for one step."""
+    """The examples of all ranks for one step. Its arrays may end in padding, so that the devices divide them."""
 
     arrays: Any
     rows: int
 
 
-def _divides(by_rows: NamedSharding | None, rows: int) -> bool:
-    return by_rows is None or rows % by_rows._counts(1)[0] == 0
-
-
-def _has_many_memories(sharding: NamedSharding) -> bool:
-    """The CPU devices of one process share its threads, however a batch is split."""
-    return topology.count > 1 or any(device.platform != "cpu" for device in sharding.device_set)
+def _padded(by_rows: NamedSharding, rows: int) -> int:
+    return rows + -rows % by_rows._counts(1)[0]
 
 
 @lru_cache(maxsize=64)
-def _placed(by_rows: NamedSharding, rows: int) -> tuple[Place, range]:
-    """Where a batch goes, and the rows of it that this process needs."""
-    sharding = by_rows if _divides(by_rows, rows) else by_rows.update(spec=())
-    shares = [range(rows)[index] for (index,) in sharding.addressable_devices_indices_map((rows,)).values()]
-    return sharding._place(), range(min(each.start for each in shares), max(each.stop for each in shares))
+def _placed(by_rows: NamedSharding, rows: int) -> tuple[Place, int, range]:
+    """Where a batch goes, its length there, and the rows of that which this process needs."""
+    length = _padded(by_rows, rows)
+    shares = [range(length)[index] for (index,) in by_rows.addressable_devices_indices_map((length,)).values()]
+    return by_rows._place(), length, range(min(each.start for each in shares), max(each.stop for each in shares))
 
 
 def spread(batch: FlatBatch, by_rows: NamedSharding | None, rows: int | None = None, first: int = 0) -> GlobalBatch:
-    """A batch on a mesh, if there is one. It is whole on each device if they cannot have equal shares.
+    """A batch on a mesh, if there is one.
 
     With `rows`, this process has only some of the batch, from the row `first`.
     """
     rows = rows or batch.rows
     if by_rows is None:
         return GlobalBatch(batch.structure.unflatten(batch.leaves), rows)
-    place, own = _placed(by_rows, rows)
+    place, length, own = _placed(by_rows, rows)
 
     def array(leaf: np.ndarray) -> Array:
-        share = concrete(as_array(leaf[own.start - first : own.stop - first]))
-        type, box = share.type.with_shape((rows, *leaf.shape[1:])), (own, *map(range, leaf.shape[1:]))
+        leaf = leaf[own.start - first : own.stop - first]
+        if missing := len(own) - len(leaf):
+            leaf = np.concatenate([leaf, np.zeros((missing, *leaf.shape[1:]), leaf.dtype)])
+        share = concrete(as_array(leaf))
+        type, box = share.type.with_shape((length, *leaf.shape[1:])), (own, *map(range, leaf.shape[1:]))
         return assemble(type, place, [(box, share)])
 
     return GlobalBatch(batch.structure.unflatten(list(map(array, batch.leaves))), rows)
@@ -156,9 +152,7 @@ def spread(batch: FlatBatch, by_rows: NamedSharding | None, rows: int | None = N
 def _is_in_place(by_rows: NamedSharding, rows: tuple[int, ...]) -> bool:
     """Whether ranks that have read so many rows each have all that their devices are to hold."""
     ends = [0, *accumulate(rows)]
-    if not _divides(by_rows, ends[-1]):
-        return False
-    places = by_rows.devices_indices_map((ends[-1],))
+    places = by_rows.devices_indices_map((_padded(by_rows, ends[-1]),))
     shares = ((device.process_index, range(ends[-1])[index]) for device, (index,) in places.items())
     return all(ends[rank] <= own.start and own.stop <= ends[rank + 1] for rank, own in shares)
 
@@ -176,21 +170,8 @@ class Sharder:
 
     def __init__(self, feed: Feed, by_rows: NamedSharding | None) -> None:
         self.feed, self.by_rows = feed, by_rows
-        self.uneven = 0  # How many batches in a row the devices have not divided.
 
     def next(self, purpose: str) -> GlobalBatch | None:
-        if (batch := self._joined(purpose)) and (by_rows := self.by_rows):
-            self.uneven = 0 if _divides(by_rows, batch.rows) else self.uneven + 1
-            if self.uneven == _MANY_UNEVEN and topology.rank == 0 and _has_many_memories(by_rows):
-                warnings.warn(
-                    f"the batches of `{self.feed.source.role}` cannot be shared equally among {by_rows._counts(1)[0]} "
-                    "devices, so each computes all of every batch. Choose a size that their number divides.",
-                    RuntimeWarning,
-                    stacklevel=1,
-                )
-        return batch
-
-    def _joined(self, purpose: str) -> GlobalBatch | None:
         batch, source = self.feed.take(), self.feed.source
         if topology.count == 1 or self.by_rows is None:
             return batch and spread(batch, self.by_rows)

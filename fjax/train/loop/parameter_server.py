@@ -118,10 +118,10 @@ class _Worker:
             batch = self.feed.take()
         if batch is None:
             return self.channel.send(0, {"kind": "no data"})
-        own = spread(batch, programs.layout.by_local_rows).arrays
+        own = spread(batch, programs.layout.by_local_rows)
         # A worker is sent one step's parameters only once, so no key is used twice.
         seed = programs.seed(self.progress.step, topology.rank)
-        *arrays, metrics = programs.differentiate(self.trainer.model, seed, own)
+        *arrays, metrics = programs.differentiate(self.trainer.model, seed, *own)
         self.progress.metrics = to_floats(metrics)
         self.channel.send(
             0, {"kind": "gradient", "metrics": self.progress.metrics, "checksum": self.feed.checksum}, arrays

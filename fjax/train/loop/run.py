@@ -53,7 +53,7 @@ def _evaluate(trainer: Trainer, source: DataSource) -> None:
         sharder = Sharder(feed, programs.layout.by_rows)
         while batch := sharder.next("evaluates"):
             examples += batch.rows
-            for name, (mean, given) in programs.measure(model.params, model.state, batch.arrays).items():
+            for name, (mean, given) in programs.measure(model.params, model.state, *batch).items():
                 weight = batch.rows if given is None else float(given)
                 if not 0 <= weight < math.inf:
                     raise ArgumentError(f"`evaluate` gave {name!r} the weight {weight}.", "Give a count, of 0 or more.")

@@ -10,12 +10,14 @@ import fjax.random as random
 import fjax.tree as tree
 from fjax._api.autodiff.gradients import grad
 from fjax._api.jit.transform import jit
+from fjax._api.meshes.constraints import with_sharding_constraint
 from fjax._api.vmap import vmap
 from fjax._kit.conventions import path_text, widened
 from fjax.compiler.array import Array
 from fjax.compiler.errors import ArgumentError, ShapeError, StructureError
 from fjax.lax.collectives import standing_for_devices
 from fjax.optim._protocol import Transformation, apply_updates, choose, update_of
+from fjax.sharding import NamedSharding
 from fjax.train.loop.divergence import NanGuard
 from fjax.train.loop.layout import Layout
 
@@ -62,6 +64,11 @@ def _checked(result: Any, state: Any) -> tuple[Any, dict[str, Array]]:
     return choose(fnp.asarray(True), following, state), {name: mean for name, (mean, _) in pairs.items()}
 
 
+def _examples(padded: Any, rows: int, by_rows: NamedSharding | None) -> Any:
+    """The arrays of a `GlobalBatch` without their padding. Each device keeps its share."""
+    return tree.map(lambda x: x if len(x) == rows else with_sharding_constraint(x[:rows], by_rows), padded)
+
+
 class Programs:
     """The training, evaluation and update steps. Each is compiled when it is first called."""
 
@@ -77,9 +84,10 @@ class Programs:
         self.step, self.evaluate, self.key, self.layout, self.guard = step, evaluate, key, layout, guard
         self.update = update_of(optimizer, "train.run")
         # The model keeps its shardings, so that the next step is the same program, and can reuse its memory.
-        self.train = jit(self._train, out_shardings=(layout.model, layout.whole, layout.whole), donate_argnums=0)
-        self.measure = jit(self._measure, out_shardings=layout.whole)
-        self.differentiate = jit(self._differentiate)
+        results = layout.model, layout.whole, layout.whole
+        self.train = jit(self._train, out_shardings=results, donate_argnums=0, static_argnums=3)
+        self.measure = jit(self._measure, out_shardings=layout.whole, static_argnums=3)
+        self.differentiate = jit(self._differentiate_alone, static_argnums=3)
         self.apply = jit(self._apply, donate_argnums=0)
 
     def seed(self, step: int, worker: int = 0) -> tuple[Array, np.ndarray]:
@@ -102,18 +110,21 @@ class Programs:
         gradients, (state, metrics) = grad(loss, has_aux=True)(model.params)
         return gradients, state, metrics
 
+    def _differentiate_alone(self, model: TrainState, seed: tuple[Array, Array], padded: Any, rows: int) -> Any:
+        return self._differentiate(model, seed, _examples(padded, rows, self.layout.by_local_rows))
+
     def _apply(self, model: TrainState, gradients: Any, state: Any) -> tuple[TrainState, Array]:
         """The next model, and whether it may have stopped being finite."""
         updates, optimizer = self.update(gradients, model.optimizer, model.params)
         following = TrainState(apply_updates(model.params, updates), state, optimizer)
         return following, self.guard.suspects(following)
 
-    def _train(self, model: TrainState, seed: tuple[Array, Array], batch: Any) -> Any:
-        gradients, state, metrics = self._differentiate(model, seed, batch)
+    def _train(self, model: TrainState, seed: tuple[Array, Array], padded: Any, rows: int) -> Any:
+        gradients, state, metrics = self._differentiate(model, seed, _examples(padded, rows, self.layout.by_rows))
         return *self._apply(model, gradients, state), metrics
 
-    def _measure(self, params: Any, state: Any, batch: Any) -> Any:
-        evaluate = self.evaluate
+    def _measure(self, params: Any, state: Any, padded: Any, rows: int) -> Any:
+        evaluate, batch = self.evaluate, _examples(padded, rows, self.layout.by_rows)
         assert evaluate is not None
         return self._named(lambda: _weighted(evaluate(params, state, batch), "evaluate"))
 

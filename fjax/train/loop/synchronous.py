@@ -67,7 +67,7 @@ class Trainer:
 def synchronous_steps(trainer: Trainer, feed: Feed) -> Generator[None, None, None]:
     sharder, programs, progress = Sharder(feed, trainer.programs.layout.by_rows), trainer.programs, trainer.progress
     while trainer.all_continue() and (batch := sharder.next("reads a batch")):
-        trainer.model, is_suspect, metrics = programs.train(trainer.model, programs.seed(progress.step), batch.arrays)
+        trainer.model, is_suspect, metrics = programs.train(trainer.model, programs.seed(progress.step), *batch)
         trainer.reach(progress.step + 1)
         progress.metrics = to_floats(metrics)
         progress.staleness[0] = progress.staleness.get(0, 0) + 1

@@ -5,9 +5,9 @@ import re
 import signal
 import sys
 import time
-from contextlib import nullcontext
 from itertools import zip_longest
 from pathlib import Path
+from unittest import mock
 
 import launching
 import numpy as np
@@ -19,6 +19,7 @@ from running import X, Y, batches, bits, check_evaluated, check_trained, evaluat
 import fjax
 import fjax.numpy as jnp
 from fjax import distributed, errors, layers, optim, random, train
+from fjax.backends.cluster import partitioned
 from fjax.experimental.multihost_utils import assert_equal, process_allgather, sync_global_devices
 
 EXAMPLE = EXAMPLES / "distributed.py"
@@ -62,8 +63,10 @@ def synchronous(folder):
         run(batches([12], rank))
     with pytest.raises(errors.DistributedError, match="different shapes or dtypes"):
         run(lambda index, count: [(X[:6, : 3 - index], Y[:6])])
-    with pytest.warns(RuntimeWarning, match="each computes all of every batch") if rank == 0 else nullcontext():
-        run(batches([7] * 10))
+    with mock.patch.object(partitioned, "runner", wraps=partitioned.runner) as compiled:
+        check_trained(run(batches([23])), batches([23]))
+    shapes = {var.type.shape for call in compiled.call_args_list for x in call.args[0].equations for var in x.outputs}
+    assert shapes and not any(23 in shape for shape in shapes)  # No rank computes the whole batch.
 
 
 def keys_and_statistics():

@@ -17,18 +17,20 @@ from fjax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from hunt import programs
 from hunt.steps import back, placed, step, wide
 
-SIZES = (1, 2, 2, 3, 4, 4, 4, 5, 6, 6, 8, 8, 8, 12, 12, 16, 24)
+SIZES = (1, 2, 2, 3, 4, 4, 4, 5, 5, 6, 6, 7, 8, 8, 8, 9, 12, 12, 13, 16, 24, 35)
 MESHES = [(2,), (2,), (3,), (4,), (2, 2), (2, 2), (2, 2), (1, 2), (2, 3), (3, 2), (4, 2), (2, 1, 2), (2, 2, 2)]
 
 _mesh = contextvars.ContextVar("mesh", default=None)  # There is none for the expected values.
 
 
 def random_sharding(mesh, shape, *seed, is_open=False):
-    """One that `is_open` may leave axes to the partitioner."""
+    """One that `is_open` may leave axes to the partitioner, and need not divide the others."""
     rng, entries = np.random.default_rng([*seed, *shape]), [() for _ in shape]
+    is_even = not is_open or rng.random() < 0.3
     for name in map(str, rng.permutation(mesh.axis_names)):
         parts = lambda axis: math.prod(mesh.shape[each] for each in (*entries[axis], name))  # noqa: B023
-        if (fitting := [axis for axis, size in enumerate(shape) if size % parts(axis) == 0]) and rng.random() < 0.8:
+        fitting = [axis for axis, size in enumerate(shape) if not is_even or size % parts(axis) == 0]
+        if fitting and rng.random() < 0.8:
             entries[rng.choice(fitting)] += (name,)
     unsplit = lambda: PartitionSpec.UNCONSTRAINED if is_open and rng.random() < 0.3 else None
     return NamedSharding(mesh, PartitionSpec(*(entry or unsplit() for entry in entries)))
@@ -38,7 +40,8 @@ def random_sharding(mesh, shape, *seed, is_open=False):
 def constrained(b, x, axis):
     seed = b.between(0, 2**31)
     sharding = lambda x: random_sharding(_mesh.get(), x.shape, seed, is_open=True)
-    return [lambda m, x: m.lax.with_sharding_constraint(x, sharding(x)) if _mesh.get() else x]
+    constrain = lambda m, x: m.jit(lambda y: m.lax.with_sharding_constraint(y, sharding(y)))(x)
+    return [lambda m, x: constrain(m, x) if _mesh.get() else x]
 
 
 @step("iuf", rank=1, weight=0, is_linear=True)
@@ -82,7 +85,7 @@ class Builder(programs.Builder):
 
     def __init__(self, seed, x64, is_dynamic, makers, depth=0):
         makers = [each for each in makers if each is not placed]  # One device does not go with a mesh.
-        extra = [constrained] * (len(makers) // 12) + [manual] * (len(makers) // 50)
+        extra = [constrained] * (len(makers) // 7) + [manual] * (len(makers) // 50)
         super().__init__(seed, x64, False, makers + extra, depth)
         self.largest = self.pick([60, 600, 600, 3000])
 
