@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
@@ -69,6 +70,16 @@ def box_of(index: Sequence[slice], type: ArrayType) -> Box:
     return tuple(run[each] for run, each in zip(all_of(type), index))
 
 
+def within(inner: Box, outer: Box) -> Any:
+    """The index of a box in an array that holds a larger one."""
+    return *(slice(x.start - y.start, x.stop - y.start) for x, y in zip(inner, outer)), ...
+
+
+def overlap(first: Box, second: Box) -> Box | None:
+    box = tuple(range(max(x.start, y.start), min(x.stop, y.stop)) for x, y in zip(first, second))
+    return box if all(box) else None
+
+
 @lru_cache(maxsize=4096)
 def local_boxes(ranks: Ranks, split: Split, type: ArrayType) -> list[Box]:
     return [box_of(ranks.grid.box(rank, static(type.shape), split), type) for rank, _ in ranks.local]
@@ -97,14 +108,6 @@ def _check_whole(parts: Sequence[Part], type: ArrayType) -> None:
         )
 
 
-def _within(box: Box, outer: Box) -> tuple[slice, ...]:
-    return tuple(slice(run.start - other.start, run.stop - other.start) for run, other in zip(box, outer))
-
-
-def _shared(box: Box, other: Box) -> Box:
-    return tuple(range(max(x.start, y.start), min(x.stop, y.stop)) for x, y in zip(box, other))
-
-
 def _joined(parts: Sequence[Part], box: Box, type: ArrayType) -> np.ndarray:
     """The elements in a box that the parts cover. Unless that is one of them, they are copied."""
     read = lambda x: x.data.read(x.type) if isinstance(x.data, Remote) else x.known_value()
@@ -112,8 +115,8 @@ def _joined(parts: Sequence[Part], box: Box, type: ArrayType) -> np.ndarray:
         return read(found)
     value = np.empty(list(map(len, box)), type.dtype)
     for own, x in dict(parts).items():
-        if all(shared := _shared(own, box)):
-            value[_within(shared, box)] = read(x)[_within(shared, own)]
+        if (shared := overlap(own, box)) is not None:
+            value[within(shared, box)] = read(x)[within(shared, own)]
     return value
 
 
@@ -123,7 +126,7 @@ def cut(parts: Sequence[Part], box: Box, type: ArrayType, place: Place, may_view
     With `may_view`, so does a larger one on the host, all of which then stays alive.
     """
     type = type.with_shape(tuple(map(len, box)))
-    around = [(own, x) for own, x in parts if _shared(own, box) == box]
+    around = [(own, x) for own, x in parts if overlap(own, box) == box]
     if not around or not type.size:
         return hold(_joined(parts, box, type), type, place)
     own, x = min(around, key=lambda part: place_of(part[1]).device is not place.device)
@@ -132,9 +135,9 @@ def cut(parts: Sequence[Part], box: Box, type: ArrayType, place: Place, may_view
     if isinstance(x.data, Remote):
         x = put(x, Place(place_of(x).device, True))  # So that the slice is taken there, whatever mesh is current.
         with using(EAGER):
-            x = concrete(Slice(tuple(each.start for each in _within(box, own)), type.shape, (1,) * len(box))(x))
+            x = concrete(Slice(tuple(each.start for each in within(box, own)[:-1]), type.shape, (1,) * len(box))(x))
         return put(x, place, type)
-    view = x.known_value()[_within(box, own)]
+    view = x.known_value()[within(box, own)]
     return hold(view if may_view else view.copy(), type, place)
 
 

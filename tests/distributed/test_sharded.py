@@ -20,6 +20,7 @@ from safetensors.numpy import load_file, save_file
 import fjax
 import fjax.numpy as jnp
 from fjax import amp, layers, optim, random, train
+from fjax.backends.cluster.global_arrays import within
 from fjax.distributed import Gathered, ShardedEmbedding, gather, gathering, lookup, shard, unshard
 from fjax.errors import ArgumentError, DTypeError
 from fjax.sharding import Mesh, NamedSharding
@@ -317,13 +318,13 @@ def test_slabs_lie_end_to_end_and_any_runs_fill_any_box(shape):
     everything, flat = tuple(map(range, shape)), whole.reshape(-1)
     halves = [(range(0, 1), *everything[1:]), (range(1, shape[0]), *everything[1:])]
     for most in range(1, whole.size + 2):
-        slabs = [whole[boxes.within(slab, everything)] for slab in boxes.slabs(shape, most, halves)]
+        slabs = [whole[within(slab, everything)] for slab in boxes.slabs(shape, most, halves)]
         assert np.concatenate(slabs, axis=None).tolist() == flat.tolist() and max(x.size for x in slabs) <= most
         box = tuple(range(*sorted(rng.choice(size + 1, 2, replace=False))) for size in shape)
         found, span = np.full(boxes.shape_of(box), -1), boxes.span(box, shape)
         for first in span[::most]:
             boxes.fill(found, box, shape, first, flat[first : first + most])
-        np.testing.assert_array_equal(found, whole[boxes.within(box, everything)])
+        np.testing.assert_array_equal(found, whole[within(box, everything)])
 
 
 def check_layouts(folder):

@@ -7,34 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from fjax.backends.cluster.global_arrays import Box
+from fjax.backends.cluster.global_arrays import Box, box_of, overlap, within
 from fjax.backends.cluster.topology import topology
 from fjax.backends.memory.devices import Device
 from fjax.compiler.array import Array
 from fjax.compiler.config import settings
+from fjax.compiler.ir import ArrayType
 from fjax.compiler.tracing import Tracer
 from fjax.sharding import NamedSharding
-from fjax.sharding._base import Index
 from fjax.sharding._mesh import Mesh
 from fjax.tree_util import tree_leaves
 
 
-def box_of(index: Index, shape: Sequence[Any]) -> Box:
-    return tuple(range(size)[each] for each, size in zip(index, shape))
-
-
 def shape_of(box: Box) -> tuple[int, ...]:
     return tuple(map(len, box))
-
-
-def within(inner: Box, outer: Box) -> Any:
-    """The index of a box in an array that holds a larger one."""
-    return *(slice(x.start - y.start, x.stop - y.start) for x, y in zip(inner, outer)), ...
-
-
-def overlap(first: Box, second: Box) -> Box | None:
-    box = tuple(range(max(x.start, y.start), min(x.stop, y.stop)) for x, y in zip(first, second))
-    return box if all(box) else None
 
 
 def span(box: Box, shape: Sequence[int]) -> range:
@@ -98,7 +84,7 @@ def owners(x: Any) -> dict[Box, Device]:
     """The distinct pieces of an array, each with the first device that holds it."""
     found: dict[Box, Device] = {}
     for device, index in x.sharding.devices_indices_map(x.shape).items():
-        found.setdefault(box_of(index, x.shape), device)
+        found.setdefault(box_of(index, x.type), device)
     return found
 
 
@@ -112,6 +98,7 @@ def needed(leaf: Any) -> Box | None:
     """The least box around all that this process holds of a leaf. None stands for all of it."""
     if not is_split(leaf) or (sharding := sharding_of(leaf)) is None:
         return None
-    own = [box_of(index, leaf.shape) for index in sharding.addressable_devices_indices_map(leaf.shape).values()]
+    type = ArrayType(leaf.shape, leaf.dtype)
+    own = [box_of(index, type) for index in sharding.addressable_devices_indices_map(leaf.shape).values()]
     ends = lambda axis, end: (getattr(box[axis], end) for box in own)
     return tuple(range(min(ends(i, "start")), max(ends(i, "stop"))) for i in range(leaf.ndim))

@@ -9,7 +9,7 @@ import numpy as np
 from fjax._api.config.devices import to_device
 from fjax._api.meshes.assembly import make_array_from_callback
 from fjax._api.shapes import ShapedArray, ShapeDtypeStruct
-from fjax.backends.cluster.global_arrays import Box
+from fjax.backends.cluster.global_arrays import Box, box_of, within
 from fjax.backends.memory import placement
 from fjax.backends.memory.devices import Place, defaults
 from fjax.compiler import dtypes
@@ -171,7 +171,7 @@ def laid_out(value: np.ndarray, type: ArrayType, sharding: NamedSharding, held: 
     held = tuple(map(range, shape)) if held is None else held
 
     def piece(index: Index) -> Array:
-        own = value[boxes.within(boxes.box_of(index, shape), held)]
+        own = value[within(box_of(index, type), held)]
         return Concrete(own, type.with_shape(own.shape))
 
     return make_array_from_callback(shape, sharding, piece)

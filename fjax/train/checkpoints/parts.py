@@ -10,7 +10,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from fjax.backends.cluster.global_arrays import Box
+from fjax.backends.cluster.global_arrays import Box, overlap, within
 from fjax.backends.cluster.topology import topology
 from fjax.train.checkpoints import boxes, durable, format
 from fjax.train.checkpoints.adding import AtomicSave
@@ -38,7 +38,7 @@ class _Slab(NamedTuple):
 def _slabs(name: str, leaf: Leaf, value: Any) -> Iterator[_Slab]:
     owners = boxes.owners(value)
     for box in boxes.slabs(leaf.shape, BLOCK_BYTES // (leaf.dtype.itemsize or 1), owners):
-        ranks = {device.process_index for piece, device in owners.items() if boxes.overlap(piece, box) is not None}
+        ranks = {device.process_index for piece, device in owners.items() if overlap(piece, box) is not None}
         yield _Slab(name, box, ranks.pop() if len(ranks) == 1 else None)
 
 
@@ -60,8 +60,8 @@ class _SlabWriter:
 
     def fragments(self, slab: _Slab) -> _Fragments:
         """What this rank has of a slab."""
-        found = ((boxes.overlap(box, slab.box), box, piece) for box, piece in self.pieces(slab.name).items())
-        return [(common, piece[boxes.within(common, box)]) for common, box, piece in found if common is not None]
+        found = ((overlap(box, slab.box), box, piece) for box, piece in self.pieces(slab.name).items())
+        return [(common, piece[within(common, box)]) for common, box, piece in found if common is not None]
 
     def write(self, slabs: Iterable[tuple[_Slab, _Fragments]]) -> None:
         with _open(self.path) as file:
@@ -69,7 +69,7 @@ class _SlabWriter:
                 leaf = self.leaves[slab.name]
                 content = np.empty(boxes.shape_of(slab.box), leaf.dtype)
                 for box, fragment in fragments:
-                    content[boxes.within(box, slab.box)] = fragment
+                    content[within(box, slab.box)] = fragment
                 file.seek(self.starts[slab.name] + boxes.span(slab.box, leaf.shape).start * content.itemsize)
                 self.checksums[slab] = format.write_elements(file, content)
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from fjax._kit.conventions import to_step
+from fjax.backends.cluster.global_arrays import within
 from fjax.compiler.array import Array
 from fjax.compiler.errors import ArgumentError
 from fjax.train.checkpoints import boxes, leaves, renaming
@@ -119,7 +120,7 @@ def _into(
             fault = "wrong dtype"
         elif saved.dtype != goal.dtype or not problems:  # After a problem, only what may have another is read.
             if (box := boxes.needed(values[path])) is not None and value is not None:
-                value = value[boxes.within(box, tuple(map(range, goal.shape)))].copy()
+                value = value[within(box, tuple(map(range, goal.shape)))].copy()
             value = leaves.converted(reader.read(name, box) if value is None else value, goal)
             if value is None:
                 fault = "does not fit"
