@@ -165,6 +165,13 @@ def put(x: Concrete, place: Place, type: ArrayType | None = None) -> Concrete:
     return hold(x.known_value().reshape(static(type.shape)), type, place)
 
 
+def whole_value(x: Array, use: str) -> np.ndarray:
+    """The elements, for an operation that all ranks call. If processes share the array, they gather it."""
+    if type(x) is Concrete and (place := place_of(x)).is_global and place.sharding.mesh.is_multi_process:
+        x = put(x, unsplit(place))
+    return x.known_value(use)
+
+
 def moved(x: Concrete, place: Place) -> Concrete:
     """`put`, unless the array is there already."""
     x.live_data()

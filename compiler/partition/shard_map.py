@@ -20,10 +20,10 @@ from fjax.compiler.primitives.calls import Call, check_operands, nonzero
 from fjax.compiler.primitives.variance import DeviceMap, Variance, settled, variance_of_outputs
 from fjax.compiler.symbolic.dims import Dim, product
 from fjax.compiler.tracing import state, trace_closed
-from fjax.compiler.transforms.batch import batch_program
+from fjax.compiler.transforms.batch import batch_program, uses_axis
 from fjax.compiler.transforms.forward import jvp_program
 from fjax.compiler.transforms.linear import known_operands, linear_flags, split_linear, transpose_program
-from fjax.compiler.transforms.prune import drop_dead_code, prune
+from fjax.compiler.transforms.prune import drop_dead_code, has_effects, prune
 
 _ONE_RANK = Grid((), (), (0,))
 
@@ -49,6 +49,7 @@ class ShardMap(Manual, DeviceMap):
     processes: int = field(default=1, repr=False)
     enclosing: Axes = field(default=(), repr=False)  # The axes of the maps around it.
     mesh: Any = field(default=None, repr=False)  # Whose devices it is meant for.
+    is_batched: bool = field(default=False, repr=False)  # By `vmap`, whose axis may be split over those that are idle.
 
     @cached_property
     def program(self) -> Program:
@@ -142,7 +143,7 @@ class ShardMap(Manual, DeviceMap):
         inside = [
             views.move_axis(x, 0, len(names)) if on else x for x, names, on in zip(operands, self.in_axes, mapped)
         ]
-        results = zip(replace(self, block=block).bind(*inside), self.out_axes, flags)
+        results = zip(replace(self, block=block, is_batched=True).bind(*inside), self.out_axes, flags)
         return [views.move_axis(x, len(names), 0) if on else x for x, names, on in results], flags
 
     def prune(self, used: Flags, operand_count: int) -> tuple[Primitive, Flags, Flags]:
@@ -152,10 +153,20 @@ class ShardMap(Manual, DeviceMap):
         in_axes, out_axes = tuple(chosen(self.in_axes, needed)), tuple(chosen(self.out_axes, used))
         return replace(self, block=block, in_axes=in_axes, out_axes=out_axes), needed, used
 
+    @cached_property
+    def _idle(self) -> Variance:
+        """The axes that it leaves to the partitioner, since all positions along them would do the same."""
+        if not self.is_batched or self.layout:
+            return Variance()
+        steps = [equation.primitive for equation in self._settled_block.equations]
+        unnamed = self.names.difference(*self.in_axes, *self.out_axes)
+        return Variance(name for name in unnamed if not any(has_effects(x) or uses_axis(x, name) for x in steps))
+
     def _spanning(self, grid: Grid) -> dict[Hashable, Axes]:
         """The grid's axes that each of its own lies along. Those of a grid for another mesh may not fit."""
         several = tuple(name for name, size in zip(grid.names, grid.sizes) if size > 1)
-        wanted = lambda name: several if self.layout == "all" else (name,) * (name in several and not self.layout)
+        named = set(several) - self._idle
+        wanted = lambda name: several if self.layout == "all" else (name,) * (name in named and not self.layout)
         return {name: wanted(name) if size % grid.size(wanted(name)) == 0 else () for name, size in self.axes}
 
     def _leading(self, grid: Grid, names: Axes) -> Split:

@@ -3,7 +3,7 @@
 Which do is found from the whole program of one device, and `Vary` and `Follow` wait for that.
 """
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -160,25 +160,61 @@ def variance_of_outputs(program: Program, inputs: tuple[Variance, ...]) -> tuple
     return tuple(found.get(atom, _NONE) for atom in program.outputs)
 
 
-# For the trace of each map that checks what varies, the variance of its inputs.
-traced_inputs = WeakKeyDictionary[Trace, Mapping[Var, Variance | None]]()
+class _Progress:
+    """What varies among a trace's variables, as far as so many of its equations show. None stands for unknown."""
+
+    def __init__(self) -> None:
+        self.known, self.count, self.is_outermost_map = dict[Atom, Variance | None](), 0, False
 
 
-def variance_of(x: Array) -> Variance | None:
-    """That of a value while its map is traced. In a further function, loop or branch, it is not known yet."""
+_progress = WeakKeyDictionary[Trace, _Progress]()
+
+
+def enter_outermost_map() -> None:
+    """Nothing varies in the traces around the current one."""
+    _progress.setdefault(state.trace, _Progress()).is_outermost_map = True
+
+
+def _is_outside_maps(trace: Trace) -> bool:
+    inner, has_left = state.trace, False
+    while inner is not trace and inner is not EAGER:
+        inner, has_left = inner.parent, has_left or (inner in _progress and _progress[inner].is_outermost_map)
+    return has_left and inner is trace
+
+
+def declare_variance(values: Sequence[object], variances: Sequence[Variance | None]) -> None:
+    """Says what varies in values that stand for others, as the inputs of a function that is being traced do."""
+    for x, variance in zip(values, variances):
+        while isinstance(x, Dual):
+            x = x.primal
+        if isinstance(x, ProgramTracer) and variance_of(x) is None:
+            _progress[x.owner].known[x.variable] = variance
+
+
+def variance_of(x: object) -> Variance | None:
+    """That of a value while its map is traced. None if it depends on an input that nothing has declared."""
     if isinstance(x, Dual):
         return variance_of(x.primal)
-    if not isinstance(x, ProgramTracer):
+    if not isinstance(x, ProgramTracer) or _is_outside_maps(trace := x.owner):
         return _NONE
-    if (given := traced_inputs.get(trace := x.owner)) is None:
-        enclosing: Trace = trace
-        while enclosing is not EAGER and enclosing not in traced_inputs:
-            enclosing = enclosing.parent
-        return _NONE if enclosing is EAGER else None
-    inputs = {var: variance_of(value) for value, var in trace.captured.values()} | dict(given)
-    if len(known := tuple(each for each in inputs.values() if each is not None)) < len(inputs):
-        return None
-    return variance_of_outputs(Program(inputs, trace.equations, [x.variable]), known)[0]
+    progress = _progress.setdefault(trace, _Progress())
+    if x.variable not in (known := progress.known):
+        known |= {var: variance_of(value) for value, var in trace.captured.values() if var not in known}
+        for equation in trace.equations[progress.count :]:
+            found = (known.get(atom) for atom in equation.inputs if isinstance(atom, Var))
+            if None not in found:
+                operands = tuple(known.get(atom) or _NONE for atom in equation.inputs)
+                known.update(zip(equation.outputs, _flow(equation, operands).results))
+        progress.count = len(trace.equations)
+    return known.get(x.variable)
+
+
+def varying(x: Array, variance: Variance | None) -> Array:
+    """The same value, which varies along at least these axes."""
+    for name, size in settings().checked_axes:
+        if variance and name in variance and (own := variance_of(x)) is not None and name not in own:
+            x = Vary(name, size)(x)
+    return x
 
 
 class Site(NamedTuple):

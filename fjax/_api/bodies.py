@@ -7,9 +7,11 @@ from fjax._api.arguments import Flattened, Function, argument_names, flatten_arr
 from fjax._api.shapes import with_typed_shardings
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array
+from fjax.compiler.config import settings
 from fjax.compiler.errors import DTypeError, ShapeError
 from fjax.compiler.ir import ArrayType, Program, Var
 from fjax.compiler.primitives.elementwise import convert
+from fjax.compiler.primitives.variance import Variance, variance_of, varying
 from fjax.compiler.tracing import Closure, trace_program
 from fjax.tree_util import PyTreeDef, tree_flatten, treedef_tuple
 from fjax.tree_util._structure import check_same_structure
@@ -47,6 +49,7 @@ def trace_body(
     """
     carry, structure = flatten_arrays(init, "carry", loop)
     where, count = f"the body of {loop}", len(carry)
+    variances = list[Variance | None]()  # Of the next carry, inside a `shard_map` that checks them.
 
     def flat(*inputs: Array) -> list[Array]:
         following, rest = step(structure.unflatten(inputs[:count]), *inputs[count:])
@@ -54,6 +57,8 @@ def trace_body(
         if found != structure:
             advice = "The body must return a carry with the containers of the one that it takes."
             check_same_structure(init, following, f"the initial carry of {loop}", "the one from its body", advice)
+        if settings().checked_axes:
+            variances[:] = map(variance_of, results)
         return [*results, *rest]
 
     while True:
@@ -63,6 +68,7 @@ def trace_body(
         found = closure.program.output_types[:count]
         # A Python number such as 0 takes the dtype that the body gives it. It is then no longer weak, so this ends.
         promoted = [_promoted(x, type) for x, type in zip(carry, found)]
+        promoted = list(map(varying, promoted, variances)) or promoted
         if all(new is old for new, old in zip(promoted, carry)):
             break
         carry = promoted

@@ -1,6 +1,6 @@
 """Arrays known by their types alone."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
 from inspect import isfunction
 from typing import Any, Self
@@ -120,8 +120,8 @@ class ShapeDtypeStruct(_Described):
 class ShapedArray(_Described):
     """An abstract value: what `typeof` gives."""
 
-    __slots__ = ("_of",)
-    _of: Array  # The value, inside a `shard_map` that checks what varies.
+    __slots__ = ("_varying",)
+    _varying: frozenset[Hashable] | None  # If that is known.
 
     def __init__(
         self,
@@ -133,8 +133,15 @@ class ShapedArray(_Described):
         manual_axis_type: Any = None,
         memory_space: Any = None,
     ) -> None:
-        """The last two are hints."""
+        """`memory_space` is a hint."""
         self.shape, self.dtype, self.weak_type, self._sharding = tuple(shape), _shown_dtype(dtype), weak_type, sharding
+        self._varying = getattr(manual_axis_type, "varying", None)
+
+    def update(self, **changes: Any) -> Self:
+        """A copy with another `shape`, `dtype`, `weak_type`, `sharding` or `manual_axis_type`."""
+        copy = super().update(**changes)
+        copy._varying = copy._varying if "manual_axis_type" in changes else self._varying
+        return copy
 
     @property
     def sharding(self) -> Any:
@@ -146,17 +153,14 @@ class ShapedArray(_Described):
     @property
     def manual_axis_type(self) -> Any:
         """The axes along which it varies, inside a `shard_map` that checks them."""
-        from fjax.compiler.primitives.variance import variance_of
         from fjax.sharding._named import ManualAxisType
 
-        if not settings().checked_axes:
-            return ManualAxisType()
-        if not hasattr(self, "_of") or (varying := variance_of(self._of)) is None:
+        if self._varying is None and settings().checked_axes:
             raise UnsupportedError(
-                "in a loop, a branch or a jitted function, fjax finds out what varies only once it has traced them.",
-                'Call `lax.pcast(x, axis, to="varying")` without asking: it accepts a value that varies already.',
+                f"fjax does not know yet along which axes this {self} varies.",
+                'Ask about an array that it comes from. `lax.pcast(x, axis, to="varying")` accepts one that varies.',
             )
-        return ManualAxisType(varying=varying)
+        return ManualAxisType(varying=self._varying or frozenset())
 
     mat = manual_axis_type
 
@@ -194,8 +198,11 @@ def typeof(x: Any, /) -> ShapedArray:
     """The shape, dtype and weakness of an array, a number or a `ShapeDtypeStruct`."""
     type = x.type if isinstance(x, Array) else types_of([x], lambda: ["`x`"], "typeof")[0]
     aval = ShapedArray(type.shape, type.dtype, type.weak, sharding=mesh_shardings([x])[0] if meshes else None)
-    if meshes and settings().checked_axes and isinstance(x, Array):
-        aval._of = x
+    if meshes and (now := settings()).checked_axes and not isinstance(x, _Described):
+        from fjax.compiler.primitives.variance import variance_of
+
+        mapped = {*dict(now.checked_axes), *getattr(now.abstract_mesh, "manual_axes", ())}  # And not those of `vmap`.
+        aval._varying = (found := variance_of(x)) and found & mapped
     return aval
 
 
@@ -234,25 +241,28 @@ def describe_results(program: Program, shardings: Sequence[Any], on_devices: boo
 def with_typed_shardings(
     function: FlatFunction, leaves: Sequence[Any], stacks: Sequence[Array] = ()
 ) -> tuple[FlatFunction, tuple[Any, ...]]:
-    """The function, for tracing with inputs whose types hold the leaves' shardings; and those, if there are any.
+    """The function, for tracing with inputs whose types say how the leaves lie on a mesh; and that, as a key.
 
     Rows of the `stacks` follow the leaves.
     """
     if not meshes:
         return function, ()
-    from fjax._api.meshes.staging import declaring, in_types, row_shardings
+    from fjax._api.meshes.staging import declaring, in_types, row_shardings, variances_of
 
-    shardings = (*in_types(leaves), *row_shardings(stacks))
-    return (declaring(function, shardings), shardings) if any(shardings) else (function, ())
+    shardings, variances = (*in_types(leaves), *row_shardings(stacks)), variances_of([*leaves, *stacks])
+    if not any(shardings) and not variances:
+        return function, ()
+    return declaring(function, shardings, variances), (*shardings, *variances)
 
 
 def retyping(originals: Sequence[Any]) -> Callable[[Sequence[Any]], Sequence[Any]]:
-    """Gives later values, such as tangents, the shardings that the types of these hold. They may be None."""
+    """Gives later values, such as tangents, what the types of these say about a mesh. They may be None."""
     if not meshes:
         return _as_they_are
-    from fjax._api.meshes.staging import in_types, retyped
+    from fjax._api.meshes.staging import in_types, retyped, variances_of
 
-    return partial(retyped, shardings) if any(shardings := in_types(originals)) else _as_they_are
+    shardings, variances = in_types(originals), variances_of(originals)
+    return partial(retyped, shardings, variances) if any(shardings) or variances else _as_they_are
 
 
 def _as_they_are(values: Sequence[Any]) -> Sequence[Any]:

@@ -129,7 +129,8 @@ def map_axis(
         if meshes:
             from fjax._api.meshes import staging
 
-            function = staging.declaring(flat, spread(staging.row_shardings(arrays), mapped))
+            variances = staging.variances_of(merge(mapped, arrays, others(leaves, mapped)))
+            function = staging.declaring(flat, spread(staging.row_shardings(arrays), mapped), variances)
         arguments = merge(mapped, arrays, others(leaves, mapped))
         results, are_mapped = (on_devices or batch.vmap)(function, arguments, mapped, size, where, names, axis_name)
 
@@ -149,6 +150,8 @@ def map_axis(
                 )
             if meshes and spmd_axis_name is not None:
                 result = staging.split_first_axis(result, spmd_axis_name)
+            elif meshes and not on_devices:
+                result = staging.split_as_mapped(result, arrays)
             results[position] = views.move_axis(result, 0, operator.index(axis) % result.ndim)
         return flat.result_structure.unflatten(results)
 

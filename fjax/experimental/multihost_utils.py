@@ -9,7 +9,7 @@ from fjax._api.arguments import flatten_arrays
 from fjax._api.config.devices import placed
 from fjax._base.namespaces import explain_missing_names
 from fjax.backends.cluster.topology import topology
-from fjax.backends.memory.placement import place_of, put, unsplit
+from fjax.backends.memory.placement import whole_value
 from fjax.compiler.array import Array, Concrete
 from fjax.compiler.errors import ArgumentError
 from fjax.compiler.lists import chosen, merge, others
@@ -56,7 +56,7 @@ def process_allgather(in_tree: Any, tiled: bool = False) -> Any:
     are_global = [isinstance(x, Concrete) and not x.is_fully_addressable for x in arrays]
     if any(are_global) and not tiled:
         raise ArgumentError("process_allgather cannot stack an array that processes share.", "Pass `tiled=True`.")
-    wholes = [np.array(put(concrete(x), unsplit(place_of(x))).known_value()) for x in chosen(arrays, are_global)]
+    wholes = [np.array(whole_value(x, "array")) for x in chosen(arrays, are_global)]
     leaves, _, purpose = _flattened(others(arrays, are_global), "process_allgather")
     join = lambda parts: np.concatenate(parts) if tiled and parts[0].ndim else np.stack(parts)
     joined = list(map(join, zip(*gather_objects(leaves, purpose))))

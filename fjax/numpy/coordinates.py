@@ -17,6 +17,7 @@ from fjax._base.operands import (
     to_ints,
     to_shape,
 )
+from fjax.backends.memory.placement import whole_value
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array
 from fjax.compiler.errors import ArgumentError, DTypeError, ShapeError
@@ -123,7 +124,7 @@ def unravel_index(indices: ArrayLike, shape: Any) -> Positions:
 
 def bounded(name: str, positions: Array, extent: Any, mode: str) -> Array:
     """Positions from 0 up to `extent`, by the mode "clip", "wrap" or "raise". The last needs them concrete."""
-    if mode == "raise" and not ((known := positions.known_value("number")) >= 0).all() & (known < extent).all():
+    if mode == "raise" and not ((known := whole_value(positions, "number")) >= 0).all() & (known < extent).all():
         raise ArgumentError(f"{name} got a position outside 0 to {extent - 1}.", 'Pass `mode="clip"` or `mode="wrap"`.')
     return clip(positions, 0, extent - 1) if mode == "clip" else positions % extent if mode == "wrap" else positions
 

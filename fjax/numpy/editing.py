@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from fjax._base.operands import ArrayLike, Axes, check_choice, refuse_in_place, reject, to_axes, to_int
+from fjax.backends.memory.placement import whole_value
 from fjax.compiler import dtypes, promotion
 from fjax.compiler.array import Array, Concrete
 from fjax.compiler.errors import IndexingError, ShapeError
@@ -100,7 +101,7 @@ def delete(
     if isinstance(positions, Array) and not isinstance(positions, Concrete) and assume_unique_indices:
         kept = views.full((extent,), True, dtypes.BOOL).at[to_index(positions, extent)].set(False, mode="clip")
         return take(x, nonzero(kept, size=max(extent - len(ravel(positions)), 0))[0], axis, mode="clip")
-    known = positions.known_value("index") if isinstance(positions, Array) else np.asarray(positions)
+    known = whole_value(positions, "index") if isinstance(positions, Array) else np.asarray(positions)
     try:
         return take(x, np.delete(np.arange(extent), known if known.size else []), axis, mode="clip")
     except (IndexError, ValueError) as error:
@@ -136,7 +137,7 @@ def trim_zeros(filt: ArrayLike, trim: str = "fb", axis: Axes = None) -> Array:
     check_choice("the ends to trim", trim.lower(), ("fb", "bf", "f", "b"))
     x = to_array(filt)
     index = [slice(None)] * x.ndim
-    found = np.nonzero(np.atleast_1d(x.known_value("index")))
+    found = np.nonzero(np.atleast_1d(whole_value(x, "index")))
     for each in to_axes(axis, x.ndim):
         start, stop = (int(found[each].min()), int(found[each].max()) + 1) if found[each].size else (0, 0)
         index[each] = slice(start if "f" in trim.lower() else 0, stop if "b" in trim.lower() or not stop else None)

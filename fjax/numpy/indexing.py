@@ -6,7 +6,7 @@ import numpy as np
 
 from fjax._api.config.devices import beside
 from fjax._base.operands import ArrayLike, to_dim
-from fjax.backends.memory.placement import is_bare
+from fjax.backends.memory.placement import is_bare, whole_value
 from fjax.compiler import dtypes, promotion
 from fjax.compiler.array import Array, advice_on, scalar
 from fjax.compiler.errors import ConcretizationTypeError, IndexingError, NonConcreteBooleanIndexError, ShapeError
@@ -57,7 +57,7 @@ def _range(part: slice, extent: Dim) -> _Range:
 
 def _mask(part: Array) -> np.ndarray:
     try:
-        return part.known_value("array")
+        return whole_value(part, "array")
     except ConcretizationTypeError:
         raise NonConcreteBooleanIndexError(
             f"a traced {part.type} cannot be an index, since the result's shape would depend on its values.",

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from fjax._base.operands import ArrayLike, check_choice, to_int
+from fjax.backends.memory.placement import whole_value
 from fjax.compiler import dtypes, promotion
 from fjax.compiler.array import Array
 from fjax.compiler.errors import ArgumentError, ShapeError
@@ -40,7 +41,7 @@ def _order(value: int, role: str) -> int:
 
 def _trimmed(p: Array, tolerance: float = 0) -> Array:
     """Without its leading zeros."""
-    found = np.flatnonzero(~(abs(p) <= tolerance).known_value("index"))
+    found = np.flatnonzero(~whole_value(abs(p) <= tolerance, "index"))
     return p[found[0] if found.size else len(p) :]
 
 

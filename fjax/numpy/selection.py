@@ -6,6 +6,7 @@ import numpy as np
 
 from fjax._api.config.devices import beside, placed
 from fjax._base.operands import ArrayLike, check_choice, is_sequence, refuse_in_place, reject, to_axis, to_dim
+from fjax.backends.memory.placement import whole_value
 from fjax.compiler import dtypes, promotion
 from fjax.compiler.array import Array
 from fjax.compiler.errors import ArgumentError, ConcretizationTypeError, IndexingError, ShapeError
@@ -120,7 +121,7 @@ def repeat(
         return placed(views.reshape(copies, replaced(x.shape, [axis], [extent * count])), out_sharding, "repeat")
     counts = to_index(as_integers(repeats), extent, wrap=False)
     if total_repeat_length is None:
-        given = to_array(repeats).known_value("index").astype(np.int64)  # Under `jit`, widening has traced `counts`.
+        given = whole_value(to_array(repeats), "index").astype(np.int64)  # Under `jit`, widening has traced `counts`.
         known = np.broadcast_to(given, static(views.broadcast_to(counts, (extent,)).shape))
         if (known < 0).any():
             raise ArgumentError(f"elements cannot be repeated {known.min()} times.", "Pass counts of 0 or more.")
@@ -146,7 +147,7 @@ def true_positions(name: str, mask: Array, size: Dim | None) -> Array:
             raise ArgumentError(f"{name} cannot give {size} results.", "Pass a size of 0 or more.")
         return convert(_owners(convert(mask, dtypes.INT32), size), dtypes.default("i"))
     try:
-        return beside(asarray(np.flatnonzero(mask.known_value("index")), dtypes.default("i")), mask)
+        return beside(asarray(np.flatnonzero(whole_value(mask, "index")), dtypes.default("i")), mask)
     except ConcretizationTypeError:
         raise ConcretizationTypeError(
             f"the shape of {name}'s result depends on values that are only being traced.",

@@ -211,6 +211,36 @@ def test_a_mesh_of_gpus_keeps_its_arrays_on_them():
         holds(jnp.zeros_like(w), 0 * W, w.sharding)
 
 
+def check_shapes_from_values(mesh):
+    """Each needs all of an array on the host."""
+    x, counts = on(mesh, X, "x", "y"), on(mesh, COUNTS := np.array([0, 3, 1, 0], "int32"), "x")
+    holds(x[x % 3 == 0], X[X % 3 == 0])
+    holds(jnp.nonzero(counts)[0], [1, 2])
+    holds(jnp.delete(x, counts, 0), np.delete(X, COUNTS, 0))
+    holds(jnp.repeat(x, counts, 1), np.repeat(X, COUNTS, 1))
+    holds(jnp.trim_zeros(counts), [3, 1])
+    holds(jnp.choose(counts, list(W)), np.choose(COUNTS, W))
+
+
+def check_exported(mesh):
+    exported = fjax.export.export(fjax.jit(lambda x: x @ W))(
+        fjax.ShapeDtypeStruct(fjax.export.symbolic_shape("n, 4"), "f")
+    )
+    holds(exported.call(x := on(mesh, X, "x")), X @ W, x.sharding)
+
+
+def test_an_exported_function_is_partitioned(mesh):
+    check_exported(mesh)
+
+
+def test_vmap_splits_its_results_as_the_explicit_axes_do_its_arguments(mesh):
+    with fjax.set_mesh(fjax.make_mesh((2, 2), ("x", "y"))):
+        f = fjax.vmap(lambda row: (jnp.ones(2), fjax.grad(lambda y: y[1])(row)), out_axes=(1, 0))
+        for ones, picks in (f(x := fjax.device_put(X, P("x"))), fjax.jit(f)(x)):
+            holds(ones, np.ones((2, 8)), x.sharding.update(spec=P(None, "x")))
+            holds(picks, np.eye(4)[[1] * 8], x.sharding)
+
+
 def check_irregular_meshes():
     """Processes that have unequal numbers of its devices, or devices that do not lie together."""
     rows = np.arange(24.0).reshape(12, 2)
@@ -229,6 +259,8 @@ def work_in_a_job(local):
     check_jit(mesh)
     check_eager(mesh)
     check_explicit()
+    check_shapes_from_values(mesh)
+    check_exported(mesh)
     if local > 1:
         check_irregular_meshes()
 

@@ -18,7 +18,7 @@ from fjax.compiler.partition import Grid, partition, whole
 from fjax.compiler.tracing import trace_closed
 from fjax.compiler.transforms.prune import drop_dead_code
 from fjax.errors import ArgumentError, UnsupportedError
-from fjax.experimental import multihost_utils
+from fjax.experimental import checkify, multihost_utils
 from fjax.sharding import AbstractMesh, Mesh
 
 X = np.random.default_rng(0).standard_normal((4, 4, 8), np.float32)
@@ -206,16 +206,80 @@ def test_every_device_calls_back_even_with_what_all_share():
     assert seen == [4] * 4
 
 
-def test_a_type_says_what_varies_or_that_it_is_not_known():
-    varying = lambda x: set(fjax.typeof(x).mat.varying)
+def varying(x):
+    return "".join(sorted(fjax.typeof(x).mat.varying))
 
+
+def test_a_type_says_what_varies():
     def f(x, w):
-        assert list(map(varying, (x, w, jnp.ones(2), lax.psum(x @ w, "y")))) == [{"x", "y"}, set(), set(), {"x"}]
-        fjax.grad(lambda y: 1.0 * (varying(y * lax.axis_index("y")) == {"y"} or pytest.fail()))(w)
+        assert list(map(varying, (x, w, jnp.ones(2), 1.0, lax.psum(x @ w, "y")))) == ["xy", "", "", "", "x"]
+        fjax.grad(lambda y: 1.0 * (varying(y * lax.axis_index("y")) == "y" or pytest.fail()))(w)
         with pytest.raises(UnsupportedError, match="pcast"):
-            fjax.jit(varying)(x)
+            varying(fjax.ShapeDtypeStruct((), "float32"))
 
     fjax.eval_shape(fjax.shard_map(f, mesh=SQUARE, in_specs=(P(BOTH), P()), out_specs=P()), X, W)
+
+
+NESTINGS = {
+    "jit": fjax.jit,
+    "checkpoint": fjax.checkpoint,
+    "vmap": lambda f: lambda x: fjax.vmap(lambda y: f(y + 0 * lax.axis_index("v")), axis_name="v")(x[None])[0],
+    "closure": lambda f: lambda x: fjax.jit(lambda: f(x))(),
+    "cond": lambda f: lambda x: lax.cond(True, f, f, x),
+    "rows": lambda f: lambda x: lax.map(f, x[None])[0],
+    "carry": lambda f: lambda x: lax.scan(lambda y, _: (x, f(y)), jnp.zeros(x.shape), length=2)[1][1],
+}
+
+
+@pytest.mark.parametrize("nesting", NESTINGS.values(), ids=NESTINGS)
+def test_a_type_says_what_varies_in_an_inner_function(nesting):
+    total = nesting(lambda y: lax.psum(y, tuple(varying(y))))
+    mapped = fjax.shard_map(
+        lambda *xs: tuple(map(total, xs)), mesh=SQUARE, in_specs=(P(BOTH), P("y"), P()), out_specs=P()
+    )
+    x = np.arange(4.0, dtype="float32")
+    close(reference(mapped, x, x[2:], x[3:]), list(np.array([[6], [5], [3]])))
+
+
+def test_a_type_says_what_varies_in_a_custom_rule():
+    seen = set()
+    scale, halve = fjax.custom_vjp(jnp.multiply), fjax.custom_jvp(lambda x: x / 2)
+    halve.defjvps(lambda t, _, x: seen.add(("jvp", varying(x), varying(t))) or t / 2)
+
+    def backward(saved, g):
+        x, w = saved
+        seen.add(tuple(map(varying, (x, w, g))))
+        return g * w, lax.psum(g * x, tuple(set(varying(g)) - set(varying(w))))
+
+    scale.defvjp(lambda x, w: (x * w, (x + 0, w + 0)), backward)
+    mapped = fjax.shard_map(lambda x, w: halve(scale(x, w)), mesh=SQUARE, in_specs=(P(BOTH), P("y")), out_specs=P(BOTH))
+    found = reference(fjax.grad(lambda w: mapped(jnp.arange(4.0), w).sum()), np.ones(2, "float32"))
+    assert seen == {("jvp", "xy", "xy"), ("xy", "y", "xy")}
+    close(found, np.array([1, 2]))
+
+
+def test_the_axis_of_a_vmap_stays_split_along_an_axis_that_the_map_leaves_idle():
+    product = fjax.shard_map(
+        lambda x, w: lax.psum(x @ w, "y"), mesh=SQUARE, in_specs=(P(None, "y"), P("y")), out_specs=P()
+    )
+    batched, splits = fjax.vmap(product, (0, None), spmd_axis_name="x"), [(("x",), (), ("y",)), (("y",), ())]
+    found, own = on_grid(batched, EACH, X, W, splits=splits)
+    close(found, X @ W)
+    assert sent(own) == [("rank_reduce", 2, X.size // 2)]
+    gradient = lambda f: fjax.grad(lambda x, w: jnp.sin(f(x, w)).sum(), (0, 1))
+    found, own = on_grid(gradient(batched), EACH, X, W, splits=splits)
+    close(found, reference(gradient(jnp.matmul), X, W))
+    assert {name for name, _, _ in sent(own)} == {"rank_reduce"}
+
+
+def test_checkify_keeps_the_collectives_of_a_custom_rule():
+    shifted = fjax.custom_vjp(lambda x: x)
+    shifted.defvjp(lambda x: (x, None), lambda _, g: (lax.ppermute(g, "i", [(i, (i + 1) % 4) for i in range(4)]),))
+    f = lambda x: checkify.check(jnp.all(x < 9), "too large") or shifted(x)
+    checked = checkify.checkify(fjax.shard_map(f, mesh=LINE, in_specs=P("i"), out_specs=P("i")))
+    x = np.arange(4.0, dtype="float32")
+    found, _ = on_grid(fjax.grad(lambda x: checked(x)[1] @ jnp.arange(4.0)), Grid(("i",), (4,), (0, 1, 2, 3)), x)
+    close(found, np.roll(x, 1))
 
 
 def compare_on_all_devices():

@@ -31,7 +31,7 @@ from fjax.compiler.primitives import views
 from fjax.compiler.primitives.calls import Call
 from fjax.compiler.primitives.collectives import unbound
 from fjax.compiler.primitives.custom import CustomFunction
-from fjax.compiler.primitives.variance import Vary, traced_inputs, variance_of
+from fjax.compiler.primitives.variance import Vary, declare_variance, enter_outermost_map, variance_of
 from fjax.compiler.symbolic.dims import Shape
 from fjax.compiler.tracebacks import boundary
 from fjax.compiler.tracing import (
@@ -148,10 +148,10 @@ class _Call:
 
         def body(*blocks: ProgramTracer) -> Sequence[Array]:
             declare(blocks, [(sharding := sharding_of(x)) and without_axes(sharding, self.sizes) for x in traced])
-            own = zip(blocks, map(variance_of, traced), traced_splits)
-            traced_inputs[state.trace] = {
-                block.variable: None if outer is None else outer.union(*each) for block, outer, each in own
-            }
+            if not settings().checked_axes:
+                enter_outermost_map()
+            own = zip(map(variance_of, traced), traced_splits)
+            declare_variance(blocks, [None if outer is None else outer.union(*each) for outer, each in own])
             with changed(**self.inside), naming_axes((*state.axes, *self.sizes.items())):
                 results = flat(
                     *merge(given, merge(is_traced, blocks, others(arrays, is_traced)), others(leaves, given))

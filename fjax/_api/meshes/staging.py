@@ -14,6 +14,7 @@ from fjax.compiler.config import settings
 from fjax.compiler.errors import ArgumentError
 from fjax.compiler.ir import Program
 from fjax.compiler.lists import chosen, merge, others
+from fjax.compiler.primitives.variance import Variance, declare_variance, variance_of
 from fjax.compiler.tracing import FlatFunction
 from fjax.sharding._named import NamedSharding, PartitionSpec
 
@@ -62,8 +63,14 @@ def gradient_shardings(primals: Sequence[Array]) -> Shardings:
     ]
 
 
-def retyped(shardings: Shardings, values: Sequence[Any]) -> list[Any]:
-    """The values, with the shardings from `in_types`."""
+def variances_of(leaves: Sequence[Any]) -> tuple[Variance | None, ...]:
+    """The rest of their types, inside a `shard_map` that checks what varies."""
+    return tuple(map(variance_of, leaves)) if settings().checked_axes else ()
+
+
+def retyped(shardings: Shardings, variances: Sequence[Variance | None], values: Sequence[Any]) -> list[Any]:
+    """The values, with the types from `in_types` and `variances_of`."""
+    declare_variance(values, variances)
     is_due = lambda x, each: each and x is not None and in_types([x]) != (each,)
     return [
         placed(x, _as_constraint(each), "a custom derivative") if is_due(x, each) else x
@@ -71,11 +78,12 @@ def retyped(shardings: Shardings, values: Sequence[Any]) -> list[Any]:
     ]
 
 
-def declaring(function: FlatFunction, shardings: Shardings) -> FlatFunction:
-    """The function, for tracing with arguments that have these shardings."""
+def declaring(function: FlatFunction, shardings: Shardings, variances: Sequence[Variance | None]) -> FlatFunction:
+    """The function, for tracing with arguments that have these shardings, and that vary so."""
 
     def declared(*inputs: Array) -> Sequence[Array]:
         declare(inputs, shardings)
+        declare_variance(inputs, variances)
         return function(*inputs)
 
     return declared
@@ -132,3 +140,13 @@ def split_first_axis(x: Array, axis_name: Hashable) -> Array:
             "Keep that axis of the mesh out of the function's own shardings.",
         )
     return placed(x, sharding._with_splits((names, *rest)), "vmap")
+
+
+def split_as_mapped(x: Array, mapped: Sequence[Array]) -> Array:
+    """A stacked result of `vmap`, whose first axis lies over the explicit axes that those of its arguments do."""
+    for argument, sharding, typed in zip(mapped, shardings_of(mapped), in_types(mapped)):
+        if sharding and typed and (names := typed._splits(argument.ndim)[0]):
+            own = in_type(sharding_of(x), x.ndim)._splits(x.ndim)
+            if not own[0] and set(names).isdisjoint(rest := sum(own, ())) and set(rest) <= set(typed.mesh.axis_names):
+                return placed(x, _as_constraint(sharding._with_splits((names, *own[1:]))), "vmap")
+    return x
