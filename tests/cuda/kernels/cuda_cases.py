@@ -155,13 +155,13 @@ CASES = {
     "scattered shorts": (r"combine_atomically\(Max", *scatter("max", (), np.int16)),
     "loop in one kernel": (r"turn1 < 12", *with_gradients(recurrent, floats(12, 3, 16), floats(16, 16))),
     "loop of rows": (r"loop_", *with_gradients(recurrent, floats(5, 80, 64), floats(64, 64))),
-    "loop on the host": (
-        r"repeat \d times",
+    "loop of all blocks": (
+        r"cooperative_",
         *with_gradients(recurrent, floats(5, 16, 512), Draw((512, 512), -0.5, 0.5)),
     ),
     "short while": (r"break;", newton, Draw((50,), 1.0, 9.0)),
-    "long while": (r"stop unless", newton, Draw((20_000,), 1.0, 9.0)),
+    "long while": (r"grid.is_stopped", newton, Draw((20_000,), 1.0, 9.0)),
     "many turns": (r"stop unless", lambda m, n: m.lax.fori_loop(0, 40_000, lambda i, x: x + i, n), integers()),
     "branches in one kernel": (r"bytes:\n// steps.*\n$", branching, floats(100)),
-    "branches on the host": (r"when \*", branching, floats(10_000)),
+    "branches of all blocks": (r"cooperative_", branching, floats(10_000)),
 }
