@@ -1,4 +1,4 @@
-"""Random loops whose blocks depend on each other. A missing barrier shows, as each block runs as far ahead as it can."""
+"""Random loops whose blocks depend on each other. Each emulated block runs far ahead, so a missing barrier shows."""
 
 import random
 

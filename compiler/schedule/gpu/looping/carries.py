@@ -104,7 +104,7 @@ def _passes(
     target: GpuTarget,
 ) -> list[list[Step]]:
     """The steps there and back, if each way can make that many turns in one pass. Otherwise nothing."""
-    (sides, *others), passes = [(x.buffer, y.buffer) for x, y in zip(here, there) if x is not y], []
+    (sides, *others), passes = [(x.buffer, y.buffer) for x, y in zip(here, there) if x is not y], list[list[Step]]()
     for turn, (old, new) in zip(turns, (sides, sides[::-1])):
         if others or not (stages := in_one_pass(turn, count, old, new, target)):
             return []
