@@ -43,6 +43,8 @@ class Global(Remote):
         return _is_whole(self.parts(type), type)
 
     def fetch(self, type: ArrayType) -> np.ndarray:
+        if self.pieces[0].shape == type.shape:
+            return _read(self.pieces[0])
         _check_whole(parts := self.parts(type), type)
         return _joined(parts, all_of(type), type)
 
@@ -108,15 +110,18 @@ def _check_whole(parts: Sequence[Part], type: ArrayType) -> None:
         )
 
 
+def _read(x: Concrete) -> np.ndarray:
+    return x.data.read(x.type) if isinstance(x.data, Remote) else x.known_value()
+
+
 def _joined(parts: Sequence[Part], box: Box, type: ArrayType) -> np.ndarray:
     """The elements in a box that the parts cover. Unless that is one of them, they are copied."""
-    read = lambda x: x.data.read(x.type) if isinstance(x.data, Remote) else x.known_value()
     if (found := dict(reversed(parts)).get(box)) is not None:
-        return read(found)
+        return _read(found)
     value = np.empty(list(map(len, box)), type.dtype)
     for own, x in dict(parts).items():
         if (shared := overlap(own, box)) is not None:
-            value[within(shared, box)] = read(x)[within(shared, own)]
+            value[within(shared, box)] = _read(x)[within(shared, own)]
     return value
 
 

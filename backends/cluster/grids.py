@@ -89,9 +89,7 @@ class Ranks:
 
     def holds_more(self, sharding: Any, ndim: int) -> bool:
         """Whether some rank's piece is more than its devices' parts, since those make no box."""
-        parts = Counter(rank for rank, _ in set(zip(map(self.rank_of, self.mesh._flat), sharding._positions(ndim))))
-        pieces = self.grid.size(sum(self.split(sharding, ndim), ()))
-        return bool(min(parts.values()) * pieces != np.prod(sharding._counts(ndim)))
+        return _holds_more(self, sharding, ndim)
 
 
 @lru_cache(maxsize=256)
@@ -103,6 +101,13 @@ def ranks_of(mesh: Any) -> Ranks:
 def _for_sharding(ranks: Ranks, sharding: Any, ndim: int) -> Split:
     owners = map(ranks.rank_of, sharding.mesh._flat)
     return _covering(ranks.grid, sharding._counts(ndim), list(zip(owners, sharding._positions(ndim))))
+
+
+@lru_cache(maxsize=4096)
+def _holds_more(ranks: Ranks, sharding: Any, ndim: int) -> bool:
+    parts = Counter(rank for rank, _ in set(zip(map(ranks.rank_of, ranks.mesh._flat), sharding._positions(ndim))))
+    pieces = ranks.grid.size(sum(ranks.split(sharding, ndim), ()))
+    return bool(min(parts.values()) * pieces != np.prod(sharding._counts(ndim)))
 
 
 def _covering(grid: Grid, counts: Sequence[int], needs: Sequence[tuple[int, Sequence[int]]]) -> Split:

@@ -79,7 +79,7 @@ def pause(start: int) -> None:
 
 def offer(description: str, constants: int = 0) -> list[int]:
     """Words whose maximum over all ranks is the same again only if all ranks offered the same."""
-    return [short_hash(description), ~short_hash(description), constants, ~constants]
+    return [structure := short_hash(description), ~structure, constants, ~constants]
 
 
 def _completed(*requests: MPI.Request) -> None:
@@ -88,22 +88,38 @@ def _completed(*requests: MPI.Request) -> None:
     words[IS_WAITING] = False
 
 
-def agree(description: str, constants: int = 0) -> None:
-    """Waits for all ranks, and raises unless each has the same description of what it does next."""
+def _compare(description: str, constants: int) -> None:
     if not words[IS_WAITING]:
         words[OFFERED:AGREED] = offer(description, constants)
         _completed(world.Iallreduce(words[OFFERED:AGREED], words[AGREED:], MPI.MAX))
+
+
+def agree(description: str, constants: int = 0) -> None:
+    """Waits for all ranks, and raises unless each has the same description of what it does next."""
+    _compare(description, constants)
     check(description)
 
 
-def check(description: str) -> None:
-    """Judges the comparison that has just been made."""
+def gather_integers(numbers: Sequence[int], purpose: str) -> list[list[int]]:
+    """A row from each rank. If all are the same, the message in which the ranks agree is the only one."""
+    own = list(map(int, numbers))
+    _compare(purpose, short_hash(repr(own)))
+    if _judge(purpose):
+        return [own] * count
+    row, table = np.array(own, np.int64), np.empty((count, len(own)), np.int64)
+    wait(world.Iallgather(row, table))
+    rows: list[list[int]] = table.tolist()
+    return rows
+
+
+def _judge(description: str) -> bool:
+    """Raises unless the ranks have just offered the same description. Whether their constants were the same too."""
     if words[IS_WAITING]:
         raise DistributedError(
             f"rank {rank} cannot go on: an earlier message was interrupted, or another thread is sending one.",
             "Communicate from one thread, and start the job again after an interrupt.",
         )
-    structure, inverse, constants, inverse_constants = words[AGREED:]
+    structure, inverse, constants, inverse_constants = words[AGREED:].tolist()
     if structure != ~inverse:
         source = None if description == EXITED else user_source()
         groups = defaultdict[str, list[int]](list)
@@ -117,7 +133,12 @@ def check(description: str) -> None:
             "\n".join(["the ranks disagree about what to do next:", *lines]),
             "Every rank must make the same calls, with the same shapes, equally often.",
         )
-    if constants != ~inverse_constants and rank == 0:
+    return bool(constants == ~inverse_constants)
+
+
+def check(description: str) -> None:
+    """Judges the comparison that has just been made."""
+    if not _judge(description) and rank == 0:
         warnings.warn(
             f"the ranks disagree about a constant, where each {description}. "
             "Each computes with its own. If that is meant, pass the number as an argument, or use `lax.axis_index`.",

@@ -53,6 +53,7 @@ __all__ = [
 ]
 
 Groups = Sequence[Sequence[int]] | None
+_LARGEST_RING = 8  # A group that is no larger passes its values round. In any other, each slice picks from all values.
 
 _whole_batch = ContextVar[tuple[Hashable, int] | None]("whole_batch", default=None)
 
@@ -71,7 +72,7 @@ def standing_for_devices(axis_name: Hashable, count: int) -> Iterator[None]:
 
 
 class _Axis:
-    """Named axes taken as one, from the side of one slice. With `groups`, all values are gathered and picked from."""
+    """Named axes taken as one, from the side of one slice."""
 
     def __init__(self, axis_name: Hashable, groups: Groups = None, *, warns: bool = True) -> None:
         names, sizes = axis_name if isinstance(axis_name, tuple | list) else [axis_name], dict(state.axes)
@@ -118,16 +119,57 @@ class _Axis:
     def group_of(self, position: int) -> list[int]:
         return next(group for group in self.groups or () if position in group)
 
+    def place_of(self, position: int) -> int:
+        return self.group_of(position).index(position)
+
     def gather_all(self, x: Array) -> Array:
         shape = (self.size, *x.shape)
         for name, size in reversed(self.parts):
             x = AllGather(name, size)(x)
         return views.reshape(x, shape)
 
+    def sent(self, x: Array, pairs: Sequence[tuple[int, int]]) -> Array:
+        """`ppermute`. Over several names, the pairs that go the same way along each share their shifts."""
+        if len(self.parts) == 1:
+            return Permute(*self.parts[0], tuple(sorted(pairs)))(x)
+        sizes, sources = static([size for _, size in self.parts]), {to: source for source, to in pairs}
+        point = lambda position: np.array(np.unravel_index(position, sizes), int)
+        ways = {to: tuple(((point(to) - point(source)) % sizes).tolist())[::-1] for source, to in pairs}
+        steps = sorted({way[: n + 1] for way in ways.values() for n in range(len(way))})
+        result = views.zeros(x.type)
+        if sum(step[-1] != 0 for step in steps) >= self.size - 1:
+            value = rows_at(self.gather_all(x), self.look_up(lambda own: sources.get(own, own)))
+            return elementwise.select(self.look_up(sources.__contains__), value, result)
+        moved = {tuple[int, ...](): x}
+        for step in steps:
+            (name, _), size, value = self.parts[-len(step)], sizes[-len(step)], moved[step[:-1]]
+            ring = tuple((n, (n + step[-1]) % size) for n in range(size))
+            moved[step] = Permute(name, size, ring)(value) if step[-1] else value
+        for way in sorted(set(ways.values())):
+            result = elementwise.select(
+                self.look_up([ways.get(n) == way for n in self.positions].__getitem__), moved[way], result
+            )
+        return result
+
+    @property
+    def _has_rings(self) -> bool:
+        lengths = set(map(len, self.groups or ()))
+        return len(self.parts) == len(lengths) == 1 and 1 < max(lengths) <= _LARGEST_RING
+
+    def _passed_round(self, value_for: Callable[[int], Array]) -> Array:
+        """What each one of its group sends this slice. `value_for(n)` goes to the member that is n places on."""
+        count, groups = self.group_size, self.groups or ()
+        ring = lambda n: [(group[at], group[(at + n) % count]) for group in groups for at in range(count)]
+        parts = [self.sent(value_for(n), ring(n)) if n else value_for(n) for n in range(count)]
+        rows = views.Concatenate(0)(*(views.reshape(part, (1, *part.shape)) for part in parts))
+        return rows_at(rows, self.look_up(lambda own: (self.place_of(own) - np.arange(count)) % count))
+
     def gather(self, x: Array) -> Array:
         """The values of this slice's group, along a new first axis."""
         if self.groups is None or not self.group_size:
             return self.gather_all(x)
+        if self._has_rings:
+            return self._passed_round(lambda _: x)
         return rows_at(self.gather_all(x), self.look_up(self.group_of))
 
     def reduce(self, operation: str, x: Array) -> Array:
@@ -135,6 +177,8 @@ class _Axis:
             for name, size in self.parts:
                 x = AllReduce(name, size, operation)(x)
             return x
+        if self._has_rings:
+            return reductions.reduce(operation, self.gather(x), [0])
         values = self.gather_all(x)
         is_member = self.look_up(lambda own: [other in self.group_of(own) for other in self.positions])
         neutral = views.broadcast_to(views.zeros(x.type) if operation == "add" else x, values.shape)
@@ -156,6 +200,8 @@ class _Axis:
 
     def scatter(self, shares: Array) -> Array:
         """The sum over the group of this slice's share."""
+        if self._has_rings:
+            return reductions.reduce("add", self.deal(shares), [0])
         if self.groups is not None:
             return self.own_share(self.reduce("add", shares))
         shares = views.reshape(shares, (*(size for _, size in self.parts), *shares.shape[1:]))
@@ -165,6 +211,8 @@ class _Axis:
 
     def deal(self, shares: Array) -> Array:
         """This slice's share from each one of its group."""
+        if self._has_rings:
+            return self._passed_round(lambda n: rows_at(shares, (self.look_up(self.place_of) + n) % self.group_size))
         if self.groups is not None:
             return self.own_share(views.move_axis(self.gather(shares), 1, 0))
         x = views.reshape(shares, (*(size for _, size in self.parts), *shares.shape[1:]))
@@ -173,7 +221,7 @@ class _Axis:
         return views.reshape(x, shares.shape)
 
     def own_share(self, shares: Array) -> Array:
-        return rows_at(shares, self.look_up(lambda own: self.group_of(own).index(own)))
+        return rows_at(shares, self.look_up(self.place_of))
 
 
 def _each(function: Callable[[Array], Array], tree: Any, operation: str) -> Any:
@@ -303,17 +351,7 @@ def ppermute(x: Any, axis_name: Hashable, perm: Sequence[tuple[int, int]]) -> An
                 f"ppermute cannot send along {pairs}, on an axis of size {axis.size}.",
                 "Use each position at most once as a source, and at most once as a destination.",
             )
-    if len(axis.parts) == 1:
-        return _each(Permute(*axis.parts[0], tuple(sorted(pairs))), x, "ppermute")
-    sources = {destination: source for source, destination in pairs}
-
-    def received(leaf: Array) -> Array:
-        value = rows_at(axis.gather_all(leaf), axis.look_up(lambda own: sources.get(own, own)))
-        if len(sources) == axis.size:
-            return value
-        return elementwise.select(axis.look_up(sources.__contains__), value, views.zeros(value.type))
-
-    return _each(received, x, "ppermute")
+    return _each(lambda leaf: axis.sent(leaf, pairs), x, "ppermute")
 
 
 def pshuffle(x: Any, axis_name: Hashable, perm: Sequence[int]) -> Any:

@@ -94,6 +94,30 @@ def test_collectives_over_two_axes_match_nested_vmaps(name, grid):
     close(found, reference(with_gradient(lambda x: jnp.concatenate(nested(x))), X))
 
 
+@pytest.mark.parametrize("groups", [[[0, 1], [2, 3], [4, 5]], [[4, 0, 3], [1, 5, 2]]])
+def test_groups_send_only_among_themselves(groups):
+    x, options = np.arange(36 * len(groups[0]), dtype="f4").reshape(6, -1, 6), {"axis_index_groups": groups}
+    each = lax.psum, lax.pmax, lax.all_gather, lax.psum_scatter, partial(lax.all_to_all, split_axis=0, concat_axis=0)
+    f = lambda x: [collective(x[0], "i", **options)[None] for collective in each]
+    mapped = fjax.shard_map(f, mesh=AbstractMesh((6,), ("i",)), in_specs=P("i"), out_specs=P("i"))
+    found, own = on_grid(mapped, Grid(("i",), (6,), tuple(range(6))), x)
+    assert {name for name, _, _ in sent(own)} == {"rank_send"}
+    for group in groups:
+        for place, position in enumerate(group):
+            wanted = x[group].sum(0), x[group].max(0), x[group], x[group].sum(0)[place], x[group, place]
+            close([y[position] for y in found], wanted)
+
+
+@pytest.mark.parametrize("names", [BOTH, BOTH[::-1]])
+def test_a_ring_over_two_axes_takes_a_send_along_each(names):
+    x, ring = np.arange(12.0, dtype="f4"), [(n, (n + 1) % 6) for n in range(6)]
+    shift = lambda y: lax.ppermute(y, names, ring)
+    mapped = fjax.shard_map(shift, mesh=AbstractMesh((2, 3), BOTH), in_specs=P(names), out_specs=P(names))
+    found, own = on_grid(mapped, Grid(BOTH, (2, 3), tuple(range(6))), x)
+    close(found, [np.roll(x, 2)])
+    assert [name for name, _, _ in sent(own)] == ["rank_send"] * 2
+
+
 def test_scatters_and_exchanges_over_two_axes_count_them_as_one():
     f = lambda x, name: (lax.psum_scatter(x, name), lax.all_to_all(x, name, 0, 1))
     nested = fjax.vmap(fjax.vmap(partial(f, name=BOTH), axis_name="y"), axis_name="x")(X.reshape(2, 2, 4, 8))

@@ -29,16 +29,12 @@ def broadcast(value: Any, purpose: str, source: int = 0) -> Any:
 
 
 def gather_integers(numbers: Sequence[int], purpose: str) -> list[list[int]]:
-    """A row from each rank. It takes two tiny messages and no pickle, so each step can afford it."""
+    """A row from each rank. It takes a tiny message or two and no pickle, so each step can afford it."""
     if topology.count == 1:
         return [list(numbers)]
     from fjax.backends.cluster import mpi
 
-    own, table = np.array(numbers, np.int64), np.empty((topology.count, len(numbers)), np.int64)
-    mpi.agree(purpose)
-    mpi.wait(mpi.world.Iallgather(own, table))
-    rows: list[list[int]] = table.tolist()
-    return rows
+    return mpi.gather_integers(numbers, purpose)
 
 
 def check_same(facts: Mapping[str, Any], purpose: str, advice: str) -> None:

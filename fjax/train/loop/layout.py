@@ -7,7 +7,7 @@ import numpy as np
 
 import fjax.tree as tree
 from fjax._api.config.devices import local_devices
-from fjax.backends.cluster.global_arrays import is_shared, parts_of
+from fjax.backends.cluster.global_arrays import is_shared
 from fjax.backends.cluster.topology import topology
 from fjax.backends.memory.devices import Place
 from fjax.backends.memory.placement import Remote, hold, place_of
@@ -34,7 +34,7 @@ def _own_copy(x: Any) -> Any:
     second array, which would keep the next step from reusing it."""
     if not is_shared(x):
         return x
-    piece = parts_of(x)[0][1]
+    piece = x.data.pieces[0]
     place = Place(place_of(piece).device, False)
     if isinstance(piece.data, Remote):
         piece.data.place = place
@@ -50,7 +50,7 @@ def as_plain(model: Any) -> Any:
 
 def as_global(plain: Any, model: Any) -> Any:
     """The inverse of `as_plain(model)`, for the leaves that have not been replaced since."""
-    originals = {id(parts_of(x)[0][1]): x for x in tree.leaves(model) if is_shared(x)}
+    originals = {id(x.data.pieces[0]): x for x in tree.leaves(model) if is_shared(x)}
     return tree.map(lambda x: originals.get(id(x), x), plain)
 
 
