@@ -43,7 +43,7 @@ class _Crossing(NamedTuple):
 
     @property
     def size(self) -> int:
-        return -(-self.length // self.line.count)
+        return -(-self.length // self.line.parts)
 
     def fetch(self, x: Array, starts: Sequence[int], size: int, needed: range | None = None, operand: int = 0) -> Array:
         length = self.lengths[operand]
@@ -146,7 +146,7 @@ def update_runs(scatter: Scatter, operands: Sequence[Array], rule: Rule, lines: 
     rest = dict(zip(scatter.axes, zip(scatter.sizes, indices)))
     for line in lines:
         length, count = static([shape[line.axis] for shape in rule.shapes[:2]])
-        along, start = _Crossing(line, (length, count), length), int(rest.pop(line.axis)[1].known_value())
+        along, start = _Crossing(line, (length, count), length), int(rest.pop(line.axis)[1])
         x, starts = along.fetch(x, line.starts(along.size), along.size), line.starts(along.size, -start)
         values = along.fetch(values, starts, along.size, operand=1)
         masks.append((line, starts, count))

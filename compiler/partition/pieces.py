@@ -93,7 +93,8 @@ def on_pieces(primitive: Primitive, operands: Sequence[Array], rule: Rule, chose
             x = operands[0]
             for factor, axes in summed:
                 axis = factor.places[0][1]
-                x = slice_term(x, Line(axis, grid, axes), *static([starts[axis], sizes[axis]]), step=steps[axis])
+                start, size = static([starts[axis], sizes[axis]])
+                x = slice_term(x, Line(axis, grid, axes), start, size, steps[axis])
                 starts, steps = replaced(starts, [axis], [0]), replaced(steps, [axis], [1])
             return [Piece(across(views.Slice(starts, sizes, steps), [x], rule.shapes, crossed, shape), split, reduced)]
         case Scatter() if crossed:

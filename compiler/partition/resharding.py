@@ -102,7 +102,7 @@ def reshard(x: Array, grid: Grid, old: Split, new: Split, partial: Axes = (), sh
     changed = [(axis, n) for axis, n in enumerate(shape) if old[axis] != new[axis] and isinstance(n, int)]
     for axis, n in changed:  # On the way, the axis has a length that both splits divide.
         line, common = Line(axis, grid, old[axis]), math.lcm(grid.size(old[axis]), grid.size(new[axis]))
-        x = line.recut(x, -(-n // common) * common // line.count, n)
+        x = line.recut(x, -(-n // common) * common // line.parts, n)
     while old != new or partial:
         x, old, partial = _step(x, grid, old, new, partial)
     for axis, n in changed:

@@ -45,16 +45,16 @@ class Line(NamedTuple):
     axes: Axes
 
     @property
-    def count(self) -> int:
+    def parts(self) -> int:
         return self.grid.size(self.axes)
 
     def starts(self, step: int, first: int = 0) -> list[int]:
-        return [first + position * step for position in range(self.count)]
+        return [first + position * step for position in range(self.parts)]
 
     def _own(self, values: Mapping[int, int]) -> Array:
         """This rank's entry, or else 0."""
         dtype = dtypes.INT32 if max(map(abs, values.values())) < 2**31 else dtypes.INT64
-        table = np.array([values.get(position, 0) for position in range(self.count)], dtype)
+        table = np.array([values.get(position, 0) for position in range(self.parts)], dtype)
         if (table == table[0]).all():
             return scalar(int(table[0]), dtype)
         return rows_at(Concrete(table, ArrayType(table.shape, dtype)), self.grid.own_position(self.axes))
@@ -70,7 +70,7 @@ class Line(NamedTuple):
     def choose(self, runs: Mapping[int, range], inside: Array, outside: Array) -> Array:
         """`inside` within this rank's run of its elements, if it has one, and `outside` elsewhere."""
         (size,) = static([inside.shape[self.axis]])
-        if len(runs) == self.count and all(run.start <= 0 and run.stop >= size for run in runs.values()):
+        if len(runs) == self.parts and all(run.start <= 0 and run.stop >= size for run in runs.values()):
             return inside
         clipped = lambda n: min(max(n, 0), size)
         stop = self._own({at: clipped(run.stop) for at, run in runs.items()})
@@ -99,7 +99,7 @@ class Line(NamedTuple):
         wanted = {at: run for at, run in enumerate(runs) if run}
         if not wanted or x.size == 0 or x.dtype == dtypes.FLOAT0:
             return views.zeros(x.type.with_shape(replaced(x.shape, [self.axis], [size])))
-        if is_whole or self.count == 1:
+        if is_whole or self.parts == 1:
             return self.window(x, {at: starts[at] for at in wanted}, size)
         moves, groups = list(self._moves(extent, wanted)), grid.groups(self.axes)
         rounds = _rounds([move for move in moves if move.source != move.to])
