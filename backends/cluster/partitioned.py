@@ -25,8 +25,6 @@ from fjax.compiler.tracing import concrete
 Pieces = Sequence[Sequence[Concrete]]  # For each array, those of this process's ranks.
 Runner = Callable[[Pieces], Pieces]
 
-_LONGEST_TYPES = 200  # Characters, in what ranks that disagree are told.
-
 
 def spanning(sharding: Any) -> Any:
     """The sharding if it is over several ranks, and otherwise None."""
@@ -68,8 +66,7 @@ def asked_of_inputs(program: Program) -> Shardings:
 
 def _described(types: Sequence[ArrayType], splits: Sequence[Split]) -> str:
     over = lambda split: f" over {' and '.join(map(str, sum(split, ())))}" if any(split) else ""
-    text = ", ".join(str(type).lstrip("~") + over(split) for type, split in zip(types, splits))
-    return text if len(text) < _LONGEST_TYPES else f"{text[: _LONGEST_TYPES // 2]} ... {text[-_LONGEST_TYPES // 2 :]}"
+    return ", ".join(str(type).lstrip("~") + over(split) for type, split in zip(types, splits))
 
 
 def rank_program(program: Program, ranks: Ranks, inputs: Sequence[Split], outputs: Sequence[Split]) -> Program:

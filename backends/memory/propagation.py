@@ -27,12 +27,12 @@ from fjax.compiler.transforms.forward import Dual
 Shardings = Sequence[Any]
 
 
-def _grid(mesh: Any) -> Grid:
+def device_grid(mesh: Any) -> Grid:
     """With a rank for each device."""
     return Grid(mesh.axis_names, mesh.axis_sizes, tuple(range(mesh.size)))
 
 
-def _is_on(sharding: Any, mesh: Any) -> bool:
+def is_on(sharding: Any, mesh: Any) -> bool:
     return hasattr(sharding, "mesh") and sharding.mesh.shape_tuple == mesh.shape_tuple
 
 
@@ -40,9 +40,9 @@ def _merged(
     primitive: Primitive, types: Sequence[ArrayType], shardings: Shardings, results: Sequence[ArrayType]
 ) -> Any:
     first = next(filter(None, shardings))
-    splits = [each._splits(type.ndim) if _is_on(each, first.mesh) else () for each, type in zip(shardings, types)]
+    splits = [each._splits(type.ndim) if is_on(each, first.mesh) else () for each, type in zip(shardings, types)]
     rule = rule_of(Equation(primitive, tuple(map(Var, types)), tuple(map(Var, results)), None), {})
-    found = [whole(type.ndim) for type in results] if rule is None else rule.forward(splits, _grid(first.mesh))
+    found = [whole(type.ndim) for type in results] if rule is None else rule.forward(splits, device_grid(first.mesh))
     return list(map(first._with_splits, found))
 
 
@@ -100,19 +100,19 @@ def of_outputs(program: Program, shardings: Shardings) -> Shardings:
         return found
 
     def wish(sharding: Any, type: ArrayType) -> Wish | None:
-        if not _is_on(sharding, mesh):
+        if not is_on(sharding, mesh):
             return None
         return tuple(names if isinstance(n, int) else () for n, names in zip(type.shape, sharding._wish(type.ndim)))
 
     def chosen(old: Any, split: Split) -> Any:
-        if old is not None and not _is_on(old, mesh):
+        if old is not None and not is_on(old, mesh):
             return old
         own = whole(len(split)) if old is None else old._splits(len(split))
         typed = lambda each: [[name for name in names if name in mesh.explicit_axes] for names in each]
         return old if split == own or typed(split) != typed(own) else (old or first)._with_splits(split)
 
     inputs = [wish(each, type) or whole(type.ndim) for each, type in zip(shardings, program.input_types)]
-    splits = result_splits(program, _grid(mesh), inputs, lambda place, type: wish(place.sharding, type))
+    splits = result_splits(program, device_grid(mesh), inputs, lambda place, type: wish(place.sharding, type))
     return list(map(chosen, found, splits))
 
 

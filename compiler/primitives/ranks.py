@@ -21,6 +21,8 @@ from fjax.compiler.primitives import elementwise, reductions, views
 from fjax.compiler.symbolic.dims import Dim, static
 
 Groups = tuple[tuple[int, ...], ...]  # Equally long, with each rank in one of them. None at all is one of all ranks.
+
+_LONGEST_DESCRIPTION = 400  # Characters, in what ranks that disagree are told.
 _FLOAT_DTYPES = {"float16": dtypes.FLOAT32, "bfloat16": dtypes.FLOAT32}  # MPI can add neither.
 
 
@@ -97,7 +99,9 @@ class RankAgree(Message):
         return []
 
     def describe(self, types: Sequence[ArrayType]) -> str:
-        return f"runs {self.description} (program {self.structure % 16**6:06x})"
+        text, half = self.description, _LONGEST_DESCRIPTION // 2
+        text = text if len(text) < 2 * half else f"{text[:half]} ... {text[-half:]}"
+        return f"runs {text} (program {self.structure % 16**6:06x})"
 
 
 @primitive

@@ -36,7 +36,6 @@ from fjax.sharding._context import get_abstract_mesh
 from fjax.tree_util import PyTreeDef
 from fjax.tree_util._mapping import repeat_prefix
 
-_LONGEST_TYPES = 200  # Characters, in what ranks that disagree are told.
 _UNNAMED = "<pmap>"
 
 
@@ -194,8 +193,6 @@ class _PmapOptions:
         if not summed and not any(self.name in step.named_axes() for step in steps):
             return block
         types = ", ".join(str(x.type).lstrip("~") for x in arguments if isinstance(x, Array))
-        if len(types) >= _LONGEST_TYPES:
-            types = f"{types[: _LONGEST_TYPES // 2]} ... {types[-_LONGEST_TYPES // 2 :]}"
         numbers = f", with `psum` of the Python number {' and '.join(summed)} (make it an array if it may differ)"
         check = RankAgree(self.processes, f"{self.where} on {types}{numbers * bool(summed)}", *outline(block))
         return Program(block.inputs, [Equation(check, (), (), user_source()), *block.equations], block.outputs)

@@ -15,7 +15,7 @@ import fjax.numpy as jnp
 from fjax import P, lax
 from fjax.errors import ArgumentError, DeletedArrayError, DistributedError, PlacementError, ShapeError, UnsupportedError
 from fjax.experimental import multihost_utils
-from fjax.sharding import Mesh, NamedSharding
+from fjax.sharding import AxisType, Mesh, NamedSharding
 
 X = np.arange(32, dtype=np.float32).reshape(8, 4)
 W = np.arange(16, dtype=np.float32).reshape(4, 4) % 3 - 1
@@ -239,6 +239,24 @@ def test_vmap_splits_its_results_as_the_explicit_axes_do_its_arguments(mesh):
         for ones, picks in (f(x := fjax.device_put(X, P("x"))), fjax.jit(f)(x)):
             holds(ones, np.ones((2, 8)), x.sharding.update(spec=P(None, "x")))
             holds(picks, np.eye(4)[[1] * 8], x.sharding)
+
+
+def test_a_constraint_along_automatic_axes_keeps_the_explicit_ones(mesh):
+    with fjax.set_mesh(fjax.make_mesh((2, 2), ("x", "y"), (AxisType.Explicit, AxisType.Auto))):
+        x = fjax.device_put(X, P("x"))
+        for asked, spec in [(P("y"), P(("x", "y"))), (P(None, "y"), P("x", "y")), (P(), P("x"))]:
+            constrain = lambda x: lax.with_sharding_constraint(x, asked)  # noqa: B023
+            for y in (constrain(x), fjax.jit(constrain)(x)):
+                holds(y, X, x.sharding.update(spec=spec))
+
+
+def test_a_jitted_function_sees_the_axes_that_its_caller_has_made_explicit(mesh):
+    seen = []
+    with fjax.set_mesh(mesh):
+        f = fjax.jit(lambda x: seen.append(fjax.typeof(x * 2).sharding.spec))
+        f(x := on(mesh, X, "x"))
+        fjax.sharding.explicit_axes(f, in_sharding=P("x", "y"))(x)
+    assert seen == [P(None, None), P("x", "y")]
 
 
 def check_irregular_meshes():

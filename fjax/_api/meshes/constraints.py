@@ -8,6 +8,7 @@ from fjax._api.arguments import Function, flatten_arrays
 from fjax._api.config.devices import placed, to_device
 from fjax.backends.memory.devices import Place
 from fjax.backends.memory.placement import place_of
+from fjax.backends.memory.propagation import is_on, sharding_of
 from fjax.compiler.array import Array
 from fjax.compiler.config import settings
 from fjax.compiler.errors import ArgumentError, UnsupportedError
@@ -54,6 +55,16 @@ def in_type(sharding: Any, ndim: int) -> NamedSharding:
     return NamedSharding(mesh, PartitionSpec(*explicit))
 
 
+def _after_explicit_axes(target: NamedSharding, x: Array) -> NamedSharding:
+    """A constraint along automatic axes alone leaves the array's type as it is."""
+    typed, named = in_type(sharding_of(x), x.ndim), sum(target._splits(x.ndim), ())
+    kept, mesh = typed._splits(x.ndim), typed.mesh
+    if not (any(kept) and is_on(target, mesh) and mesh.auto_axes and set(named) <= set(mesh.auto_axes)):
+        return target
+    pairs = zip(kept, target._wish(x.ndim))
+    return target.update(spec=[own or PartitionSpec.UNCONSTRAINED if new is None else own + new for own, new in pairs])
+
+
 def place_for(x: Array, shape: Shape, target: Any, where: str) -> Place | None:
     """Where a sharding, a spec or a format puts an array of this shape that is made from `x`.
 
@@ -66,9 +77,10 @@ def place_for(x: Array, shape: Shape, target: Any, where: str) -> Place | None:
     if isinstance(target, NamedSharding):
         if target.spec.unreduced or target.spec.reduced:
             raise UnsupportedError(f"{where} cannot leave a sum unreduced, as {target.spec} asks.", "Omit those axes.")
-        if where == "with_sharding_constraint" and state.trace is not EAGER:  # The partitioner pads the last pieces.
+        if is_constraint := where == "with_sharding_constraint":
             target.check_compatible_aval(shape)
-        else:
+            target = _after_explicit_axes(target, x)
+        if not is_constraint or state.trace is EAGER:  # In a program, the partitioner pads the last pieces.
             target.shard_shape(shape)
         if manual := get_abstract_mesh().manual_axes:  # The array is one device's part along those.
             if set(manual) >= set(target.mesh.axis_names):

@@ -8,12 +8,22 @@ from fjax._api.arguments import Function
 from fjax._api.config.devices import placed
 from fjax._api.meshes.constraints import constrained, in_type
 from fjax.backends.backend import Executable
-from fjax.backends.memory.propagation import Labelling, Shardings, declare, of_outputs, on_devices, sharding_of
+from fjax.backends.memory.propagation import (
+    Labelling,
+    Shardings,
+    declare,
+    device_grid,
+    is_on,
+    of_outputs,
+    on_devices,
+    sharding_of,
+)
 from fjax.compiler.array import Array
 from fjax.compiler.config import settings
 from fjax.compiler.errors import ArgumentError
 from fjax.compiler.ir import Program
 from fjax.compiler.lists import chosen, merge, others
+from fjax.compiler.partition import partition, whole
 from fjax.compiler.primitives.variance import Variance, declare_variance, variance_of
 from fjax.compiler.tracing import FlatFunction
 from fjax.sharding._named import NamedSharding, PartitionSpec
@@ -43,8 +53,13 @@ def shardings_of(leaves: Sequence[Any]) -> tuple[NamedSharding | None, ...]:
 
 def in_types(leaves: Sequence[Any]) -> tuple[NamedSharding | None, ...]:
     """As much of their shardings as a trace may depend on."""
-    is_typed = lambda each: each and any(set(each.mesh.explicit_axes).intersection(x) for x in each.spec._splits())
-    return tuple(in_type(each, x.ndim) if is_typed(each) else None for x, each in zip(leaves, shardings_of(leaves)))
+
+    def typed(x: Any, sharding: NamedSharding) -> NamedSharding | None:
+        found = in_type(sharding, x.ndim)  # The current mesh may give the same axes other types.
+        named = sum(sharding.spec._splits(), ())
+        return None if {*sharding.mesh.explicit_axes, *found.mesh.explicit_axes}.isdisjoint(named) else found
+
+    return tuple(each and typed(x, each) for x, each in zip(leaves, shardings_of(leaves)))
 
 
 def _as_constraint(typed: NamedSharding) -> NamedSharding:
@@ -111,17 +126,13 @@ def labelling(executable: Executable, captured: Sequence[Array], shardings: Shar
 
 def device_program(program: Program, shardings: Shardings) -> Program:
     """What each device of the program's mesh would run, if it were a rank."""
-    from fjax.compiler.partition import Grid, partition, whole
-
     results = of_results(program, shardings)
     if (mesh := next((each.mesh for each in (*results, *shardings) if each), None)) is None:
         return program
-    fits = lambda each: isinstance(each, NamedSharding) and each.mesh.shape_tuple == mesh.shape_tuple
-    split = lambda each, type: each._splits(type.ndim) if fits(each) else whole(type.ndim)
-    constraint = lambda at, type: at.sharding._wish(type.ndim) if fits(at.sharding) else None
+    split = lambda each, type: each._splits(type.ndim) if is_on(each, mesh) else whole(type.ndim)
+    constraint = lambda at, type: at.sharding._wish(type.ndim) if is_on(at.sharding, mesh) else None
     inputs, outputs = map(split, shardings, program.input_types), map(split, results, program.output_types)
-    grid = Grid(mesh.axis_names, mesh.axis_sizes, tuple(range(mesh.size)))
-    return partition(program, grid, list(inputs), list(outputs), constraint)[0]
+    return partition(program, device_grid(mesh), list(inputs), list(outputs), constraint)[0]
 
 
 def row_shardings(arrays: Sequence[Array]) -> Shardings:
