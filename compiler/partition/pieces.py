@@ -93,8 +93,8 @@ def on_pieces(primitive: Primitive, operands: Sequence[Array], rule: Rule, chose
             x = operands[0]
             for factor, axes in summed:
                 axis = factor.places[0][1]
-                start, size = static([starts[axis], sizes[axis]])
-                x = slice_term(x, Line(axis, grid, axes), start, size, steps[axis])
+                first, size = static([starts[axis], sizes[axis]])
+                x = slice_term(x, Line(axis, grid, axes), first, size, steps[axis])
                 starts, steps = replaced(starts, [axis], [0]), replaced(steps, [axis], [1])
             return [Piece(across(views.Slice(starts, sizes, steps), [x], rule.shapes, crossed, shape), split, reduced)]
         case Scatter() if crossed:
