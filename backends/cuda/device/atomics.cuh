@@ -22,7 +22,7 @@ DEVICE void combine_atomically(Add, i64* to, i64 value) { atomicAdd((u64*)to, (u
 
 // A pack in global memory, in one instruction. Each element is atomic by itself.
 template <int N> DEVICE void add_atomically(float* to, const Pack<float, N>& x) {
-#if __CUDA_ARCH__ >= 900
+#if __CUDA_ARCH__ >= 900 && 100 * __CUDACC_VER_MAJOR__ + __CUDACC_VER_MINOR__ >= 1201
   if constexpr (N == 4) atomicAdd((float4*)to, float4{x.at[0], x.at[1], x.at[2], x.at[3]});
   else atomicAdd((float2*)to, float2{x.at[0], x.at[1]});
 #else

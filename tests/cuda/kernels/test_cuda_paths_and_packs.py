@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from agreement import assert_close, leaves
 from hardware import some_gpu
+from real_nvrtc import assert_compiles
 
 import fjax
 import fjax.numpy as jnp
@@ -114,3 +115,12 @@ def test_functions_of_every_short_float_are_within_an_ulp(dtype):
         got, want = (np.array(fjax.jit(functions, backend=backend)(x), "f") for backend in ("cuda", "reference"))
     np.testing.assert_allclose(got[:2], want[:2], float(jnp.finfo(dtype).eps), 6e-8 if dtype == "float16" else 1.2e-38)
     np.testing.assert_allclose(got[2:], want[2:], 0, 1e-40)  # Quotients are rounded correctly.
+
+
+def test_nvrtc_knows_the_instructions_that_the_emulation_replaces():
+    def each(x, at):
+        narrow = x.astype(jnp.bfloat16)
+        rows = x.at[at.astype(int)].add(fjax.nn.sigmoid(x) * (x * x + 1) ** -1.5)
+        return rows, x[:, :6].at[at.astype(int)].add(1), jnp.exp(narrow) / narrow, jnp.clip(x, 0, 1)
+
+    assert_compiles(planned(each, (4096, 4096), (4096,)).source, [75, 90])
