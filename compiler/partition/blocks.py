@@ -15,6 +15,7 @@ import numpy as np
 
 from fjax.compiler.array import Array, as_array
 from fjax.compiler.ir import Atom, Program, all_equations, memoized, reader_counts
+from fjax.compiler.partition.crossing import widened
 from fjax.compiler.partition.grid import Axes, Grid
 from fjax.compiler.primitive import Primitive
 from fjax.compiler.primitives import elementwise, ranks, views
@@ -70,9 +71,12 @@ def between_ranks(
             run = _Run(name, sizes[name], grid, spanning[name])
             if not isinstance(primitive, AllReduce):
                 return [run.apply(primitive, *operands)]
-            total = run.within(primitive, *operands)
             axes = sum(map(spanning.__getitem__, _reduced_axes(site.program, names)[site.equation.outputs[0]]), ())
-            return [ranks.reduce(primitive.operation, total, grid.rank_count, grid.groups(axes)) if axes else total]
+            if not axes:
+                return [run.within(primitive, *operands)]
+            total = run.within(primitive, widened(x := operands[0]))
+            total = ranks.reduce(primitive.operation, total, grid.rank_count, grid.groups(axes))
+            return [elementwise.convert(total, x.dtype, x.type.weak)]
         if isinstance(primitive, ranks.RankAgree) and not is_alone:
             return replace(primitive, count=grid.rank_count).bind()
         if any(map(spanning.get, site.predicate)) and _has_messages(primitive):
@@ -134,7 +138,8 @@ class _Run:
             case AllGather():
                 return views.reshape(ranks.gather(self.within(collective, x), *job), (collective.size, *x.shape))
             case SumScatter():
-                rows = ranks.sum_scatter(by_rank(self.within(AllReduce(self.name, self.size), x)), *job)
+                rows = ranks.sum_scatter(by_rank(self.within(AllReduce(self.name, self.size), widened(x))), *job)
+                rows = elementwise.convert(rows, x.dtype, x.type.weak)
                 return _only_row(rows) if self.size == 1 else rows_at(rows, self.index())
             case AllToAll():
                 received = views.move_axis(ranks.exchange(by_rank(x), *job), 1, 0)

@@ -9,7 +9,7 @@ import numpy as np
 
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array, Concrete, advice_on
-from fjax.compiler.errors import ArgumentError, DeletedArrayError, DTypeError, OutOfRangeError
+from fjax.compiler.errors import ArgumentError, DeletedArrayError, DTypeError, OutOfRangeError, ShapeError
 from fjax.compiler.ir import ArrayType
 from fjax.compiler.promotion import to_array
 from fjax.tree_util import PyTreeDef, keystr, tree_flatten, tree_leaves_with_path, tree_map
@@ -52,6 +52,19 @@ def positions(numbers: int | Iterable[int], option: str) -> tuple[int, ...]:
 
 def leaf_names(tree: Any, root: str) -> list[str]:
     return [f"`{root}{keystr(path)}`" for path, _ in tree_leaves_with_path(tree)]
+
+
+def map_leaves(function: Function, names: Names, *columns: Iterable[Any]) -> list[Any]:
+    """As `map`, over the leaves of a tree. An error says which of them it is about."""
+    results = list[Any]()
+    try:
+        for row in zip(*columns):
+            results.append(function(*row))
+    except (ArgumentError, ShapeError) as error:
+        error.problem = f"for {names()[len(results)]}, {error.problem}"
+        error.args = (error.problem, error.advice)
+        raise
+    return results
 
 
 def parameter_name(function: Function, position: int) -> str:

@@ -2,6 +2,7 @@
 
 import itertools
 import pickle
+import re
 
 import numpy as np
 import pytest
@@ -257,6 +258,19 @@ def test_a_jitted_function_sees_the_axes_that_its_caller_has_made_explicit(mesh)
         f(x := on(mesh, X, "x"))
         fjax.sharding.explicit_axes(f, in_sharding=P("x", "y"))(x)
     assert seen == [P(None, None), P("x", "y")]
+
+
+def test_an_error_names_the_leaf_that_cannot_be_split(mesh):
+    tree, sharding, same = {"bias": X, "scale": X[:3]}, NamedSharding(mesh, P("x")), lambda params: params
+    for name, split in {
+        "x": lambda tree: fjax.device_put(tree, sharding),
+        "args[0]": fjax.jit(same, in_shardings=sharding),
+        "result": fjax.jit(same, out_shardings=sharding),
+        "params": fjax.shard_map(same, mesh=mesh, in_specs=P("x"), out_specs=P("x")),
+        "local_data": lambda tree: fjax.make_array_from_process_local_data(sharding, tree),
+    }.items():
+        with pytest.raises(ArgumentError, match=re.escape(f"for `{name}['scale']`, ") + ".*not divisible"):
+            split(tree)
 
 
 def check_irregular_meshes():

@@ -296,6 +296,14 @@ def test_the_axis_of_a_vmap_stays_split_along_an_axis_that_the_map_leaves_idle()
     assert {name for name, _, _ in sent(own)} == {"rank_reduce"}
 
 
+@pytest.mark.parametrize("total", [lax.psum, partial(lax.psum_scatter, tiled=True)])
+def test_a_sum_of_16_bit_floats_is_rounded_once_if_a_rank_has_several_blocks(total):
+    x = np.repeat(np.array([6e4, 6e4, -6e4, -3e4], "float16"), 4)
+    mapped = fjax.shard_map(lambda x: total(x, "i"), mesh=LINE, in_specs=P("i"), out_specs=P("i"))
+    (found,), _ = on_grid(mapped, Grid(("i",), (2,), (0, 1)), x)
+    assert found.dtype == x.dtype and (found == 3e4).all()
+
+
 def test_checkify_keeps_the_collectives_of_a_custom_rule():
     shifted = fjax.custom_vjp(lambda x: x)
     shifted.defvjp(lambda x: (x, None), lambda _, g: (lax.ppermute(g, "i", [(i, (i + 1) % 4) for i in range(4)]),))

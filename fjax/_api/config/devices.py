@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fjax._api.arguments import check_not_deleted, flatten_arrays, leaf_names
+from fjax._api.arguments import check_not_deleted, flatten_arrays, leaf_names, map_leaves
 from fjax.backends.backend import backends_in_use
 from fjax.backends.cluster.topology import topology
 from fjax.backends.memory import placement
@@ -163,6 +163,14 @@ def adopted(x: Array) -> Array:
     return placement.moved(x, defaults().place)
 
 
+def _put(leaf: Any, array: Array, target: Any) -> Array:
+    if target is not None or isinstance(leaf, Array) or settings().mesh is not None:
+        return placed(array, target, "device_put")
+    if type(array := adopted(array)) is Concrete and state.trace is EAGER:
+        placement.settle(array)
+    return array
+
+
 def device_put(x: Any, device: Any = None, *, src: Any = None, donate: Any = False, may_alias: Any = None) -> Any:
     """The leaves of a pytree as arrays, committed to `device`: a device, a sharding, or a prefix tree of these.
 
@@ -171,17 +179,10 @@ def device_put(x: Any, device: Any = None, *, src: Any = None, donate: Any = Fal
     same whole array. Inside `jit` a sharding is a constraint, and nothing else moves. The other options are hints.
     """
     named_devices([each for each in tree_leaves((device, src)) if is_one_device(each)], "device_put")
-    arrays, structure = flatten_arrays(x, "x", "device_put")
-    check_not_deleted(arrays, lambda: leaf_names(x, "x"), "device_put")
+    (given, structure), names = flatten_arrays(x, "x", "device_put"), lambda: leaf_names(x, "x")
+    check_not_deleted(given, names, "device_put")
     targets = repeat_prefix(device, x, "`device`", "`x`")
-    given = list(arrays)
-    for position, (leaf, target) in enumerate(zip(tree_leaves(x), targets)):
-        if target is not None:
-            arrays[position] = placed(arrays[position], target, "device_put")
-        elif not isinstance(leaf, Array) and settings().mesh is None:
-            arrays[position] = array = adopted(arrays[position])
-            if type(array) is Concrete and state.trace is EAGER:
-                placement.settle(array)
+    arrays = map_leaves(_put, names, tree_leaves(x), given, targets)
     if spanning_meshes and topology.count > 1:
         from fjax.backends.cluster.global_arrays import check_same_everywhere, is_shared
 

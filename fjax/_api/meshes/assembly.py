@@ -2,10 +2,12 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from fjax._api.arguments import leaf_names, map_leaves
 from fjax._api.config.devices import Shard, placed, to_device
 from fjax._api.meshes.constraints import on_current_mesh, place_for
 from fjax.backends.cluster.global_arrays import Box, Global, assemble, box_of, cut, parts_of
@@ -184,4 +186,5 @@ def make_array_from_process_local_data(sharding: Any, local_data: Any, global_sh
     is_shape = isinstance(global_shape, tuple) and all(isinstance(size, int | np.integer) for size in global_shape)
     shapes = [global_shape] * len(leaves) if is_shape or global_shape is None else structure.flatten_up_to(global_shape)
     targets = [_usable(each, where) for each in repeat_prefix(sharding, local_data, "`sharding`", "`local_data`")]
-    return structure.unflatten([from_local(*each, where) for each in zip(arrays, targets, shapes)])
+    join, names = partial(from_local, where=where), lambda: leaf_names(local_data, "local_data")
+    return structure.unflatten(map_leaves(join, names, arrays, targets, shapes))

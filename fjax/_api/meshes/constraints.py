@@ -4,7 +4,7 @@ import functools
 from collections.abc import Collection, Hashable, Sequence
 from typing import Any
 
-from fjax._api.arguments import Function, flatten_arrays
+from fjax._api.arguments import Function, flatten_arrays, leaf_names, map_leaves
 from fjax._api.config.devices import placed, to_device
 from fjax.backends.memory.devices import Place
 from fjax.backends.memory.placement import place_of
@@ -96,16 +96,17 @@ def place_for(x: Array, shape: Shape, target: Any, where: str) -> Place | None:
     return Place(device, True, None if is_plain else target)
 
 
-def constrained(tree: Any, shardings: Any, where: str, role: str = "`shardings`") -> Any:
+def constrained(tree: Any, shardings: Any, where: str, role: str = "`shardings`", root: str = "x") -> Any:
     """Each leaf with its sharding from a prefix tree, in which None leaves it as it is."""
-    arrays, structure = flatten_arrays(tree, "x", where)
+    arrays, structure = flatten_arrays(tree, root, where)
     targets = repeat_prefix(shardings, tree, role, "the arrays")
     for target in targets:
         if not isinstance(target, Sharding | PartitionSpec | Format | None):
             raise ArgumentError(
                 f"{role} of {where} holds {target!r:.60}.", "Use a `Sharding` or a `PartitionSpec`, or a tree of them."
             )
-    return structure.unflatten([placed(x, target, where) for x, target in zip(arrays, targets)])
+    place = lambda x, target: placed(x, target, where)
+    return structure.unflatten(map_leaves(place, lambda: leaf_names(tree, root), arrays, targets))
 
 
 def with_sharding_constraint(x: Any, shardings: Any) -> Any:
@@ -143,7 +144,7 @@ def auto_axes(f: Function | None = None, /, *, axes: Any = None, out_sharding: A
             raise ArgumentError("auto_axes needs `out_sharding`.", "Pass it to `auto_axes`, or to the call.")
         with use_abstract_mesh(_retyped(axes, AxisType.Auto, "auto_axes")):
             results = f(*args, **kwargs)
-        return constrained(results, out_sharding, "auto_axes", "`out_sharding`")
+        return constrained(results, out_sharding, "auto_axes", "`out_sharding`", "result")
 
     return automatic
 
@@ -161,6 +162,6 @@ def explicit_axes(f: Function | None = None, /, *, axes: Any = None, in_sharding
         if in_sharding is None:
             raise ArgumentError("explicit_axes needs `in_sharding`.", "Pass it to `explicit_axes`, or to the call.")
         with use_abstract_mesh(_retyped(axes, AxisType.Explicit, "explicit_axes")):
-            return f(*constrained(args, in_sharding, "explicit_axes", "`in_sharding`"), **kwargs)
+            return f(*constrained(args, in_sharding, "explicit_axes", "`in_sharding`", "args"), **kwargs)
 
     return explicit

@@ -13,6 +13,7 @@ from fjax._api.arguments import (
     argument_names,
     check_callable,
     leaf_names,
+    map_leaves,
     name_of,
     to_arrays,
 )
@@ -121,7 +122,7 @@ class _Call:
             "checked_axes": (*settings().checked_axes, *checked),
         }
 
-    def splits(self, x: Array, spec: Any, role: str) -> Splits:
+    def splits(self, role: str, x: Array, spec: Any) -> Splits:
         if not isinstance(spec, PartitionSpec):
             raise ArgumentError(f"`{role}` of {self.where} holds {spec!r:.60}.", "Use a `PartitionSpec`, such as P().")
         sharding = NamedSharding(self.mesh, spec)
@@ -139,9 +140,10 @@ class _Call:
         names = lambda: chosen(argument_names(f, args, {}), given)
         arrays = to_arrays(chosen(leaves, given), names, self.where)
         specs = [self.inferred(x) if spec is _INFER else spec for x, spec in zip(arrays, chosen(specs, given))]
-        splits = [self.splits(x, spec, "in_specs") for x, spec in zip(arrays, specs)]
+        splits = map_leaves(functools.partial(self.splits, "in_specs"), names, arrays, specs)
         flat = Flattened(f, structure, self.where)
         tree = lambda: flat.result_structure.unflatten(range(flat.result_structure.num_leaves))
+        result_names = lambda: leaf_names(tree(), "result")
 
         is_traced = [any(each) or state.trace is not EAGER for each in splits]
         traced, traced_splits = chosen(arrays, is_traced), chosen(splits, is_traced)
@@ -157,7 +159,9 @@ class _Call:
                     *merge(given, merge(is_traced, blocks, others(arrays, is_traced)), others(leaves, given))
                 )
             self.out_specs = repeat_prefix(out_specs, tree(), "`out_specs`", "the result")
-            self.out_splits = [self.splits(x, spec, "out_specs") for x, spec in zip(results, self.out_specs)]
+            self.out_splits = map_leaves(
+                functools.partial(self.splits, "out_specs"), result_names, results, self.out_specs
+            )
             self.rest = [self.not_mapped(x) for x in results]
             return results
 
@@ -171,7 +175,7 @@ class _Call:
         axes, enclosing = tuple(self.sizes.items()), get_abstract_mesh().manual_axes
         mapped = ShardMap(block, axes, in_axes, out_axes, self.check_vma, enclosing=enclosing, mesh=mesh)
         if self.check_vma:
-            self.check_variance(mapped, lambda: leaf_names(tree(), "result"))
+            self.check_variance(mapped, result_names)
         return flat.result_structure.unflatten(self.apply(mapped, operands, splits))
 
     def check_variance(self, mapped: ShardMap, names: Names) -> None:

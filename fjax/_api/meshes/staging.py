@@ -37,10 +37,12 @@ def with_shardings(function: Function, static: Any, in_shardings: Any, out_shard
     def sharded(*args: Any, **kwargs: Any) -> Any:
         if in_shardings is not None:
             is_static = [static.has_position(position, len(args)) for position in range(len(args))]
-            traced = constrained(tuple(others(args, is_static)), in_shardings, "jit", "`in_shardings`")
+            traced = constrained(tuple(others(args, is_static)), in_shardings, "jit", "`in_shardings`", "args")
             args = tuple(merge(is_static, chosen(args, is_static), traced))
         results = function(*args, **kwargs)
-        return results if out_shardings is None else constrained(results, out_shardings, "jit", "`out_shardings`")
+        if out_shardings is None:
+            return results
+        return constrained(results, out_shardings, "jit", "`out_shardings`", "result")
 
     return sharded
 
