@@ -21,8 +21,6 @@ from fjax.compiler.tracing import EAGER, concrete, using
 Box = tuple[range, ...]  # Some elements of an array: a run along each axis.
 Part = tuple[Box, Concrete]
 
-_SAMPLED = 1 << 16  # Elements of an array that processes compare. It takes under a millisecond.
-
 
 class Global(Remote):
     """This process's pieces of an array on a mesh: one for each of its ranks, which belong to this object alone.
@@ -208,11 +206,10 @@ def copy_globally(x: Concrete, place: Place) -> Concrete:
 
 
 def check_same_everywhere(arrays: Sequence[Concrete], where: str) -> None:
-    """Each process is about to take its part of these, so all must have the same. A large one is sampled."""
+    """Each process is about to take its part of these, so all must have the same."""
     from fjax.backends.cluster import mpi
 
-    values = [x.known_value() for x in arrays]
-    own = [zlib.crc32(value.flat[:: value.size // _SAMPLED | 1].tobytes()) for value in values]
+    own = [zlib.crc32(x.known_value().ravel().view(np.uint8)) for x in arrays]
     types = ", ".join(str(x.type) for x in arrays[:8])
     first, *others = mpi.gather_objects(own, f"passes {len(arrays)} whole arrays to {where}: {types}")
     for rank, each in enumerate(others, 1):

@@ -324,6 +324,10 @@ def work_in_a_job(local):
     for put in (lambda y: fjax.device_put(y, x.sharding), fjax.jit(jnp.negative, in_shardings=x.sharding)):
         with pytest.raises(ArgumentError, match="not the same in processes 0 and 1"):
             put(X + rank)
+    large = np.zeros((8, 40_000), np.float32)
+    large[0, 1] = rank
+    with pytest.raises(ArgumentError, match="not the same in processes 0 and 1"):
+        fjax.device_put(large, x.sharding)
     with pytest.raises(DistributedError, match=r"rank 0 runs a program on f32\[8,4\] over x"):
         fjax.jit(jnp.max if rank else jnp.sum)(x)
     with pytest.raises(ShapeError, match="equal parts"):
