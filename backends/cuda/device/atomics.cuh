@@ -20,11 +20,16 @@ NATIVE_ATOMIC(Max, i32, atomicMax) NATIVE_ATOMIC(Max, u32, atomicMax) NATIVE_ATO
 NATIVE_ATOMIC(Min, i32, atomicMin) NATIVE_ATOMIC(Min, u32, atomicMin) NATIVE_ATOMIC(Min, i64, atomicMin)
 DEVICE void combine_atomically(Add, i64* to, i64 value) { atomicAdd((u64*)to, (u64)value); }
 
-// A pack in global memory, in one instruction. Each element is atomic by itself.
+// A pack in global memory, in one instruction for each 16 bytes. Each element is atomic by itself.
 template <int N> DEVICE void add_atomically(float* to, const Pack<float, N>& x) {
-#if __CUDA_ARCH__ >= 900 && 100 * __CUDACC_VER_MAJOR__ + __CUDACC_VER_MINOR__ >= 1201
-  if constexpr (N == 4) atomicAdd((float4*)to, float4{x.at[0], x.at[1], x.at[2], x.at[3]});
-  else atomicAdd((float2*)to, float2{x.at[0], x.at[1]});
+  static_assert(N == 2 || N % 4 == 0, "no lane may be left over");
+#if !defined(__CUDACC__) || (__CUDA_ARCH__ >= 900 && 100 * __CUDACC_VER_MAJOR__ + __CUDACC_VER_MINOR__ >= 1201)
+  if constexpr (N == 2) {
+    atomicAdd((float2*)to, float2{x.at[0], x.at[1]});
+  } else {
+#pragma unroll
+    for (int i = 0; i < N; i += 4) atomicAdd((float4*)(to + i), float4{x.at[i], x.at[i + 1], x.at[i + 2], x.at[i + 3]});
+  }
 #else
   for (int lane = 0; lane < N; lane++) atomicAdd(&((Pack<float, N>*)to)->at[lane], x.at[lane]);
 #endif

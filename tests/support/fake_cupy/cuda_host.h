@@ -133,6 +133,17 @@ HOST_ATOMIC(atomicInc, unsigned, old >= x ? 0 : old + 1)
 HOST_ATOMIC(atomicExch, float, x) HOST_ATOMIC(atomicAdd, double, old + x)
 // In global memory, this one flushes denormals.
 HOST_ATOMIC(atomicAdd, float, host::is_shared(at) ? old + x : host::flushed(host::flushed(old) + host::flushed(x)))
+// From sm_90 on, there are these too.
+struct float2 { float x, y; };
+struct float4 { float x, y, z, w; };
+inline void atomicAdd(float2* at, float2 x) {
+  if ((host::Word)at % sizeof x || host::is_shared(at)) host::fail("a vector cannot be added atomically at %p", at);
+  atomicAdd(&at->x, x.x), atomicAdd(&at->y, x.y);
+}
+inline void atomicAdd(float4* at, float4 x) {
+  if ((host::Word)at % sizeof x || host::is_shared(at)) host::fail("a vector cannot be added atomically at %p", at);
+  atomicAdd(&at->x, x.x), atomicAdd(&at->y, x.y), atomicAdd(&at->z, x.z), atomicAdd(&at->w, x.w);
+}
 
 #define HOST_EXTREMES(Result, A, B)                                                  \
   inline Result min(A a, B b) { return (Result)a < (Result)b ? (Result)a : (Result)b; } \
