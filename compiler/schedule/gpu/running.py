@@ -14,6 +14,7 @@ from fjax.compiler.expr import Buffer, Load, RunningTotal, Substitution, load, w
 from fjax.compiler.index import ZERO, Axis, Expr, Index, unflatten
 from fjax.compiler.primitives.cumulative import Cumulative
 from fjax.compiler.schedule.gpu import tiling
+from fjax.compiler.schedule.gpu.spreading import running_totals
 from fjax.compiler.schedule.gpu.target import GpuTarget
 from fjax.compiler.schedule.graph import Graph, Node
 from fjax.compiler.schedule.loops import Invocation, Kernel
@@ -66,7 +67,9 @@ def _on_lines(stage: Stage, totals: Buffer, lines: _Lines, place: Index) -> Stag
     mapping, cut = {along: place}, digits.index(along)
     for axes, joined in ((digits[:cut], lines.outer), (digits[cut + 1 :], lines.columns)):
         mapping |= zip(axes, unflatten(_position(joined), [axis.extent for axis in axes]))
-    return stage.substitute(mapping, map(whole, lines.axes), [whole(lines.along)])
+    aligned = stage.substitute(mapping, map(whole, lines.axes), [whole(lines.along)])
+    is_one_way = all(total.step is lines.along.index for total in running_totals(aligned))  # It may have its own.
+    return aligned if is_one_way else None
 
 
 def _picked(read: Load, lines: _Lines) -> tuple[Index, Index] | None:

@@ -41,6 +41,7 @@ FUSED = {
     "middle axis": lambda x: jnp.cumsum(x.reshape(-1, 2, 6, 2), 2).max(2),
     "integers": lambda x: (jnp.cumsum(x > 0, 1) < 5).sum(1),
     "weighted": lambda x: (jnp.cumsum(x, 1) * jnp.tanh(x[0]).cumsum()).sum(1),
+    "two": lambda x: (jnp.cumsum(x, 1) * lax.cummax(x, 1)).sum(1),
 }
 STORED = {
     "returned": lambda x: (walk := jnp.cumsum(x, 1), walk.sum(1)),
@@ -49,6 +50,8 @@ STORED = {
     "bridge": lambda x: ((walk := jnp.cumsum(x, 1)) - walk[:, -1:]).max(1),
     "shifted": lambda x: jnp.cumsum(x, 1)[:, 1:].sum(1),
     "flipped": lambda x: (jnp.cumsum(x, 1)[:, ::-1] * x).sum(1),
+    "both ways": lambda x: (jnp.cumsum(x, 1) * lax.cummax(x, 1, reverse=True)).sum(1),
+    "both ways, back first": lambda x: (lax.cummax(x, 1, reverse=True) * jnp.cumsum(x, 1)).sum(1),
     "square": lambda x: jnp.cumsum(x[:24], 1).max(0),
 }
 
@@ -79,9 +82,10 @@ def test_rows_are_scattered_in_packs(width):
     rng = np.random.default_rng(0)
     table, rows = (rng.integers(-9, 9, (count, width)).astype(np.float32) for count in (40, 700))
 
-    def scatters(table, rows, places):
+    def scatters(table, rows, short, places):
         return (
             table.at[places].add(2 * rows),
+            table.at[places].add(short.astype(np.float32)),  # Its packs are wider than an atomic instruction.
             table.at[places].set(rows),
             table.astype(np.float16).at[places].set(1, mode="clip"),
             table.at[places].max(rows),
@@ -89,7 +93,7 @@ def test_rows_are_scattered_in_packs(width):
             table.T.at[:, places].add(rows.T),
         )
 
-    compare(scatters, table, rows, rng.integers(-50, 50, 700), tolerance=0)
+    compare(scatters, table, rows, rows.astype(np.float16), rng.integers(-50, 50, 700), tolerance=0)
 
 
 def test_an_embeddings_rows_are_added_in_packs():
