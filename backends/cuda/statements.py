@@ -262,6 +262,8 @@ def _rows(out: Emitter, nest: RowNest, threads: int) -> None:
             _combine_rows(out, totals, team, threads // WARP, combined)
             combined += len(totals)
         along = [store for store in nest.stores if column.axis in store.offset.axes]
+        if team <= WARP and len(along) < len(nest.stores):  # A shuffle does not order those reads before the stores.
+            out.line("__syncwarp(FULL_WARP);")
         with out.when(exists):
             if along:
                 out.hoist(root for store in along for root in store.roots)
