@@ -200,6 +200,15 @@ def test_a_recurrent_cells_products_stay_in_its_kernel():
 
 
 @pytest.mark.gpu
+def test_a_small_operand_of_tensor_cores_stays_in_global_memory():
+    cell = loop_cases.repeated(lambda c: ((c[0] + 1) % 3, jnp.roll((c[1] @ c[0]) % 3, 1, 0)))
+    rng = np.random.default_rng(0)
+    with some_gpu(processors=12, paths=GpuTarget.paths - {Path.CUBLAS}) as machine:
+        assert_agrees(cell, tuple(rng.integers(0, 2, x).astype(jnp.bfloat16) for x in [(16, 16), (2048, 16)]))
+        assert "cooperative" in machine.sources[0] and "copy_async<16>(Right" in machine.sources[0]
+
+
+@pytest.mark.gpu
 def test_a_solver_is_one_cooperative_kernel_with_a_barrier_for_each_exchange():
     plan = planned(loop_cases.conjugate_gradients, shaped(512, 512))
     assert not turns_of(plan) and plan.commands[-1].is_cooperative and plan.commands[-1].blocks <= GpuTarget.processors

@@ -119,15 +119,23 @@ def _is_replicable(use: Use) -> bool:
     return is_repeatable and all(isinstance(x.bytes, int) and at_most(x.bytes, _REPLICA_BYTES) for x in use.written)
 
 
+def _copied_operands(loop: Repeat) -> Iterator[Buffer]:
+    """Those that tensor cores get by `cp.async`, which reads only global memory."""
+    for tile in (x for kernel in kernels_in([loop]) for x in kernel.body if isinstance(x, TensorProduct)):
+        yield from (side.ahead.buffer for side in (tile.left, tile.right) if side.ahead and side.is_copied)
+
+
 class _Phases:
     """Orders a loop's steps so that they need few barriers."""
 
     def __init__(self, loop: Repeat, home: Home) -> None:
         self.home, uses = home, [use_of(step, home) for step in _leaves([loop])]
+        written = {x for use in uses for x in use.written}
         self.common = {x for use in uses if not _is_replicable(use) for x in use.written}  # Those that lie in memory.
+        self.common |= written.intersection(map(home, _copied_operands(loop)))
         while more := {x for use in uses if use.written & self.common for x in use.written} - self.common:
             self.common |= more
-        self.replicated = {x for use in uses for x in use.written} - self.common
+        self.replicated = written - self.common
 
     def is_decided_alike(self, loop: Repeat) -> bool:
         """Whether no block can change a predicate or an index that another has yet to read."""
