@@ -36,10 +36,10 @@ _GRAPHS = (Path.GRAPHS, Path.CONDITIONAL_NODES)
 _BESIDE: dict[Path, tuple[Path, ...]] = {
     Path.GRAPHS: (),
     Path.CONDITIONAL_NODES: (Path.GRAPHS,),
-    Path.DEPENDENT_LAUNCH: _GRAPHS,
+    Path.LOOP_KERNELS: (),
+    Path.DEPENDENT_LAUNCH: (*_GRAPHS, Path.LOOP_KERNELS),
     Path.TENSOR_CORES: (),
     Path.COOPERATIVE_LOOPS: (*_GRAPHS, Path.TENSOR_CORES),
-    Path.LOOP_KERNELS: (),
     Path.ATTENTION: (Path.TENSOR_CORES,),
     Path.CUBLAS: _GRAPHS,
     Path.CUDNN_CONVOLUTION: _GRAPHS,
@@ -150,6 +150,7 @@ def _key(gpu: Gpu, probe: _Probe) -> str:
     versions += [driver.bindings().CUDA_VERSION] if Path.GRAPHS in (probe.path, *probe.beside) else []
     with suppress(OSError), open("/proc/driver/nvidia/version") as file:  # CUDA tells only which CUDA the driver runs.
         versions.append(file.readline())
+    versions.append(os.environ.get("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"))  # It limits a cooperative kernel's blocks.
     return f"verdict {json.dumps(probe)} {_model(gpu)} {versions} {_LIBRARIES.get(probe.path, str)()}"
 
 

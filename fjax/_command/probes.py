@@ -50,13 +50,18 @@ def _control(x: Any, y: Any) -> Sequence[Any]:
 
 
 def _overlapping(x: Any, y: Any) -> Sequence[Any]:
-    """Short kernels in a row, in loops and in a branch, and a matrix that is large enough to prefetch."""
+    """Short kernels in a row, in loops and in a branch, and a matrix that is large enough to prefetch.
+
+    The last block of one kernel advances a counter that all have read. The next, which has started, must see that.
+    """
     step = lambda z: (jnp.roll(z, 1, 0) + z.sum(0) + z.sum()) % 5
-    z = lax.fori_loop(0, 7, lambda _, z: step(z), _repeated(step, x * y))
+    z = lax.fori_loop(0, 7, lambda i, z: step(z + i) + i, _repeated(step, x * y))
     return *_kernels(lax.cond(z.sum() % 2 == 0, step, lambda z: step(z[::-1]), z), y), z[:, 0] @ x
 
 
-def _solver(x: Any, w: Any) -> Sequence[Any]:
+def _solver(x: Any, w: Any, wide: Any) -> Sequence[Any]:
+    """`wide` takes two blocks on each multiprocessor, which a GPU that is shared may not have room for."""
+
     def turn(carry: Any) -> Any:
         count, z = carry
         z = (jnp.roll(z, 1000) + z.sum() % 3) % 5
@@ -64,8 +69,9 @@ def _solver(x: Any, w: Any) -> Sequence[Any]:
 
     solve = lambda z: lax.while_loop(lambda carry: carry[0] < 4 + carry[1].max() % 3, turn, (0, z))
     recurrent = _repeated(lambda z: (z @ w.astype(BFLOAT16)) % 3, w.astype(BFLOAT16))
+    filling = _repeated(lambda z: (z[::-1] + z.sum() % 3) % 5, wide)
     # A sort keeps the outer loop a conditional node, with the kernel in its body.
-    return *solve(x), recurrent, _repeated(lambda z: (y := solve(z)[1]) + jnp.sort(y[:9])[4], x)
+    return *solve(x), recurrent, filling, _repeated(lambda z: (y := solve(z)[1]) + jnp.sort(y[:9])[4], x)
 
 
 def _rollout(x: Any, first: Any, second: Any) -> Sequence[Any]:
@@ -127,7 +133,7 @@ PROBES = {
     Path.GRAPHS: Probe(_kernels, [(70, 301), (301,)]),
     Path.CONDITIONAL_NODES: Probe(_control, [(5003,)] * 2),
     Path.DEPENDENT_LAUNCH: Probe(_overlapping, [(230, 301), (301,)]),
-    Path.COOPERATIVE_LOOPS: Probe(_solver, [(6007,), (72, 72)]),
+    Path.COOPERATIVE_LOOPS: Probe(_solver, [(6007,), (72, 72), (500_000,)]),
     Path.LOOP_KERNELS: Probe(_rollout, [(601, 8), (8, 32), (32, 8)]),
     Path.TENSOR_CORES: Probe(_products, [(70, 96), (96, 80)]),
     Path.ATTENTION: Probe(_attention, [(1, 130, 2, 32)] * 4, 0.04),

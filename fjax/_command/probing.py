@@ -15,6 +15,7 @@ from fjax.backends import reference
 from fjax.backends.cuda import arrays, runtime, verdicts
 from fjax.backends.cuda.backend import GpuExecutable
 from fjax.backends.cuda.cudnn import frontend
+from fjax.backends.cuda.graphs import driver
 from fjax.backends.cuda.runtime import Gpu
 from fjax.backends.cuda.verdicts import Verdict
 from fjax.backends.memory.devices import Place, listed_device
@@ -46,7 +47,7 @@ def _problem(gpu: Gpu, probe: Probe, path: Path | None, beside: Sequence[Path]) 
     upload = lambda x, type: Concrete(arrays.upload(x, place), type)
     arguments, results, held = [list(map(upload, each, probe.types)) for each in inputs], [], []
     # A graph that is refused is launched one by one, with a warning. That is no reason to give up a library.
-    is_of_graphs = path in (Path.GRAPHS, Path.CONDITIONAL_NODES, Path.DEPENDENT_LAUNCH, Path.COOPERATIVE_LOOPS)
+    is_of_graphs = path in driver.PATHS | {Path.COOPERATIVE_LOOPS}
     with warnings.catch_warnings(action="error" if is_of_graphs else "ignore", category=RuntimeWarning):
         for each in arguments:  # All are queued before any is read.
             results.append(executable.call(each))

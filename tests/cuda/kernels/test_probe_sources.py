@@ -6,6 +6,7 @@ from real_nvrtc import assert_compiles
 from fjax._command.probes import PROBES
 from fjax.backends.cuda import verdicts
 from fjax.backends.cuda.compilation import CudaCompilation
+from fjax.backends.cuda.launches import Launch
 from fjax.compiler.schedule.gpu.target import GpuTarget, Path
 from fjax.compiler.tracing import trace_closed
 
@@ -22,6 +23,8 @@ def test_a_probe_takes_its_path_and_compiles(path):
         if target.architecture >= 80 or path in ON_SM_75:
             compilation = CudaCompilation(program, (False,) * len(probe.shapes), target)
             assert compilation.paths == set(filter(target.allows, paths))
-            source = compilation.launch_plan().source
+            source, commands = (plan := compilation.launch_plan()).source, plan.commands
+            widest = max((x.blocks for x in commands if isinstance(x, Launch) and x.is_cooperative), default=0)
+            assert widest == 2 * target.processors * (path == Path.COOPERATIVE_LOOPS)
             assert path != Path.LOOP_KERNELS or ("\nloop_" in source and source.count("finishes_last(") > 1)
             assert_compiles(source, [target.architecture])

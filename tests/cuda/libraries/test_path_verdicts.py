@@ -65,10 +65,11 @@ def test_every_path_has_a_probe_and_comes_after_those_beside_it():
 @pytest.mark.slow
 @pytest.mark.parametrize("path", Path)
 def test_each_probe_passes_and_fails_once_its_path_is_broken(path, monkeypatch):
-    with emulated_gpus():
+    processors = 4 if path == Path.COOPERATIVE_LOOPS else 132  # Blocks that wait for each other are slow to emulate.
+    with emulated_gpus(processors=processors):
         assert probing.judge(runtime.gpus()[0], path, verdicts._BESIDE[path]) == Verdict(None)
     breakages.WRONG[path](monkeypatch.setattr)
-    with emulated_gpus():
+    with emulated_gpus(processors=processors):
         assert "is wrong by" in probing.judge(runtime.gpus()[0], path, verdicts._BESIDE[path]).problem
 
 
@@ -141,6 +142,7 @@ def test_a_verdict_holds_for_one_model_driver_and_library(asked, on_disk, monkey
         lambda machine: setattr(machine.device, "architecture", 80),
         lambda machine: monkeypatch.setattr("fake_nvidia.cublas.VERSION", (13, 2, 0)),
         lambda machine: monkeypatch.setattr(cache, "_fingerprint", lambda: b"other source"),
+        lambda machine: monkeypatch.setenv("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE", "25"),
     ]
     for count, change in enumerate(changes, 1):
         for _ in range(2):
