@@ -73,11 +73,16 @@ def _is_sum(node: Node) -> bool:
     return len(node.stages) == 1 and not node.overwrites and bool(node.stages[0].reductions)
 
 
+def recomputed(maker: Stage, offset: Index) -> Expr:
+    """The element of a map's one result at an offset, from what the map reads."""
+    (store,), axes = maker.stores, stored_order(maker)
+    return Substitution(dict(zip(axes, unflatten(offset, [axis.extent for axis in axes]))))(store.value)
+
+
 def with_recomputed(stage: Stage, maker: Stage) -> Stage:
     """The stage, computing for itself what it reads of a map's one result."""
-    (store,), axes = maker.stores, stored_order(maker)
-    term = lambda at: Substitution(dict(zip(axes, unflatten(at, [axis.extent for axis in axes]))))(store.value)
-    terms: dict[Expr, Expr] = {read: term(read.offset) for read in stage.loads if read.buffer is store.buffer}
+    (store,) = maker.stores
+    terms: dict[Expr, Expr] = {x: recomputed(maker, x.offset) for x in stage.loads if x.buffer is store.buffer}
     sources = tuple(dict.fromkeys(maker.sources + stage.sources))
     return split_axes(replace(stage.substitute(terms), sources=sources))
 

@@ -10,10 +10,11 @@ from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from fjax.compiler import expr
-from fjax.compiler.expr import Buffer, Load, RunningTotal, Substitution, load, whole
+from fjax.compiler.expr import Buffer, Load, RunningTotal, load, whole
 from fjax.compiler.index import ZERO, Axis, Expr, Index, unflatten
 from fjax.compiler.primitives.cumulative import Cumulative
 from fjax.compiler.schedule.gpu import tiling
+from fjax.compiler.schedule.gpu.pairs import recomputed
 from fjax.compiler.schedule.gpu.spreading import running_totals
 from fjax.compiler.schedule.gpu.target import GpuTarget
 from fjax.compiler.schedule.graph import Graph, Node
@@ -88,10 +89,9 @@ def _term(graph: Graph, node: Node, read: Load, results: Collection[Buffer]) -> 
     """One term, and the node that need no longer store them."""
     match list(graph.writers[read.buffer]):
         case [maker] if _is_plain(maker) and graph.readers[read.buffer].keys() == {node} and read.buffer not in results:
-            (stage,), axes = maker.stages, stored_order(maker.stages[0])
-            if axes and len(stage.stores) == 1 and not stage.reductions:
-                at = unflatten(read.offset, [axis.extent for axis in axes])
-                return Substitution(dict(zip(axes, at)))(stage.stores[0].value), maker
+            (stage,) = maker.stages
+            if stored_order(stage) and len(stage.stores) == 1 and not stage.reductions:
+                return recomputed(stage, read.offset), maker
     return read, None
 
 
