@@ -209,7 +209,7 @@ def check_same_everywhere(arrays: Sequence[Concrete], where: str) -> None:
     """Each process is about to take its part of these, so all must have the same."""
     from fjax.backends.cluster import mpi
 
-    own = [zlib.crc32(x.known_value().ravel().view(np.uint8)) for x in arrays]
+    own = [zlib.crc32(x.known_value().ravel().view(np.uint8).data) for x in arrays]
     types = ", ".join(str(x.type) for x in arrays[:8])
     first, *others = mpi.gather_objects(own, f"passes {len(arrays)} whole arrays to {where}: {types}")
     for rank, each in enumerate(others, 1):
