@@ -16,10 +16,10 @@ from fjax.compiler.ir import Program
 from fjax.compiler.lazy import cached_property
 from fjax.compiler.passes import Pass, standard_passes
 from fjax.compiler.passes.gpu.inverse_roots import use_inverse_roots
+from fjax.compiler.passes.gpu.moments import shift_moments
+from fjax.compiler.passes.gpu.one_hot import compare_instead_of_scattering
 from fjax.compiler.passes.gpu.sorted_keys import carry_sorted_keys
 from fjax.compiler.passes.masking import carry_masks
-from fjax.compiler.passes.moments import shift_moments
-from fjax.compiler.passes.one_hot import compare_instead_of_scattering
 from fjax.compiler.primitive import Flags
 from fjax.compiler.primitives.fourier import Fourier
 from fjax.compiler.primitives.indexing import Scatter

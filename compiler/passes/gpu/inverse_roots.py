@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array, Concrete, scalar
 from fjax.compiler.ir import Program, all_equations
-from fjax.compiler.passes.remembering import Remembering
+from fjax.compiler.passes.gpu.remembering import Remembering
 from fjax.compiler.primitive import Primitive
 from fjax.compiler.primitives import views
 from fjax.compiler.primitives.elementwise import Abs, Add, Eq, Mul, Select

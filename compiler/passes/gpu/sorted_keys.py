@@ -12,7 +12,7 @@ import numpy as np
 
 from fjax.compiler.array import Array
 from fjax.compiler.ir import ArrayType, Equation, Program, all_equations, reader_counts
-from fjax.compiler.passes.remembering import Remembering
+from fjax.compiler.passes.gpu.remembering import Remembering
 from fjax.compiler.primitive import Interpreter, Primitive, Routine
 from fjax.compiler.primitives import views
 from fjax.compiler.primitives.indexing import Gather

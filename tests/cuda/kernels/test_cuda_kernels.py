@@ -2,7 +2,6 @@
 
 import itertools
 import re
-import shutil
 import subprocess
 import sys
 import zlib
@@ -18,6 +17,7 @@ import workloads
 from agreement import assert_close, gradient, leaves, x64
 from emulation import emulated_gpus, run_sanitized
 from primitive_cases import CASES, DIFFERENTIABLE, DTYPES, TYPED, build, build_in_dtype
+from ptxas import ptxas_report
 from random_programs import generate
 from real_nvrtc import assert_compiles
 from sampling import sampled, seeds
@@ -285,16 +285,13 @@ def test_partial_results_of_16_bits_are_counted_as_the_floats_that_hold_them():
 
 @pytest.mark.slow
 @no_gpu
-@pytest.mark.skipif(not shutil.which("nvcc"), reason="nvcc is not installed")
 @pytest.mark.parametrize(
     "name", [pytest.param(x, marks=pytest.mark.slow if x != "lenet_train" else ()) for x in workloads.NAMES]
 )
 def test_nvcc_accepts_the_source_and_finds_the_planned_shared_memory(name, tmp_path):
     function, options, arguments = workloads.load(name)
     with mock.patch.object(codegen, "LaunchPlan", wraps=launches.LaunchPlan) as made:
-        (tmp_path / "unit.cu").write_text(fjax.jit(function, **options).lower(*arguments).as_text("cuda"))
-    command = ["nvcc", "-cubin", "-arch=sm_80", "-Xptxas", "-v", "unit.cu"]
-    report = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
+        report = ptxas_report(fjax.jit(function, **options).lower(*arguments).as_text("cuda"), 80, tmp_path)
     assert "warning" not in report
     found = re.findall(r"(?s)entry function '(\w+)'.*?Used [^\n]*?(?:(\d+) bytes smem|\n)", report)
     used = {kernel: int(size or 0) for kernel, size in found}

@@ -14,7 +14,7 @@ from functools import reduce
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array, Concrete, scalar
 from fjax.compiler.ir import Program, all_equations
-from fjax.compiler.passes.remembering import Remembering
+from fjax.compiler.passes.gpu.remembering import Remembering
 from fjax.compiler.primitive import Primitive, replaced, without
 from fjax.compiler.primitives import views
 from fjax.compiler.primitives.elementwise import Add, And, Elementwise, Eq, Le, Lt, Max, Min, Mul, Neg, Select

@@ -13,13 +13,14 @@ from typing import NamedTuple
 from fjax.compiler import dtypes
 from fjax.compiler.array import Array
 from fjax.compiler.ir import Program, all_equations
+from fjax.compiler.passes.gpu.remembering import Remembering
 from fjax.compiler.primitive import Primitive, replaced
 from fjax.compiler.primitives import views
 from fjax.compiler.primitives.elementwise import Add, Convert, Div, Mul, Neg, Sub
 from fjax.compiler.primitives.maths import IntegerPow
 from fjax.compiler.primitives.reductions import Reduce
 from fjax.compiler.symbolic.dims import at_most, estimate, product
-from fjax.compiler.tracing import ProgramTrace, retrace
+from fjax.compiler.tracing import retrace
 
 _FEWEST = 1 << 16  # Elements. Fewer are read again from the cache, and by one block.
 _LONGEST_ROW = 1 << 14  # A block keeps a row of up to this many in its cache between the passes.
@@ -40,42 +41,37 @@ class _Power(NamedTuple):
         return self._replace(exponent=2, factors=self.factors * 2, is_negated=False) if self.exponent == 1 else None
 
 
-class _OnePass(ProgramTrace):
+class _OnePass(Remembering):
     def __init__(self, is_forced: bool) -> None:
-        super().__init__("the optimiser")
+        super().__init__()
         self._is_forced = is_forced
-        self._made: dict[int, tuple[Array, Primitive, Sequence[Array]]] = {}  # These are all by the id of a value.
-        self._powers: dict[int, _Power] = {}
+        self._powers: dict[int, _Power] = {}  # These are both by the id of a value.
         self._sums: dict[tuple[int, Reduce], tuple[Array, Array, Array]] = {}
 
     def process(self, primitive: Primitive, operands: Sequence[Array]) -> list[Array]:
         power = self._powers.get(id(operands[0])) if operands else None
         if power and primitive == power.total:
             return [self._total(power)]
-        results = self.record(primitive.map_programs(lambda inner: shift_moments(inner, self._is_forced)), operands)
-        if len(results) == 1:
-            self._made[id(results[0])] = results[0], primitive, operands
-            if power := self._power(primitive, operands):
-                self._powers[id(results[0])] = power
+        results = self.remember(primitive.map_programs(lambda inner: shift_moments(inner, self._is_forced)), operands)
+        if len(results) == 1 and (power := self._power(primitive, operands)):
+            self._powers[id(results[0])] = power
         return results
 
     def _unbroadcast(self, value: Array, x: Array, total: Reduce) -> Array | None:
         """What a value repeats along the summed axes: a scalar, or an array with the elements of the sum."""
-        _, primitive, operands = self._made.get(id(value), (value, None, ()))
+        primitive, operands = self.maker(value)
         small = operands[0] if isinstance(primitive, views.Broadcast) else value
         aligned = (*[1] * (x.ndim - small.ndim), *small.shape)
         return small if not small.shape or aligned == replaced(x.shape, total.axes, [1] * len(total.axes)) else None
 
     def _sum_behind(self, value: Array, x: Array) -> Reduce | None:
         """The sum of x that the value scales."""
-        while id(value) in self._made:
-            _, primitive, operands = self._made[id(value)]
-            if isinstance(primitive, Reduce):
-                return primitive if primitive.operation == "add" and operands[0] is x else None
-            if not isinstance(primitive, views.Broadcast | views.Reshape | Mul | Div):
-                break
-            value = operands[0]
-        return None
+        primitive, operands = self.maker(value)
+        while isinstance(primitive, views.Broadcast | views.Reshape | Mul | Div):
+            primitive, operands = self.maker(operands[0])
+        return (
+            primitive if isinstance(primitive, Reduce) and primitive.operation == "add" and operands[0] is x else None
+        )
 
     def _is_worthwhile(self, x: Array, total: Reduce) -> bool:
         summed = total.reduced_shape([x.type])
