@@ -69,9 +69,9 @@ class _OnePass(Remembering):
         primitive, operands = self.maker(value)
         while isinstance(primitive, views.Broadcast | views.Reshape | Mul | Div):
             primitive, operands = self.maker(operands[0])
-        return (
-            primitive if isinstance(primitive, Reduce) and primitive.operation == "add" and operands[0] is x else None
-        )
+        if isinstance(primitive, Reduce) and primitive.operation == "add" and operands[0] is x:
+            return primitive
+        return None
 
     def _is_worthwhile(self, x: Array, total: Reduce) -> bool:
         summed = total.reduced_shape([x.type])

@@ -4,13 +4,12 @@ A case is a routine and its operands. The cases of one test make one program, wh
 """
 
 import re
-import shutil
-import subprocess
 
 import ml_dtypes
 import numpy as np
 import pytest
 from emulation import emulated_gpus, run_sanitized
+from ptxas import ptxas_report
 from real_nvrtc import assert_compiles
 
 import fjax
@@ -289,8 +288,7 @@ def test_nvrtc_compiles_every_kernel(architecture):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
-@pytest.mark.parametrize("architecture", ["sm_75", "sm_90", "sm_120"])
+@pytest.mark.parametrize("architecture", [75, 90, 120])
 def test_kernels_spill_nothing_and_declare_the_shared_memory_that_is_planned(architecture, tmp_path):
     cases = one_of_each_kernel()
     for dtype in ("float32", "float64", "bfloat16", "bool"):
@@ -298,9 +296,7 @@ def test_kernels_spill_nothing_and_declare_the_shared_memory_that_is_planned(arc
         for x in (shaped(2, n, columns, dtype=dtype) for n, columns in ((16, 1), (10**5, 1), (10**5, 4), (999, 40))):
             cases += [(Cumulative("max", 1), x), (Recurrence(1), x, x)]
     plan = planned(cases)
-    (tmp_path / "routines.cu").write_text(plan.source)
-    command = ["nvcc", "-cubin", f"-arch={architecture}", "--fmad=false", "-Xptxas", "-v", "routines.cu"]
-    log = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
+    log = ptxas_report(plan.source, architecture, tmp_path)
     assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", log)) == {"0"}
     declared = re.findall(r"entry function '(\w+)'.*?Used \d+ registers(?:[^\n]* (\d+) bytes smem)?", log, re.DOTALL)
     assert {name: int(size or 0) for name, size in declared} == {x.kernel: x.shared_bytes for x in plan.commands}
