@@ -227,8 +227,9 @@ def counted_axis(atom: Atom, definitions: Definitions) -> int | None:
         return None
     rule, size = rule_of(definitions[atom], definitions), inputs[0].type.shape[axis]
     assert rule is not None
-    found = [rule.factors[number].places[-1][1] for number in rule.along.get((0, axis), ())]
-    return found[0] if len(found) == 1 and atom.type.shape[found[0]] == size else None
+    factors = [rule.factors[number] for number in rule.along.get((0, axis), ())]
+    found = [factor.places[-1][1] for factor in factors if factor.size == size]
+    return found[0] if found and atom.type.shape[found[0]] == size else None
 
 
 def is_constant(atom: Atom, definitions: Definitions) -> bool:
@@ -292,6 +293,7 @@ def rule_of(equation: Equation, definitions: Definitions) -> Rule | None:
     if isinstance(primitive, elementwise.Elementwise | Identity | views.Iota | views.Uninitialized):
         return alike(shapes)
     can_add = dtypes.kind(dtype) in "biufc" and dtype not in dtypes.EMULATED
+    can_add &= all(x.type.dtype.name != "float8_e8m0fnu" for x in inputs)  # It has no zero to put in the padding.
     if isinstance(primitive, Gather | Scatter):
         return _indexed(equation, shapes, definitions, can_add) if product(shapes[0]) != 0 else None
     return (_cached_rule if isinstance(primitive, Operation) else _rule)(primitive, shapes, can_add)
@@ -315,7 +317,9 @@ def _rule(primitive: Primitive, shapes: tuple[Shape, ...], can_add: bool) -> Rul
             factors = _crossing(shapes, len(x), [axis for axis in range(len(x)) if x[axis] != result[axis]])
         case views.Flip(axes):
             factors = _crossing(shapes, len(x), axes)
-        case views.Concatenate() | Cumulative("add" | "max" | "min"):
+        case views.Concatenate():
+            factors = _crossing(shapes, len(x), [primitive.axis])
+        case Cumulative("add" | "max" | "min") if can_add:
             factors = _crossing(shapes, len(x), [primitive.axis])
         case Running() | Fourier():
             factors = _aligned(shapes, len(x), [primitive.axis])

@@ -40,6 +40,7 @@ class Piece(NamedTuple):
     array: Array
     split: Split
     partial: Axes = ()
+    is_picked: bool = False  # Whether one of the terms is the element itself, as in a gather, so that the sum is exact.
 
 
 def _combined(x: Array, split: Split, operation: str, grid: Grid, axes: Axes) -> Piece:
@@ -96,7 +97,8 @@ def on_pieces(primitive: Primitive, operands: Sequence[Array], rule: Rule, chose
                 first, size = static([starts[axis], sizes[axis]])
                 x = slice_term(x, Line(axis, grid, axes), first, size, steps[axis])
                 starts, steps = replaced(starts, [axis], [0]), replaced(steps, [axis], [1])
-            return [Piece(across(views.Slice(starts, sizes, steps), [x], rule.shapes, crossed, shape), split, reduced)]
+            x = across(views.Slice(starts, sizes, steps), [x], rule.shapes, crossed, shape)
+            return [Piece(x, split, reduced, bool(reduced))]
         case Scatter() if crossed:
             return [Piece(update_runs(primitive, operands, rule, crossed, split), split)]
         case _ if crossed:
@@ -124,7 +126,7 @@ def on_pieces(primitive: Primitive, operands: Sequence[Array], rule: Rule, chose
                 operands = [elementwise.convert(x, dtype) for x in operands]
             return [Piece(local(*map(masked, (0, 1), operands)), split, reduced)]
         case Gather():
-            return [Piece(gather_own(primitive, operands, rule, splits[0], grid), split, reduced)]
+            return [Piece(gather_own(primitive, operands, rule, splits[0], grid), split, reduced, bool(reduced))]
         case Scatter(operation):
             if padded:  # Its indices may be any, and so may repeat.
                 primitive = replace(primitive, unique=False)

@@ -142,7 +142,7 @@ class Writer:
 
     def _summed(self, atom: Atom, wanted: Split) -> Piece:
         """A partial sum is finished right where it was made, since its terms may be much larger than its pieces."""
-        array, split, partial = piece = self.pieces[atom]
+        array, split, partial, _ = piece = self.pieces[atom]
         if not partial:
             return piece
         wanted, start = wanted if self.readers[atom] == 1 else self.found.split(atom), len(self.trace.equations)
@@ -192,13 +192,16 @@ class Writer:
         terms = list(filter(None, map(self._unfinished, summands)))
         if not terms or len(terms) != len(summands) or len({frozenset(term.partial) for term in terms}) > 1:
             return None
-        partial = terms[0].partial
+        partial, is_picked = terms[0].partial, any(term.is_picked for term in terms)
+        is_arithmetic = isinstance(equation.primitive, elementwise.Add | elementwise.Sub | elementwise.Neg)
+        if is_picked and is_arithmetic and dtypes.kind(terms[0].array.dtype) in "fc":
+            return None  # `(x[0] - x[-1]) + x[1]` must round in that order, and a zero must keep its sign.
         chosen = rule.feasible(tuple(tuple(takewhile(lambda x: x not in partial, axes)) for axes in chosen), self.grid)
         if any(term.split != split for term, split in zip(terms, rule.splits(chosen, self.grid))):
             return None
         operands = [*(term.array for term in terms), *(self.read(x, ()) for x in equation.inputs[len(terms) :])]
         (piece,) = on_pieces(equation.primitive, list(map(widened, operands)), rule, chosen, self.grid)
-        return piece._replace(partial=partial + piece.partial)
+        return piece._replace(partial=partial + piece.partial, is_picked=is_picked)
 
     def _apply(self, equation: Equation) -> Sequence[Piece]:
         primitive, inputs, outputs, _ = equation
@@ -280,7 +283,8 @@ class Writer:
         stacked = lambda x, split: whole(x.ndim - len(split)) + split
         operands = [self.read(x, stacked(x.type, split)) for x, split in zip(inputs, splits)]
         operands[carry] = [as_partial(x, self.grid, end.partial) for x, end in zip(operands[carry], ends)]
-        return [Piece(x, stacked(x, end.split), end.partial) for x, end in zip(bind_hoisted(local, operands), ends)]
+        results = bind_hoisted(local, operands)
+        return [end._replace(array=x, split=stacked(x, end.split)) for x, end in zip(results, ends)]
 
 
 def returning(splits: Sequence[Split]) -> Finish:

@@ -55,6 +55,26 @@ def test_padding_reaches_no_result(rows):
     run(function, numbers(rows, 3), ",")
 
 
+def test_sums_of_8_bit_floats_are_rounded_once_and_need_no_zero():
+    def sums(x):
+        x = constrain(x, "x")
+        return jnp.dot(x, x, preferred_element_type=jnp.float32), lax.cumsum(x)
+
+    for dtype in (jnp.float8_e8m0fnu, jnp.float8_e4m3fn):
+        run(sums, numbers(23).astype(dtype), "", tolerance=0)
+
+
+def test_arithmetic_on_elements_of_several_ranks_keeps_its_order():
+    def function(x, at):
+        return (x[0] - x[-1]) + x[1], (x[at] - x[at + 7]) + x[at + 1], 1 / -x[4]
+
+    run(function, np.float32([1e8, 1, 0, 0, 0, 0, 0, 1e8]), "x", np.int32([0]), "", tolerance=0)
+
+
+def test_positions_that_a_reshape_mixes_are_ordinary_indices():
+    run(lambda x: x[lax.broadcasted_iota(int, (2, 6, 3), 1).reshape(6, 3, 2)], numbers(6), "x", grid=grid_of(x=2))
+
+
 def test_any_uneven_split_becomes_any_other():
     grid, texts = Grid(("x", "y"), (2, 3), (2, 0, 5, 3, 1, 4)), ["x,", "xy,", "yx,", ",xy", "x,y", "y,x"]
     for old, new in itertools.product(texts, texts):
