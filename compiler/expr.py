@@ -210,7 +210,7 @@ def lookup(value: Expr, high: Dim) -> Index:
 
 def identity(name: str, dtype: DType) -> Any:
     """The identity element of the operation `name`."""
-    low, high = dtypes.limits(dtype)
+    low, high = (complex(x, x) if dtypes.kind(dtype) == "c" else x for x in dtypes.limits(dtype))
     return {"add": 0, "mul": 1, "max": low, "min": high}[name]
 
 

@@ -46,9 +46,12 @@ def _at(source: Source | None) -> Iterator[None]:
         yield
 
 
-def _is_power_of_two(atom: Atom) -> bool:
-    is_float = isinstance(atom, Literal) and not atom.type.shape and dtypes.kind(atom.type.dtype) == "f"
-    return is_float and abs(math.frexp(float(atom.value))[0]) == 0.5  # type: ignore[union-attr]
+def _exponent_of_two(atom: Atom) -> float:
+    """NaN, unless it is a constant power of two."""
+    if not isinstance(atom, Literal) or atom.type.shape or dtypes.kind(atom.type.dtype) != "f":
+        return math.nan
+    fraction, exponent = math.frexp(float(atom.value))
+    return exponent - 1 if abs(fraction) == 0.5 else math.nan
 
 
 def _summands(equation: Equation) -> Sequence[Atom]:
@@ -62,7 +65,9 @@ def _summands(equation: Equation) -> Sequence[Atom]:
             return []
         case (Reduce("add"), operands):
             return operands
-        case (elementwise.Mul() | elementwise.Div(), (x, scale)) if _is_power_of_two(scale):
+        case (elementwise.Mul(), (x, scale)) if _exponent_of_two(scale) <= 0:  # A term that grows might overflow.
+            return [x]
+        case (elementwise.Div(), (x, scale)) if _exponent_of_two(scale) >= 0:
             return [x]
     return []
 

@@ -71,6 +71,18 @@ def test_arithmetic_on_elements_of_several_ranks_keeps_its_order():
     run(function, np.float32([1e8, 1, 0, 0, 0, 0, 0, 1e8]), "x", np.int32([0]), "", tolerance=0)
 
 
+def test_terms_that_cancel_are_summed_before_they_grow():
+    run(lambda x: (x.sum() * 4, (-x).sum() / 0.25), np.float32([1e38, -1e38, 0, 0]), "x", tolerance=0)
+
+
+def test_complex_extremes_whose_real_parts_are_infinite():
+    def function(x):
+        low, high = (constrain(lax.complex(jnp.full(7, end), y), "x") for end, y in ((-np.inf, -x), (np.inf, x)))
+        return lax.cummax(low).imag, low.max().imag, lax.cummin(high).imag, high.min().imag
+
+    run(function, numbers(7), "", tolerance=0)
+
+
 def test_positions_that_a_reshape_mixes_are_ordinary_indices():
     run(lambda x: x[lax.broadcasted_iota(int, (2, 6, 3), 1).reshape(6, 3, 2)], numbers(6), "x", grid=grid_of(x=2))
 

@@ -137,3 +137,10 @@ def test_the_expanded_transform_means_the_same_on_the_reference_back_end():
     for argument in (x, x[..., :10]):
         program = optimize(trace_closed(lambda x: [jnp.fft.irfft2(jnp.fft.rfft2(x))], [jnp.asarray(argument).type]))
         assert_close(reference.run(program, [argument]), [argument], 1e-6, "expanded")
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, fjax.jit], ids=["eager", "jit"])
+def test_an_extreme_whose_real_part_is_infinite_keeps_its_imaginary_part(transform):
+    low = np.array([complex(-np.inf, -3), complex(-np.inf, -2)], np.complex64)
+    np.testing.assert_array_equal(transform(jnp.max)(low), low[1])
+    np.testing.assert_array_equal(transform(jnp.min)(-low), -low[1])
