@@ -126,7 +126,8 @@ def test_tiles_touch_only_their_buffers():
     assert run_sanitized(run_cases, ["odd sizes", "even sizes", "strided convolution", "stem"]).returncode == 0
 
 
-TILES = [(shape, (BF16, F32, I8, BF16)[number % 4]) for number, shape in enumerate([*tensor_tiles._shapes()][::3])]
+SHAPES = [*tensor_tiles._shapes(tensor_tiles._TILES + tensor_tiles._TILES_IN_LOOP[-2:])][::3]
+TILES = [(shape, (BF16, F32, I8, BF16)[number % 4]) for number, shape in enumerate(SHAPES)]
 
 
 @pytest.mark.parametrize(("shape", "dtype"), sampled(TILES, 5), ids=str)
@@ -134,7 +135,7 @@ def test_every_tile_with_each_operand_along_the_depth_and_across_it(shape, dtype
     depth = 5 * 32 // np.dtype(dtype).itemsize * shape.steps * shape.warps.slices + 16
     x, y = draw(dtype, (shape.height + 16, depth), (shape.width + 16, depth))
     with (
-        mock.patch.multiple(tensor_tiles, _shapes=lambda: [shape], partial_terms=lambda *_: None),
+        mock.patch.multiple(tensor_tiles, _shapes=lambda _: [shape], partial_terms=lambda *_: None),
         some_gpu(sanitize=True, paths=OWN, is_forced=True) as machine,
     ):
         assert_exact(lambda x, y, xt, yt: (dot(x, y.T), dot(xt.T, yt)), [x, y, x.T.copy(), y.T.copy()])
