@@ -1,5 +1,6 @@
 """Chooses the part of a sweep that plain pytest runs, and marks the rest as slow."""
 
+import re
 import zlib
 from collections import defaultdict
 
@@ -13,8 +14,9 @@ def seeds(start, quick, total):
 def sampled(rows, share):
     """One row in `share` runs in plain pytest."""
     rows = [row if isinstance(row, tuple) else (row,) for row in rows]
+    text = lambda row: re.sub(" at 0x[0-9a-f]+", "", repr(row))  # A function's address differs between workers.
     return [
-        pytest.param(*row, marks=pytest.mark.slow if zlib.crc32(repr(row).encode()) % share else ()) for row in rows
+        pytest.param(*row, marks=pytest.mark.slow if zlib.crc32(text(row).encode()) % share else ()) for row in rows
     ]
 
 
