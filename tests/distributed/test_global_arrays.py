@@ -355,3 +355,8 @@ def work_on_gpus_in_a_job():
 @pytest.mark.slow
 def test_a_mesh_joins_the_gpus_of_two_processes():
     succeeds(2, work_on_gpus_in_a_job)
+
+
+def test_text_for_a_gpu_needs_none_once_there_is_a_mesh_of_several_ranks(mesh):
+    on(mesh, X, "x")
+    assert "__global__" in fjax.jit(jnp.sum, backend="cuda").lower(X).as_text("cuda")

@@ -173,9 +173,8 @@ class Lowered:
             return stage_text(find_backend("cpu"), device_program(*self._on_mesh()), self._donated, "optimized")
         return stage_text(self._backend(), self._own_program(), self._donated, stage)
 
-    def _place(self) -> Place:
-        spanning = (each._place() for each in self._shardings if each and each._spans_ranks)
-        return next(spanning, None) or self._destination.place([], "a compiled function")
+    def _spanning_place(self) -> Place | None:
+        return next((each._place() for each in self._shardings if each and each._spans_ranks), None)
 
     def _on_mesh(self) -> tuple[Program, tuple[Any, ...]]:
         shardings = (*mesh_shardings(self._traced.captured), *self._shardings)
@@ -183,7 +182,10 @@ class Lowered:
 
     def _partitioning(self) -> Any:
         """How it runs on several processes or GPUs, if it does. With symbolic sizes, that depends on the call."""
-        mesh = placement.spanning_meshes and self._destination.mesh_for(self._traced, self._place())
+        if not placement.spanning_meshes:
+            return None
+        otherwise = defaults().home if self._destination.is_pinned else defaults().place  # No GPU is looked for.
+        mesh = self._destination.mesh_for(self._traced, self._spanning_place() or otherwise)
         if not mesh or symbols_of(self._traced.program):
             return None
         from fjax.backends.cluster.partitioned import partitioning
@@ -214,7 +216,7 @@ class Compiled:
     def __init__(self, lowered: Lowered) -> None:
         self._lowered, self._traced = lowered, lowered._traced
         self._types = self._traced.program.input_types[len(self._traced.captured) :]
-        self._place = lowered._place()
+        self._place = lowered._spanning_place() or lowered._destination.place([], "a compiled function")
         self._backend = lowered._destination.backend_for(self._place.device)
         self._by_types = Recent[tuple[Executable, list[Array]]](256)
         if symbols := symbols_of(self._traced.program):
