@@ -1,6 +1,6 @@
 """Counts the multiply-adds of a plan's products, and those of them that run on tensor cores."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from fjax.backends.cuda.cudnn.frontend import Execution
 from fjax.backends.cuda.launches import Branch, Command, HostCall, HostLoop, Launch
 from fjax.compiler.expr import Apply
 from fjax.compiler.schedule.gpu.target import GpuTarget, Path
-from fjax.compiler.schedule.loops import Invocation, Kernel, SideBySide, Statement, Step, blocks_of
+from fjax.compiler.schedule.loops import Invocation, Kernel, Repeat, SideBySide, Statement, Step, blocks_of
 from fjax.compiler.schedule.stage import Stage
 from fjax.compiler.symbolic.dims import evaluate, product
 
@@ -38,7 +38,7 @@ def counted(commands: Sequence[Command], kernel: Kernel, sizes: Mapping[str, int
     if isinstance(call := kernel.body[0], Invocation):
         count = evaluate(call.routine.multiply_adds(call.types), sizes)
     else:
-        count = sum(_in_stage(stage, sizes) for stage in _stages([kernel]))
+        count = _in_statement(kernel, sizes)
     own = [x for x in commands if isinstance(x, Launch | HostCall)]
     # Where a library does the work, kernels only stand by.
     calls: list[Launch | HostCall] = [x for x in own if isinstance(x, HostCall)]
@@ -60,15 +60,19 @@ def _has_tensor_cores(command: Launch | HostCall, target: GpuTarget) -> bool:
     return Path.TENSOR_CORES in command.paths
 
 
-def _stages(statements: Sequence[Statement]) -> Iterator[Stage]:
-    """A loop inside a kernel counts once."""
-    for statement in statements:
-        if isinstance(statement, Kernel):
-            yield from statement.stages or _stages(statement.body)
-        elif isinstance(statement, SideBySide):
-            yield from _stages(statement.kernels)
-        elif isinstance(statement, Step):
-            yield from _stages([step for block in blocks_of(statement) for step in block])
+def _in_statement(statement: Statement, sizes: Mapping[str, int]) -> int:
+    """Inside a kernel too, a loop of unknown length counts once."""
+    if isinstance(statement, Kernel) and statement.stages and not statement.arrivals:
+        return sum(_in_stage(stage, sizes) for stage in statement.stages)
+    inner: Sequence[Statement] = ()
+    if isinstance(statement, Kernel):
+        inner = statement.body
+    elif isinstance(statement, SideBySide):
+        inner = statement.kernels
+    elif isinstance(statement, Step):
+        inner = [step for block in blocks_of(statement) for step in block]
+    times = statement.count if isinstance(statement, Repeat) and statement.count is not None else 1
+    return times * sum(_in_statement(each, sizes) for each in inner)
 
 
 def _in_stage(stage: Stage, sizes: Mapping[str, int]) -> int:

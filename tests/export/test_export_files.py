@@ -37,7 +37,8 @@ def test_every_primitive_has_a_row_with_its_fields_or_is_refused():
     for module in pkgutil.iter_modules(primitives.__path__):
         importlib.import_module(f"{primitives.__name__}.{module.name}")
     classes = {x for x in subclasses(Primitive) if "name" in vars(x) and x.__module__.startswith("fjax.")}
-    classes = {x for x in classes if not x.__module__.startswith("fjax.backends.")}  # Made only as a back end compiles.
+    late = ("fjax.backends.", "fjax.compiler.passes.gpu.")  # Theirs are made only as a back end compiles.
+    classes = {x for x in classes if not x.__module__.startswith(late)}
     classes -= subclasses(External) | subclasses(DeviceMap)  # A file holds their decompositions.
     assert {x.name for x in classes - NAMES.keys()} == {*REFUSED, *(x.name for x in IDENTITIES)}
     left_out = {"call": {"sizes", "title"}, "checkpoint": {"policy"}, "custom_jvp": {"rule", "kind", "title"}}
